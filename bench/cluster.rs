@@ -1,4 +1,4 @@
-//! Three nodes of either system, from the same three files.
+//! A three-node cluster of either Floodmark or Kafka. Both systems get the same properties files.
 
 use std::cell::{RefCell, RefMut};
 use std::fs::{self, File};
@@ -21,33 +21,38 @@ use crate::wait::wait_until;
 
 pub const NODES: [NodeId; 3] = [NodeId(1), NodeId(2), NodeId(3)];
 
-/// The nodes are killed, and their data deleted, when this is dropped.
+/// A running cluster. Dropping it kills the nodes and deletes their data.
 pub struct BenchCluster<'a> {
     pub system: System<'a>,
     pub network: &'a Network,
     nodes: Vec<RefCell<NodeProcess>>,
+    /// The brokers' addresses, in the order of [`NODES`].
     pub servers: Vec<Address>,
     pub client: Client,
+    /// Holds each node's properties file, log output and data directory.
     pub directory: TempDir,
 }
 
+/// Optional changes to how a cluster is started.
 #[derive(Default)]
 pub struct ClusterSetup<'a> {
-    /// Lines to add to every node's file.
+    /// Lines to add to every node's properties file.
     pub settings: &'a str,
-    /// What a client needs under those.
+    /// How a client connects to nodes with those settings, such as over TLS.
     pub connector: Arc<SecureConnector>,
+    /// A limit on each node's open files, set by `ulimit -n`.
     pub max_open_files: Option<u32>,
 }
 
+/// A node's process, and the command that starts it again.
 struct NodeProcess {
     command: Command,
     process: ChildProcess,
 }
 
 impl<'a> BenchCluster<'a> {
-    /// `settings` are lines to add to every node's file. Also returns the time from launching the nodes to the first
-    /// write that all three acknowledged. Kafka's format step comes before that.
+    /// Starts a cluster, with `settings` added to every node's properties file. Also returns the time from launching
+    /// the nodes to the first acknowledged write, which does not include formatting Kafka's storage.
     pub async fn start(system: System<'a>, network: &'a Network, settings: &str) -> Result<(Self, Duration)> {
         Self::start_with(system, network, ClusterSetup { settings, ..ClusterSetup::default() }).await
     }
@@ -55,18 +60,26 @@ impl<'a> BenchCluster<'a> {
     pub async fn start_with(
         system: System<'a>,
         network: &'a Network,
-        ClusterSetup { settings, connector: dialer, max_open_files }: ClusterSetup<'_>,
+        ClusterSetup { settings, connector, max_open_files }: ClusterSetup<'_>,
     ) -> Result<(Self, Duration)> {
-        let (directory, listeners) = (TempDir::with_prefix("floodmark-bench-")?, network.listeners()?);
+        let directory = TempDir::with_prefix("floodmark-bench-")?;
+        let listeners = network.listeners()?;
         let files = write_settings(directory.path(), &listeners, settings)?;
-        files.iter().try_for_each(|file| system.format(file))?;
+        for file in &files {
+            system.format(file)?;
+        }
         let servers: Vec<_> = listeners.into_iter().map(|listeners| listeners.broker).collect();
-        let client = Client::new(os::current(), ClientOptions { dialer, ..ClientOptions::new(servers.clone()) });
-        let (mut cluster, launched) =
-            (Self { system, network, nodes: Vec::new(), servers, client, directory }, Instant::now());
+        let client =
+            Client::new(os::current(), ClientOptions { dialer: connector, ..ClientOptions::new(servers.clone()) });
+        let mut cluster = Self { system, network, nodes: Vec::new(), servers, client, directory };
+        let launched = Instant::now();
         for (id, file) in NODES.into_iter().zip(files) {
-            let node = max_open_files.into_iter().fold(system.node_command(&file), with_open_file_limit);
-            let (mut command, log) = (network.command_on_node(id, node), File::create(file.with_extension("log"))?);
+            let mut node = system.node_command(&file);
+            if let Some(limit) = max_open_files {
+                node = with_open_file_limit(node, limit);
+            }
+            let mut command = network.command_on_node(id, node);
+            let log = File::create(file.with_extension("log"))?;
             let process = ChildProcess::start(command.stdout(log.try_clone()?).stderr(log))?;
             cluster.nodes.push(RefCell::new(NodeProcess { command, process }));
         }
@@ -75,7 +88,7 @@ impl<'a> BenchCluster<'a> {
                 .client
                 .fetch_metadata(Some(&[]), false)
                 .await
-                .is_ok_and(|seen| seen.brokers.len() == NODES.len()))
+                .is_ok_and(|metadata| metadata.brokers.len() == NODES.len()))
         })
         .await?;
         cluster.client.create_topic(&NewTopic { name: "first".to_owned(), ..NewTopic::default() }).await?;
@@ -89,7 +102,7 @@ impl<'a> BenchCluster<'a> {
         self.servers.iter().map(Address::to_string).collect::<Vec<_>>().join(",")
     }
 
-    /// A client that asks `node` for as long as that answers.
+    /// A client that bootstraps from `node`, and keeps asking it for metadata for as long as it responds.
     pub fn client_of(&self, node: NodeId) -> Client {
         Client::new(os::current(), ClientOptions::new(vec![self.servers[node_index(node)].clone()]))
     }
@@ -102,21 +115,21 @@ impl<'a> BenchCluster<'a> {
         RefMut::map(self.nodes[node_index(node)].borrow_mut(), |node| &mut node.process)
     }
 
-    /// Starts a node that has ended, and does not wait for it.
+    /// Starts a node whose process has exited, without waiting for it to become ready.
     pub fn restart(&self, node: NodeId) -> Result<()> {
         let mut node = self.nodes[node_index(node)].borrow_mut();
         node.process = ChildProcess::start(&mut node.command)?;
         Ok(())
     }
 
-    /// All that `node` has printed.
+    /// Everything that `node` has printed.
     pub fn log(&self, node: NodeId) -> Result<String> {
         Ok(String::from_utf8_lossy(&fs::read(self.directory.path().join(format!("{node}.log")))?).into_owned())
     }
 
-    /// Waits for an election that is under way.
+    /// Returns the active controller. If an election is under way, waits for its result.
     pub async fn controller(&self) -> Result<NodeId> {
-        let ask = || async {
+        let find_controller = || async {
             match self.system {
                 System::Floodmark(_) => Ok(self
                     .client
@@ -124,38 +137,43 @@ impl<'a> BenchCluster<'a> {
                     .await?
                     .controller
                     .ok_or(ErrorCode::NotController)?),
-                // Kafka's Metadata names a broker at random.
+                // Kafka's Metadata response names a random broker as the controller, so ask for the quorum's leader.
                 System::Kafka(_) => Ok(self.client.describe_quorum().await?.leader),
             }
         };
-        self.client.backoff().retry(ask).await.context("cannot find the controller")
+        self.client.backoff().retry(find_controller).await.context("cannot find the controller")
     }
 
-    /// Rides out an election or a pause, after which an earlier attempt may turn out to have worked.
+    /// Creates a topic, retrying through an election or a pause. An attempt that seemed to fail may have worked, so
+    /// TOPIC_ALREADY_EXISTS counts as success.
     pub async fn create_topic(&self, topic: &NewTopic) -> Result<()> {
         match self.client.backoff().retry(|| self.client.create_topic(topic)).await {
             Err(error) if error.code() == Some(ErrorCode::TopicAlreadyExists) => Ok(()),
-            outcome => outcome.with_context(|| format!("cannot create {}", topic.name)),
+            result => result.with_context(|| format!("cannot create {}", topic.name)),
         }
     }
 
-    /// Rides out the same as [`Self::create_topic`].
+    /// Deletes a topic, retrying through an election or a pause. An attempt that seemed to fail may have worked, so an
+    /// unknown topic counts as success.
     pub async fn delete_topic(&self, topic: &str) -> Result<()> {
         let attempt = || async {
             match self.client.delete_topic(topic).await {
                 Err(error) if error.code() == Some(ErrorCode::UnknownTopicOrPartition) => Ok(()),
-                outcome => outcome,
+                result => result,
             }
         };
         self.client.backoff().retry(attempt).await.with_context(|| format!("cannot delete {topic}"))
     }
 
-    /// Waits until every replica of `topic` is in the ISR and holds all of its `records`.
+    /// Waits until every replica of `topic` is in the ISR, and each node's log end offsets add up to `records`.
     pub async fn wait_until_replicated(&self, topic: &str, records: u64) -> Result<()> {
         wait_until(&format!("all replicas of {topic} hold {records} records"), async || {
-            let Ok(seen) = self.client.fetch_metadata(Some(&[topic]), false).await else { return Ok(false) };
-            let Ok(described) = self.client.describe_topic(&seen, &seen.topics[0]).await else { return Ok(false) };
-            let (partitions, replicas) = (described.partitions, NODES.len());
+            let Ok(metadata) = self.client.fetch_metadata(Some(&[topic]), false).await else { return Ok(false) };
+            let Ok(described) = self.client.describe_topic(&metadata, &metadata.topics[0]).await else {
+                return Ok(false);
+            };
+            let partitions = described.partitions;
+            let replicas = NODES.len();
             let logs = partitions.iter().filter(|partition| partition.isr.len() == replicas);
             let ends: Vec<i64> = logs.flat_map(|partition| &partition.logs).filter_map(|log| log.log_end).collect();
             Ok(ends.len() == replicas * partitions.len()
@@ -164,9 +182,10 @@ impl<'a> BenchCluster<'a> {
         .await
     }
 
-    /// The segments that `node` has of `topic`.
+    /// The paths of the segment files of `topic` on `node`.
     pub fn segments(&self, node: NodeId, topic: &str) -> Result<Vec<PathBuf>> {
-        let (mut segments, prefix) = (Vec::new(), format!("{topic}-"));
+        let mut segments = Vec::new();
+        let prefix = format!("{topic}-");
         for log in fs::read_dir(self.directory.path().join(node.to_string()))?.flatten() {
             if log.file_name().to_string_lossy().starts_with(&prefix) {
                 segments.extend(fs::read_dir(log.path())?.flatten().map(|file| file.path()));
@@ -176,7 +195,7 @@ impl<'a> BenchCluster<'a> {
         Ok(segments)
     }
 
-    /// What each node holds of `topic`, which must be the same.
+    /// The size of `topic` on one node. Fails unless it is the same on every node, and not zero.
     pub fn stored_bytes(&self, topic: &str) -> Result<u64> {
         let size = |node| self.segments(node, topic)?.iter().map(|file| Ok(fs::metadata(file)?.len())).sum();
         let sizes = NODES.into_iter().map(size).collect::<Result<Vec<u64>>>()?;
@@ -184,8 +203,8 @@ impl<'a> BenchCluster<'a> {
         Ok(sizes[0])
     }
 
-    /// Deletes `topic`, and waits until its files are gone and nothing is left to write out, so that no round pays
-    /// for the one before.
+    /// Deletes `topic`, and waits until its files are gone and no dirty pages are left, so that the next round does not
+    /// pay for this one.
     pub async fn delete_topic_and_files(&self, topic: &str) -> Result<()> {
         self.delete_topic(topic).await?;
         self.wait_until_files_are_gone(topic).await?;
@@ -205,6 +224,7 @@ impl<'a> BenchCluster<'a> {
         .await
     }
 
+    /// Writes out all dirty pages of the file system that holds the nodes' data.
     pub fn flush_file_system(&self) -> Result<()> {
         Ok(rustix::fs::syncfs(File::open(self.directory.path())?)?)
     }
@@ -215,7 +235,7 @@ pub fn other_nodes(node: NodeId) -> [NodeId; 2] {
     [1, 2].map(|step| NODES[(node_index(node) + step) % NODES.len()])
 }
 
-/// The place of `node` in [`NODES`].
+/// The index of `node` in [`NODES`].
 pub fn node_index(node: NodeId) -> usize {
     node.0 as usize - 1
 }
@@ -229,7 +249,8 @@ fn with_open_file_limit(command: Command, limit: u32) -> Command {
     shell
 }
 
-fn write_settings(directory: &Path, listeners: &[Listeners], more: &str) -> Result<Vec<PathBuf>> {
+/// Writes a properties file for each node, and returns their paths.
+fn write_settings(directory: &Path, listeners: &[Listeners], extra_settings: &str) -> Result<Vec<PathBuf>> {
     let nodes = NODES.iter().zip(listeners);
     let voters = nodes.clone().map(|(id, node)| format!("{id}@{}", node.controller)).collect::<Vec<_>>().join(",");
     let mut files = Vec::new();
@@ -239,7 +260,7 @@ fn write_settings(directory: &Path, listeners: &[Listeners], more: &str) -> Resu
             "node.id={id}\nprocess.roles=broker,controller\nlisteners=PLAINTEXT://{broker},CONTROLLER://{controller}\n\
              controller.listener.names=CONTROLLER\ncontroller.quorum.voters={voters}\nlog.dirs={}\n\
              default.replication.factor=3\nmin.insync.replicas=2\ngroup.initial.rebalance.delay.ms=0\n\
-             log.segment.delete.delay.ms=1000\n{more}",
+             log.segment.delete.delay.ms=1000\n{extra_settings}",
             data.display()
         );
         files.push(data.with_extension("properties"));

@@ -1,4 +1,4 @@
-//! The same measurements of each system in turn.
+//! Takes the same measurements of Floodmark and then of Kafka, and prints them side by side.
 
 use std::path::Path;
 use std::time::Duration;
@@ -15,7 +15,7 @@ pub struct ComparisonOptions {
     /// Run one system alone
     #[arg(long)]
     only: Option<SystemChoice>,
-    /// How long each system is driven before it is measured. Kafka's compiler needs about three minutes on two cores
+    /// How long each system runs under load before it is measured. Kafka's JIT needs about three minutes on two cores
     #[arg(long, value_name = "SECONDS", default_value_t = 180)]
     warm_up: u64,
     /// How often each workload is measured
@@ -30,7 +30,7 @@ enum SystemChoice {
 }
 
 impl ComparisonOptions {
-    /// Prints the table.
+    /// Runs `measure` on each chosen system, and prints a table of the results.
     pub async fn compare_systems(
         &self,
         floodmark: &Path,
@@ -47,7 +47,7 @@ impl ComparisonOptions {
         Ok(())
     }
 
-    /// Also says that it begins.
+    /// Prints that the warm-up of `system` begins, and returns how long it should last.
     pub fn announce_warm_up(&self, system: System<'_>) -> Duration {
         eprintln!("{system}: warming up for {} s", self.warm_up);
         Duration::from_secs(self.warm_up)

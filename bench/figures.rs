@@ -1,10 +1,11 @@
-//! The figures, side by side.
+//! Collects named measurements, and renders those of several systems side by side.
 
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
 use crate::samples::Samples;
 
+/// Whether a higher or a lower value of a figure is better.
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Better {
@@ -12,7 +13,7 @@ pub enum Better {
     Lower,
 }
 
-/// In the order in which each was first measured.
+/// The figures of one system, in the order in which each was first measured.
 #[derive(Default, Serialize)]
 pub struct Figures(Vec<Figure>);
 
@@ -33,7 +34,7 @@ impl Figures {
 }
 
 impl Figure {
-    /// The median, and the range if there is one.
+    /// The median, followed by the range if there is more than one sample.
     fn describe(&self) -> String {
         let number = |value: f64| format!("{value:.*}", if value < 20.0 { 2 } else { 0 });
         let median = number(self.samples.median());
@@ -44,13 +45,15 @@ impl Figure {
     }
 }
 
-/// A Markdown table. Every column has the same figures, and of two, `ratio` heads how much better the first is.
+/// Renders a Markdown table with a column for each of `results`, which must all have the same figures in the same
+/// order. If there are exactly two, a last column headed `ratio` shows how many times better the first is.
 pub fn table(results: &[(String, Figures)], ratio: &str) -> Table {
     let mut table = Table::new();
     let systems = results.iter().map(|(system, _)| system.clone());
     let ratio = (results.len() == 2).then(|| ratio.to_owned());
     table.load_style(presets::ASCII_MARKDOWN).set_header(["Figure".to_owned()].into_iter().chain(systems).chain(ratio));
-    for (row, first) in results.iter().take(1).flat_map(|(_, figures)| figures.0.iter().enumerate()) {
+    let Some((_, first_column)) = results.first() else { return table };
+    for (row, first) in first_column.0.iter().enumerate() {
         let ratio = results.get(1).map(|(_, other)| match first.better {
             Better::Higher => first.samples.median() / other.0[row].samples.median(),
             Better::Lower => other.0[row].samples.median() / first.samples.median(),

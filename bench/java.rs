@@ -1,4 +1,4 @@
-//! Apache Kafka's broker and tools.
+//! Builds the commands that run Apache Kafka's broker and tools.
 
 use std::path::Path;
 use std::process::Command;
@@ -7,10 +7,10 @@ use anyhow::Result;
 use jepsen::process::output_of;
 use jepsen::programs::{connect_class_path, kafka_class_path};
 
-/// The heap and collector that Kafka's start script gives a broker.
+/// The heap and garbage collector flags that Kafka's start script gives a broker.
 const BROKER_FLAGS: &str = "-Xms1G -Xmx1G -server -XX:+UseG1GC -XX:MaxGCPauseMillis=20 \
     -XX:InitiatingHeapOccupancyPercent=35 -XX:+ExplicitGCInvokesConcurrent -XX:MaxInlineLevel=15";
-/// And those for MirrorMaker.
+/// The heap and garbage collector flags that Kafka's start script gives MirrorMaker.
 const MIRROR_MAKER_FLAGS: &str = "-Xms256M -Xmx2G -server -XX:+UseG1GC -XX:MaxGCPauseMillis=20 \
     -XX:InitiatingHeapOccupancyPercent=35 -XX:+ExplicitGCInvokesConcurrent -XX:MaxInlineLevel=15";
 const CLUSTER_ID: &str = "Zmxvb2RtYXJrLWJlbmNoAA";
@@ -20,6 +20,7 @@ pub struct Java {
 }
 
 impl Java {
+    /// Finds Kafka's jars, which Maven downloads on first use.
     pub fn with_kafka() -> Result<Self> {
         Ok(Self { class_path: kafka_class_path()? })
     }
@@ -37,11 +38,13 @@ impl Java {
         Ok(command)
     }
 
+    /// Formats a node's storage, as Kafka requires before the first start.
     pub fn format(&self, settings: &Path) -> Result<()> {
-        output_of(self.tool("kafka.tools.StorageTool").args(["format", "-t", CLUSTER_ID, "-c"]).arg(settings)).map(drop)
+        output_of(self.tool("kafka.tools.StorageTool").args(["format", "-t", CLUSTER_ID, "-c"]).arg(settings))?;
+        Ok(())
     }
 
-    /// `class` may also be the path of a source file.
+    /// A command that runs `class` with Kafka on its class path. `class` may also be the path of a Java source file.
     pub fn tool(&self, class: &str) -> Command {
         self.command("-Xmx512M", class)
     }

@@ -1,4 +1,5 @@
-//! Floodmark beside Apache Kafka: three nodes of each in turn, from the same settings, on this machine.
+//! Benchmarks that compare Floodmark with Apache Kafka. Each system runs as three nodes on this machine, from the same
+//! settings.
 
 #![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "benchmarks run on the real machine")]
 
@@ -48,7 +49,7 @@ enum Benchmark {
     Failover(failover::FailoverOptions),
     /// Checks that neither a busy machine nor a pause of the whole cluster makes Floodmark fail over
     Flapping(flapping::FlappingOptions),
-    /// One of the producers that `failover` starts
+    /// Runs the librdkafka producer that `failover` starts as a child process
     #[command(hide = true)]
     LibrdkafkaProducer,
 }

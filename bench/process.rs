@@ -1,11 +1,11 @@
-//! Child processes.
+//! A child process that is killed when it is dropped.
 
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
-/// It is killed when this is dropped.
+/// A running child process. Dropping this kills the process.
 pub struct ChildProcess(Child);
 
 impl ChildProcess {
@@ -13,6 +13,7 @@ impl ChildProcess {
         Ok(Self(command.spawn().with_context(|| format!("cannot run {:?}", command.get_program()))?))
     }
 
+    /// Starts `command`, and also returns pipes to its standard input and from its standard output.
     pub fn start_with_pipes(command: &mut Command) -> Result<(Self, ChildStdin, ChildStdout)> {
         let mut process = Self::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
         let (input, output) = process.0.stdin.take().zip(process.0.stdout.take()).context("a pipe is missing")?;
@@ -28,7 +29,7 @@ impl ChildProcess {
     }
 
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
-        // The id of a process that has ended may be another's by now.
+        // Once a process has exited, its id may belong to an unrelated process.
         ensure!(!self.has_ended()?, "process {} has ended", self.id());
         Ok(kill_process(Pid::from_child(&self.0), signal)?)
     }
@@ -36,6 +37,7 @@ impl ChildProcess {
 
 impl Drop for ChildProcess {
     fn drop(&mut self) {
+        // Errors are ignored: the process may have exited already, and a destructor cannot report them.
         let _ = self.0.kill();
         let _ = self.0.wait();
     }

@@ -1,4 +1,4 @@
-//! Building the programs that a run starts.
+//! Finds and builds the helper programs that the benchmarks start.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -7,14 +7,15 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use jepsen::process::output_of;
 
-/// `package` starts at bench/.
+/// Builds a Go package into Cargo's target directory, and returns the program's path. `package` is relative to
+/// `bench/`.
 pub fn go_program(package: &str) -> Result<PathBuf> {
     let program = path_in_target_directory(&package.replace('/', "-"))?;
     output_of(Command::new("go").current_dir(source_path(package)).args(["build", "-o"]).arg(&program))?;
     Ok(program)
 }
 
-/// `path` starts at bench/.
+/// The absolute form of a path that is relative to `bench/`.
 pub fn source_path(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }

@@ -1,6 +1,6 @@
-//! Repeated measurements of one thing.
+//! Repeated measurements of one quantity.
 
-/// Sorted, and never empty.
+/// The measured values in ascending order. There is always at least one.
 #[derive(serde::Serialize)]
 pub struct Samples(Vec<f64>);
 

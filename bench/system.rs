@@ -1,4 +1,4 @@
-//! The two brokers, and how a node of each is started.
+//! The two systems that are measured, and how a node of each is started.
 
 use std::fmt;
 use std::path::Path;
@@ -10,6 +10,7 @@ use crate::java::Java;
 
 #[derive(Clone, Copy)]
 pub enum System<'a> {
+    /// Holds the path of the `floodmark` binary.
     Floodmark(&'a Path),
     Kafka(&'a Java),
 }

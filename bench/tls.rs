@@ -1,4 +1,4 @@
-//! TLS on every connection: clients', followers' and the quorum's.
+//! Sets up TLS on every connection: those of clients, of followers and of the quorum.
 
 use std::fs;
 use std::path::PathBuf;
@@ -9,11 +9,11 @@ use floodmark_config::{ClientSecurity, Properties};
 use floodmark_security::SecureConnector;
 use tempfile::TempDir;
 
-/// One certificate for 127.0.0.1, which every node shows and everybody trusts.
+/// One self-signed certificate for 127.0.0.1, which every node presents and every peer trusts.
 pub struct TlsSetup {
-    /// Lines for a node's file.
+    /// Lines to add to each node's properties file.
     pub settings: String,
-    /// A client's properties.
+    /// The path of a properties file for Kafka's tools.
     pub client_file: PathBuf,
     pub connector: Arc<SecureConnector>,
     _directory: TempDir,
@@ -21,10 +21,11 @@ pub struct TlsSetup {
 
 impl TlsSetup {
     pub fn new() -> Result<Self> {
-        let (directory, made) = (TempDir::new()?, rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?);
+        let directory = TempDir::new()?;
+        let certified = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
         let [key, trust, client_file] = ["key.pem", "trust.pem", "client"].map(|name| directory.path().join(name));
-        fs::write(&key, made.signing_key.serialize_pem() + &made.cert.pem())?;
-        fs::write(&trust, made.cert.pem())?;
+        fs::write(&key, certified.signing_key.serialize_pem() + &certified.cert.pem())?;
+        fs::write(&trust, certified.cert.pem())?;
         let trust = format!("ssl.truststore.type=PEM\nssl.truststore.location={}\n", trust.display());
         let client = format!("security.protocol=SSL\n{trust}");
         fs::write(&client_file, &client)?;
@@ -34,7 +35,7 @@ impl TlsSetup {
              ssl.keystore.type=PEM\nssl.keystore.location={}\n{trust}",
             key.display()
         );
-        let dialer = Arc::new(SecureConnector::open(&security).map_err(|problem| anyhow!(problem))?);
-        Ok(Self { settings, client_file, connector: dialer, _directory: directory })
+        let connector = Arc::new(SecureConnector::open(&security).map_err(|problem| anyhow!(problem))?);
+        Ok(Self { settings, client_file, connector, _directory: directory })
     }
 }

@@ -1,27 +1,29 @@
-//! What processes have used, as Linux accounts for it.
+//! Reads the CPU time and the memory use of processes from Linux's `/proc`.
 
 use std::fs;
 
 use anyhow::{Context, Result};
 
-/// User and system time of all their threads together.
+/// The user and system CPU time of these processes together, in seconds.
 pub fn cpu_seconds(pids: impl Iterator<Item = u32>) -> Result<f64> {
     let mut ticks = 0;
     for pid in pids {
         let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
         let (_, after_name) = stat.rsplit_once(") ").context("a process has no name")?;
+        // The process name may contain spaces, so count from its end: the 12th and 13th fields are utime and stime.
         ticks += after_name.split(' ').skip(11).take(2).map(str::parse::<u64>).sum::<Result<u64, _>>()?;
     }
     Ok(ticks as f64 / rustix::param::clock_ticks_per_second() as f64)
 }
 
-/// What the calling thread has used so far.
+/// The CPU time that the calling thread has used so far, in seconds.
 pub fn thread_cpu_seconds() -> Result<f64> {
     let counters = fs::read_to_string("/proc/thread-self/schedstat")?;
     Ok(counters.split(' ').next().unwrap_or_default().parse::<f64>()? / 1e9)
 }
 
-/// The largest resident size among them. `field` is `VmRSS` for now, or `VmHWM` for the peak.
+/// The largest resident set size among these processes. `field` is `VmRSS` for the current size, or `VmHWM` for the
+/// peak.
 pub fn resident_megabytes(pids: impl Iterator<Item = u32>, field: &str) -> Result<f64> {
     let mut largest = 0;
     for pid in pids {

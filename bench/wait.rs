@@ -1,4 +1,4 @@
-//! Waiting, and giving up.
+//! Waiting for conditions, with timeouts.
 
 use std::time::{Duration, Instant};
 
@@ -10,17 +10,19 @@ use crate::usage::cpu_seconds;
 
 pub const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub async fn wait_until(what: &str, holds: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
-    if !becomes_true_within(WAIT_TIMEOUT, holds).await? {
-        bail!("it never came about that {what}");
+/// Waits until `condition` is true. Fails after [`WAIT_TIMEOUT`], naming the condition `what`.
+pub async fn wait_until(what: &str, condition: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
+    if !becomes_true_within(WAIT_TIMEOUT, condition).await? {
+        bail!("timed out waiting until {what}");
     }
     Ok(())
 }
 
-/// Looks every 5 ms at first, and later at intervals of a hundredth of the time waited.
-pub async fn becomes_true_within(limit: Duration, mut holds: impl AsyncFnMut() -> Result<bool>) -> Result<bool> {
+/// Returns whether `condition` becomes true within `limit`. Polls every 5 ms at first, and later at intervals of a
+/// hundredth of the time waited.
+pub async fn becomes_true_within(limit: Duration, mut condition: impl AsyncFnMut() -> Result<bool>) -> Result<bool> {
     let start = Instant::now();
-    while !holds().await? {
+    while !condition().await? {
         if start.elapsed() > limit {
             return Ok(false);
         }
@@ -29,24 +31,28 @@ pub async fn becomes_true_within(limit: Duration, mut holds: impl AsyncFnMut() -
     Ok(true)
 }
 
-/// Waits, for `limit` at most, until the nodes together use under a fifth of a core.
+/// Waits until the nodes together use under a fifth of a core, or until `limit` has passed. Reaching the limit is not
+/// an error.
 pub async fn wait_until_quiet(cluster: &BenchCluster<'_>, limit: Duration) -> Result<()> {
-    const GLANCE: Duration = Duration::from_millis(250);
+    const SAMPLE_TIME: Duration = Duration::from_millis(250);
     let is_quiet = async || {
         let before = cpu_seconds(cluster.pids())?;
-        tokio::time::sleep(GLANCE).await;
-        Ok(cpu_seconds(cluster.pids())? - before < GLANCE.as_secs_f64() / 5.0)
+        tokio::time::sleep(SAMPLE_TIME).await;
+        Ok(cpu_seconds(cluster.pids())? - before < SAMPLE_TIME.as_secs_f64() / 5.0)
     };
-    becomes_true_within(limit, is_quiet).await.map(drop)
+    becomes_true_within(limit, is_quiet).await?;
+    Ok(())
 }
 
-/// On SIGINT or SIGTERM it drops `work`, and with it the nodes and their data. A frozen node would not end by itself.
+/// Runs `work`, and drops it on SIGINT or SIGTERM, which kills the nodes and deletes their data. A frozen node would
+/// otherwise be left behind.
 pub async fn unless_interrupted(work: impl Future<Output = Result<()>>) -> Result<()> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
         biased;
         _ = interrupt.recv() => bail!("interrupted"),
         _ = terminate.recv() => bail!("terminated"),
-        outcome = work => outcome,
+        result = work => result,
     }
 }

@@ -1,4 +1,4 @@
-//! What became of one producer's records.
+//! Collects one producer's delivery reports, and finds the longest stall in them.
 
 use std::time::{Duration, SystemTime};
 
@@ -6,13 +6,14 @@ use anyhow::{Context, Result, bail};
 
 use super::producers::PARTITIONS;
 
+/// The delivery reports of one producer since it was last started.
 #[derive(Default)]
 pub struct Acknowledgements {
-    /// In the order of their arrival.
+    /// Each partition's acknowledgements, in the order in which they arrived.
     by_partition: [Vec<Acknowledgement>; PARTITIONS],
     pub failed_deliveries: u64,
     first_failure: Option<String>,
-    /// Whether the producer has stopped, and accounted for every record.
+    /// Whether the producer has stopped and has reported on every record.
     pub are_complete: bool,
 }
 
@@ -22,7 +23,7 @@ struct Acknowledgement {
 }
 
 impl Acknowledgements {
-    /// Takes in one line of a producer's output.
+    /// Parses and adds one line of a producer's output. [`super::producers`] describes the format.
     pub fn add_report_line(&mut self, line: &str) -> Result<()> {
         let time =
             |microseconds: &str| microseconds.parse().map(|us| SystemTime::UNIX_EPOCH + Duration::from_micros(us));
@@ -36,26 +37,30 @@ impl Acknowledgements {
                 self.first_failure.get_or_insert_with(|| cause.join(" "));
             }
             ["stopped"] => self.are_complete = true,
-            _ => bail!("this is not a report"),
+            _ => bail!("the line is not a delivery report"),
         }
         Ok(())
     }
 
     /// Whether every partition has acknowledged a record that was sent after `time`.
     pub fn cover_all_partitions_after(&self, time: SystemTime) -> bool {
-        self.by_partition.iter().all(|all| all.last().is_some_and(|last| last.sent_at > time))
+        self.by_partition.iter().all(|acks| acks.last().is_some_and(|last| last.sent_at > time))
     }
 
-    /// The longest gap on any partition, from its last acknowledgement before `start` to that of its first record
-    /// sent after `end`. `None` if a partition lacks either.
+    /// The longest time between two acknowledgements on any one partition. Only the span from the partition's last
+    /// acknowledgement before `start` to the acknowledgement of its first record sent after `end` counts. Returns
+    /// `None` if some partition lacks either of those.
     pub fn longest_gap(&self, start: SystemTime, end: SystemTime) -> Option<Duration> {
-        self.by_partition.iter().try_fold(Duration::ZERO, |longest, all| {
-            let first = all.iter().rposition(|each| each.arrived_at < start)?;
-            let last = all.iter().position(|each| each.sent_at > end)?;
+        let mut longest = Duration::ZERO;
+        for acks in &self.by_partition {
+            let first = acks.iter().rposition(|ack| ack.arrived_at < start)?;
+            let last = acks.iter().position(|ack| ack.sent_at > end)?;
+            // A wall clock that steps back counts as no gap.
             let gap =
                 |pair: &[Acknowledgement]| pair[1].arrived_at.duration_since(pair[0].arrived_at).unwrap_or_default();
-            Some(all.get(first..=last)?.windows(2).map(gap).fold(longest, Duration::max))
-        })
+            longest = acks.get(first..=last)?.windows(2).map(gap).fold(longest, Duration::max);
+        }
+        Some(longest)
     }
 
     pub fn describe_failures(&self) -> Option<String> {
@@ -69,15 +74,16 @@ impl Acknowledgements {
 mod tests {
     use super::*;
 
-    /// Partition 0 has the given times of sending and arrival; the others run smoothly. The fault spans 100 to 200.
+    /// The longest gap, in microseconds, if partition 0 has these times of sending and acknowledgement and the other
+    /// partitions never stall. The fault lasts from 100 to 200.
     fn longest_gap(first_partition: &[(u64, u64)]) -> Option<u128> {
-        let mut seen = Acknowledgements::default();
+        let mut acknowledgements = Acknowledgements::default();
         let smooth = (1..PARTITIONS).flat_map(|partition| (0..50).map(move |tick| (partition, (tick * 10, tick * 10))));
         for (partition, (sent, arrived)) in first_partition.iter().map(|&times| (0, times)).chain(smooth) {
-            seen.add_report_line(&format!("acknowledged {partition} {sent} {arrived}")).unwrap();
+            acknowledgements.add_report_line(&format!("acknowledged {partition} {sent} {arrived}")).unwrap();
         }
         let at = |microseconds| SystemTime::UNIX_EPOCH + Duration::from_micros(microseconds);
-        seen.longest_gap(at(100), at(200)).map(|gap| gap.as_micros())
+        acknowledgements.longest_gap(at(100), at(200)).map(|gap| gap.as_micros())
     }
 
     #[test]

@@ -1,4 +1,5 @@
-//! The faults, whom each strikes, and how long writes may stall for it.
+//! The faults that the failover benchmark injects, which node each one hits, and how long writes may stall because of
+//! it.
 
 use std::fmt;
 use std::time::Duration;
@@ -11,6 +12,8 @@ use rustix::process::Signal;
 use crate::cluster::{BenchCluster, NODES, other_nodes};
 use crate::wait::wait_until;
 
+/// A fault in one node. To freeze a node is to send it SIGSTOP. To cut it is to isolate it from the other nodes, while
+/// clients can still reach it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Fault {
     Terminate,
@@ -23,7 +26,7 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// The median to reach.
+    /// The target for the median write stall.
     pub fn target_stall(self) -> Duration {
         Duration::from_millis(match self {
             Self::Terminate => 150,
@@ -34,7 +37,8 @@ impl Fault {
         })
     }
 
-    /// Where either will do, the controller is the victim of the second trial in every three.
+    /// The node to hit in a trial, counted from 1. If the fault suits any node, the controller is the victim in the
+    /// second of every three trials.
     pub fn victim(self, trial: u32, controller: NodeId) -> NodeId {
         let [next, last] = other_nodes(controller);
         match self {
@@ -52,7 +56,8 @@ impl Fault {
         matches!(self, Self::CutFollower | Self::CutLeader)
     }
 
-    /// Over several trials. A restart costs Kafka its warm-up, so the faults with the fewest go first.
+    /// How many different nodes this fault restarts over several trials. A restart costs a Kafka node its JIT warm-up,
+    /// so the faults that restart the fewest run first.
     pub fn nodes_restarted(self) -> usize {
         match self {
             Self::FreezeFollower | Self::CutFollower | Self::FreezeLeader | Self::CutLeader => 0,
@@ -61,17 +66,18 @@ impl Fault {
         }
     }
 
-    /// No broker can shorten a client's wait for a leader that has gone silent, which by default is 20 to 60 s.
+    /// The request timeout to give the clients, if not their default. No broker can shorten a client's wait for a
+    /// leader that has gone silent, which by default is 20 to 60 s.
     pub fn client_timeout(self) -> Option<Duration> {
         matches!(self, Self::FreezeLeader | Self::CutLeader).then_some(Duration::from_secs(1))
     }
 
-    /// How long the fault lasts even if writes resume sooner, so that a second stall is seen too.
+    /// How long the fault lasts even if writes resume sooner, so that a second stall is measured too.
     pub fn min_duration(self) -> Duration {
         Duration::from_secs(if self.nodes_restarted() == 0 { 3 } else { 1 })
     }
 
-    /// Returns when the fault is complete: a node that is to end has ended.
+    /// Injects the fault. If it ends the node's process, waits until the process has exited.
     pub async fn inject(self, cluster: &BenchCluster<'_>, victim: NodeId) -> Result<()> {
         let signal = match self {
             Self::CutFollower | Self::CutLeader => return cluster.network.isolate(victim),
@@ -83,7 +89,7 @@ impl Fault {
         wait_until("the node has ended", async || cluster.process(victim).has_ended()).await
     }
 
-    /// Does not wait for the node to rejoin.
+    /// Reconnects, resumes or restarts the victim, without waiting for it to rejoin the cluster.
     pub fn undo(self, cluster: &BenchCluster<'_>, victim: NodeId) -> Result<()> {
         match self {
             Self::CutFollower | Self::CutLeader => cluster.network.reconnect(victim),

@@ -1,4 +1,5 @@
-//! The time from kill -9 of a leader until a surviving broker's Metadata names all of its successors.
+//! Measures the time from kill -9 of a broker until another broker's Metadata names a new leader for every partition
+//! that it led.
 
 use std::time::{Duration, Instant};
 
@@ -12,10 +13,10 @@ use super::topics;
 use crate::cluster::{BenchCluster, NODES, other_nodes};
 use crate::wait::{WAIT_TIMEOUT, wait_until};
 
-/// Few enough that asking for one topic every 5 ms is no burden.
+/// Small enough that polling one topic's metadata every 5 ms puts no real load on the broker.
 const PARTITIONS_PER_TOPIC: usize = 100;
 
-/// Idle partitions, a third of them led by each node.
+/// A set of topics with idle partitions. Each node leads a third of the partitions.
 pub struct ManyPartitions {
     topics: Vec<String>,
 }
@@ -23,7 +24,9 @@ pub struct ManyPartitions {
 impl ManyPartitions {
     pub async fn create(cluster: &BenchCluster<'_>, partitions: u32) -> Result<Self> {
         topics::wait_until_in_sync(cluster, &[]).await?;
-        let (mut topics, mut leaders, total) = (Vec::new(), NODES, partitions as usize);
+        let mut topics = Vec::new();
+        let mut leaders = NODES;
+        let total = partitions as usize;
         let create_all = async {
             for first in (0..total).step_by(PARTITIONS_PER_TOPIC) {
                 let name = format!("idle-{first}-of-{total}");
@@ -40,22 +43,25 @@ impl ManyPartitions {
         Ok(Self { topics })
     }
 
-    /// The victim is not the controller, and neither is the broker that is asked. Leaves the victim starting again.
+    /// Kills a broker and measures how long its partitions lack a new leader. Neither the victim nor the broker that is
+    /// polled is the controller. Restarts the victim, without waiting for it.
     pub async fn time_new_leaders(&self, cluster: &BenchCluster<'_>) -> Result<Duration> {
-        timeout(2 * WAIT_TIMEOUT, self.wait_until_stable(cluster)).await.context("the cluster did not settle")??;
-        let [victim, witness] = other_nodes(cluster.controller().await?);
-        let witness = cluster.client_of(witness);
-        let mut watched = self.first_topic_without_new_leaders(&witness, victim).await?;
+        timeout(2 * WAIT_TIMEOUT, self.wait_until_stable(cluster))
+            .await
+            .context("the cluster did not become stable")??;
+        let [victim, observer] = other_nodes(cluster.controller().await?);
+        let observer = cluster.client_of(observer);
+        let mut watched = self.first_topic_without_new_leaders(&observer, victim).await?;
         ensure!(watched.is_some(), "node {victim} leads nothing");
 
         let start = Instant::now();
         cluster.process(victim).signal(Signal::KILL)?;
-        // All topics are asked for only once the watched one has its new leaders.
+        // Poll one topic, and request the metadata of all topics only once that one has its new leaders.
         wait_until("every partition has a new leader", async || {
             if let Some(topic) = &watched
-                && let Ok(seen) = witness.fetch_metadata(Some(&[topic]), false).await
-                && !seen.topics.iter().any(|topic| lacks_new_leader(topic, victim))
-                && let Ok(next) = self.first_topic_without_new_leaders(&witness, victim).await
+                && let Ok(metadata) = observer.fetch_metadata(Some(&[topic]), false).await
+                && !metadata.topics.iter().any(|topic| lacks_new_leader(topic, victim))
+                && let Ok(next) = self.first_topic_without_new_leaders(&observer, victim).await
             {
                 watched = next;
             }
@@ -69,7 +75,8 @@ impl ManyPartitions {
         Ok(time)
     }
 
-    /// Metadata can run ahead of the replicas, so each topic's leaders are also made to answer.
+    /// Waits until every partition is in sync under its preferred leader. Metadata can be ahead of the replicas
+    /// themselves, so each topic's leaders must also respond to ListOffsets.
     async fn wait_until_stable(&self, cluster: &BenchCluster<'_>) -> Result<()> {
         topics::restore_preferred_leaders(cluster, &self.topics).await?;
         for topic in &self.topics {
@@ -83,10 +90,10 @@ impl ManyPartitions {
         topics::restore_preferred_leaders(cluster, &self.topics).await
     }
 
-    async fn first_topic_without_new_leaders(&self, witness: &Client, victim: NodeId) -> Result<Option<String>> {
+    async fn first_topic_without_new_leaders(&self, observer: &Client, victim: NodeId) -> Result<Option<String>> {
         let names: Vec<_> = self.topics.iter().map(String::as_str).collect();
-        let seen = witness.fetch_metadata(Some(&names), false).await?;
-        Ok(seen.topics.into_iter().find(|topic| lacks_new_leader(topic, victim)).map(|topic| topic.name))
+        let metadata = observer.fetch_metadata(Some(&names), false).await?;
+        Ok(metadata.topics.into_iter().find(|topic| lacks_new_leader(topic, victim)).map(|topic| topic.name))
     }
 }
 

@@ -1,4 +1,4 @@
-//! How long writes stall when a node fails, as three real clients see it.
+//! The failover benchmark: how long writes stall when a node fails, as three real client libraries see it.
 
 mod acknowledgements;
 mod fault;
@@ -22,8 +22,9 @@ use crate::java::Java;
 use crate::network::Network;
 use crate::system::System;
 
-/// Leaders would otherwise move back in the middle of a later trial.
+/// Without this setting, leadership would move back to a restarted node in the middle of a later trial.
 const NO_REBALANCING: &str = "auto.leader.rebalance.enable=false\n";
+/// Settings that make Kafka detect a failure in about a second, as Floodmark does.
 const SHORT_TIMEOUTS: &str = "broker.session.timeout.ms=1000\nbroker.heartbeat.interval.ms=200\n\
     controller.quorum.fetch.timeout.ms=1000\ncontroller.quorum.request.timeout.ms=1000\n\
     controller.quorum.election.timeout.ms=500\ncontroller.quorum.election.backoff.max.ms=500\n\
@@ -43,20 +44,20 @@ pub struct FailoverOptions {
     /// How often each fault is measured
     #[arg(long, default_value_t = 10, value_parser = value_parser!(u32).range(1..))]
     trials: u32,
-    /// The same for Kafka, whose trials are slow [default: as --trials]
+    /// How often each fault is measured on Kafka, whose trials are slow [default: as --trials]
     #[arg(long, value_name = "TRIALS", value_parser = value_parser!(u32).range(1..))]
     kafka_trials: Option<u32>,
     /// How long each system is written to before it is measured [default: 180 for Kafka, 10 for Floodmark]
     #[arg(long, value_name = "SECONDS")]
     warm_up: Option<u64>,
     /// How long a trial waits for writes to resume
-    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = value_parser!(u64).range(1..))]
-    patience: u64,
+    #[arg(long = "patience", value_name = "SECONDS", default_value_t = 30, value_parser = value_parser!(u64).range(1..))]
+    recovery_timeout: u64,
     /// The partition counts at which the time until Metadata shows new leaders is measured. Without a value, none
     #[arg(long, value_name = "PARTITIONS", value_delimiter = ',', num_args = 0.., default_values_t = [12, 10_000])]
     #[arg(value_parser = value_parser!(u32).range(3..))]
     metadata: Vec<u32>,
-    /// The most trials for each of those counts
+    /// The maximum number of trials for each partition count of --metadata
     #[arg(long, value_name = "TRIALS", default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
     metadata_trials: u32,
 }
@@ -70,25 +71,27 @@ enum SystemVariant {
 
 pub async fn run(floodmark: &Path, options: &FailoverOptions) -> Result<()> {
     let java = Java::with_kafka()?;
-    // Whatever has to be downloaded is, before the way out is gone.
-    options.clients.iter().try_for_each(|library| library.command(&java).map(drop))?;
+    // Build the clients first. That may download dependencies, which is impossible inside the network namespace.
+    for library in &options.clients {
+        library.command(&java)?;
+    }
     let network = Network::namespaces_if_possible(floodmark)?;
 
-    let mut all = Vec::new();
-    for &contender in &options.only {
+    let mut all_results = Vec::new();
+    for &variant in &options.only {
         let system =
-            if contender == SystemVariant::Floodmark { System::Floodmark(floodmark) } else { System::Kafka(&java) };
-        let mut results = FailoverResults::new(contender);
+            if variant == SystemVariant::Floodmark { System::Floodmark(floodmark) } else { System::Kafka(&java) };
+        let mut results = FailoverResults::new(variant);
         if let Err(error) = system_run::measure_system(system, &java, &network, options, &mut results).await {
             results.mark_aborted(&error);
         }
         println!("{}", render_report(std::slice::from_ref(&results)));
-        all.push(results);
+        all_results.push(results);
     }
-    if all.len() > 1 {
-        println!("{}", render_report(&all));
+    if all_results.len() > 1 {
+        println!("{}", render_report(&all_results));
     }
-    ensure!(!all.iter().any(FailoverResults::was_aborted), "not everything was measured");
+    ensure!(!all_results.iter().any(FailoverResults::was_aborted), "not everything was measured");
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! One system's turn.
+//! Runs all of the failover benchmark's trials on one system.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::java::Java;
 use crate::network::Network;
 use crate::system::System;
 
-/// After an error, `results` has what was measured until then.
+/// Starts a cluster and measures it. After an error, `results` holds what was measured until then.
 pub async fn measure_system(
     system: System<'_>,
     java: &Java,
@@ -32,12 +32,12 @@ pub async fn measure_system(
     let (mut faults, impossible): (Vec<Fault>, _) =
         options.faults.iter().partition(|fault| network.can_isolate() || !fault.is_network_partition());
     for fault in impossible {
-        results.add_note(format!("\"{fault}\" was skipped, as no node can be cut off on this machine"));
+        results.add_note(format!("\"{fault}\" was skipped, as no node can be isolated on this machine"));
     }
     if !faults.is_empty() {
         let producers = options.clients.iter().map(|&library| ProducerProcess::launch(library, java, &cluster));
         let producers = producers.collect::<Result<_>>()?;
-        let mut runner = TrialRunner::new(&cluster, producers, Duration::from_secs(options.patience));
+        let mut runner = TrialRunner::new(&cluster, producers, Duration::from_secs(options.recovery_timeout));
         eprintln!("{}: warming up for {warm_up} s", results.variant);
         runner.warm_up(Duration::from_secs(warm_up)).await?;
         faults.sort_by_key(|fault| fault.nodes_restarted());
@@ -50,7 +50,7 @@ pub async fn measure_system(
 
     for &partitions in &options.metadata {
         if let Err(error) = time_metadata(&cluster, partitions, trials.min(options.metadata_trials), results).await {
-            // The cluster may be in any state now.
+            // The cluster may be in any state after the error, so skip the remaining partition counts.
             results.give_up(ReportRow::Metadata(partitions), &error);
             break;
         }

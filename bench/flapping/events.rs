@@ -1,4 +1,4 @@
-//! Signs of a failover in the nodes' logs.
+//! Counts the signs of a failover in the nodes' log output.
 
 use std::fmt;
 
@@ -8,6 +8,7 @@ use rustix::process::Signal;
 use crate::cluster::{BenchCluster, NODES};
 use crate::wait::wait_until;
 
+/// How often each kind of event has been logged, by all nodes together.
 #[derive(Clone, Copy)]
 pub struct FailoverEvents {
     pub controller_elections: u64,
@@ -18,7 +19,7 @@ pub struct FailoverEvents {
 impl FailoverEvents {
     pub fn logged_by(cluster: &BenchCluster<'_>) -> Result<Self> {
         let logs = NODES.into_iter().map(|node| cluster.log(node)).collect::<Result<String>>()?;
-        let count = |words| logs.lines().filter(|line| line.contains(words)).count() as u64;
+        let count = |text| logs.lines().filter(|line| line.contains(text)).count() as u64;
         Ok(Self {
             controller_elections: count("is the active controller"),
             fencings: count("is fenced"),
@@ -34,7 +35,8 @@ impl FailoverEvents {
         }
     }
 
-    /// Freezes the controller for good. Without this, a reworded log line would pass for a cluster that never flaps.
+    /// Causes a real failover, and requires it to be counted. Without this check, a reworded log line would make every
+    /// run pass. Leaves the controller frozen.
     pub async fn ensure_they_are_logged(cluster: &BenchCluster<'_>) -> Result<()> {
         let before = Self::logged_by(cluster)?;
         let controller = cluster.controller().await?;

@@ -1,4 +1,4 @@
-//! Writing and reading as fast as the cluster allows, within a bounded amount of disk.
+//! Writes and reads as fast as the cluster allows, within a bounded amount of disk space.
 
 use std::cell::{Cell, RefCell};
 use std::time::Instant;
@@ -11,7 +11,8 @@ use tokio::try_join;
 use crate::cluster::BenchCluster;
 use crate::wait::WAIT_TIMEOUT;
 
-/// Each lane fills and reads one topic, deletes it, and goes on to the next. With three replicas they hold 2.4 GB.
+/// Each worker fills and reads one topic, deletes it, and goes on to a new one. With three replicas, all workers'
+/// topics together take up to 2.4 GB.
 const WORKERS: u32 = 4;
 const RECORDS_PER_TOPIC: u64 = 200_000;
 const RECORDS_PER_FLUSH: u64 = 1000;
@@ -28,7 +29,7 @@ pub struct SaturatingLoad<'a> {
 pub struct LoadTotals {
     pub records_written: u64,
     pub records_read: u64,
-    /// The leader epochs that each topic had reached when it was deleted. A partition starts at 0.
+    /// The sum of all partitions' leader epochs when their topics were deleted. A partition starts in epoch 0.
     pub leader_elections: u64,
 }
 
@@ -41,16 +42,22 @@ impl<'a> SaturatingLoad<'a> {
         *self.totals.borrow()
     }
 
-    /// Runs for as long as `work` does, and then until all that was written has been read.
+    /// Runs the load until `work` has finished, and then until everything that was written has been read.
     pub async fn run_during(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
-        let work = async { work.await.inspect(|()| self.is_ending.set(true)) };
-        try_join!(work, try_join_all((1..=WORKERS).map(|lane| self.run_worker(lane)))).map(drop)
+        let work = async {
+            work.await?;
+            self.is_ending.set(true);
+            anyhow::Ok(())
+        };
+        let workers = try_join_all((1..=WORKERS).map(|worker| self.run_worker(worker)));
+        try_join!(work, workers)?;
+        Ok(())
     }
 
-    async fn run_worker(&self, lane: u32) -> Result<()> {
+    async fn run_worker(&self, worker: u32) -> Result<()> {
         let client = &self.cluster.client;
         for round in (1..).take_while(|_| !self.is_ending.get()) {
-            let name = format!("round{round}-lane{lane}");
+            let name = format!("round{round}-worker{worker}");
             let topic = NewTopic { name: name.clone(), partitions: Some(PARTITIONS), ..NewTopic::default() };
             self.cluster.create_topic(&topic).await?;
             self.cluster.wait_until_replicated(&name, 0).await?;
@@ -65,7 +72,7 @@ impl<'a> SaturatingLoad<'a> {
         Ok(())
     }
 
-    /// Sets `final_count` once it has written its last record.
+    /// Fills `topic`, and then sets `final_count` to the number of records written.
     async fn write(&self, topic: &str, final_count: &Cell<Option<u64>>) -> Result<()> {
         let options = ProducerOptions { partitioner: Partitioner::RoundRobin, ..ProducerOptions::default() };
         let mut producer = Producer::new(self.cluster.client.clone(), topic, options).await?;
@@ -82,11 +89,13 @@ impl<'a> SaturatingLoad<'a> {
         Ok(())
     }
 
+    /// Reads `topic` until `final_count` is set and exactly that many records have arrived.
     async fn read(&self, topic: &str, final_count: &Cell<Option<u64>>) -> Result<()> {
         let client = &self.cluster.client;
         let mut consumer =
             client.backoff().retry(|| Consumer::new(client.clone(), topic, None, StartAt::Earliest)).await?;
-        let (mut read, mut last_progress) = (0, Instant::now());
+        let mut read = 0;
+        let mut last_progress = Instant::now();
         while final_count.get().is_none_or(|written| read < written) {
             let records = consumer.poll().await?.len() as u64;
             if records > 0 {

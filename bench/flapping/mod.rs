@@ -1,4 +1,5 @@
-//! Floodmark's short timeouts must not mistake a busy machine, or a pause of the whole cluster, for a failure.
+//! The flapping test: Floodmark's short timeouts must not mistake a busy machine, or a pause of the whole cluster, for
+//! a failure.
 
 mod events;
 mod load;
@@ -20,8 +21,9 @@ use crate::network::Network;
 use crate::process::ChildProcess;
 use crate::system::System;
 
+/// How many processes compete with the nodes for CPU time.
 const BUSY_LOOPS: usize = 2;
-/// Long enough for any accusation that a pause gave rise to.
+/// Long enough for any suspicion that a pause caused to result in an election or a fencing.
 const TIME_AFTER_A_PAUSE: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
@@ -44,43 +46,50 @@ pub async fn run(floodmark: &Path, options: &FlappingOptions) -> Result<()> {
     let busy_loops = (0..BUSY_LOOPS).map(busy_loop).collect::<Result<Vec<_>>>()?;
 
     let load = SaturatingLoad::new(&cluster);
-    let outcome = load.run_during(load_then_pause(&cluster, &load, before, options)).await;
+    let load_result = load.run_during(load_then_pause(&cluster, &load, before, options)).await;
     drop(busy_loops);
-    let (totals, events) = (load.totals(), FailoverEvents::logged_by(&cluster)?.since(before));
+    let totals = load.totals();
+    let events = FailoverEvents::logged_by(&cluster)?.since(before);
     println!("{}", table(totals, events));
 
-    outcome?;
+    load_result?;
     ensure!(totals.leader_elections + events.controller_elections + events.fencings == 0, "the cluster flapped");
     FailoverEvents::ensure_they_are_logged(&cluster).await
 }
 
-/// Lets the load run, and then pauses the cluster. Records must be written and read in every stretch.
+/// Lets the load run, and then pauses and resumes the whole cluster several times. Fails unless records are both
+/// written and read in every minute of load and after every pause.
 async fn load_then_pause(
     cluster: &BenchCluster<'_>,
     load: &SaturatingLoad<'_>,
     before: FailoverEvents,
     options: &FlappingOptions,
 ) -> Result<()> {
-    let let_run = async |stretch: &str, duration| {
+    let run_and_require_progress = async |period: &str, duration| {
         let start = load.totals();
         sleep(duration).await;
-        let (now, events) = (load.totals(), FailoverEvents::logged_by(cluster)?.since(before));
-        eprintln!("after {stretch}: {:.0} MB written, {events}", now.megabytes_written());
+        let now = load.totals();
+        let events = FailoverEvents::logged_by(cluster)?.since(before);
+        eprintln!("after {period}: {:.0} MB written, {events}", now.megabytes_written());
         ensure!(
             now.records_written > start.records_written && now.records_read > start.records_read,
-            "the load stood still in {stretch}"
+            "the load stood still in {period}"
         );
         Ok(())
     };
     for start in (0..options.duration).step_by(60) {
         let end = options.duration.min(start + 60);
-        let_run(&format!("{end} s of load"), Duration::from_secs(end - start)).await?;
+        run_and_require_progress(&format!("{end} s of load"), Duration::from_secs(end - start)).await?;
     }
     for pause in 1..=options.pauses {
-        NODES.into_iter().try_for_each(|node| cluster.process(node).signal(Signal::STOP))?;
+        for node in NODES {
+            cluster.process(node).signal(Signal::STOP)?;
+        }
         sleep(Duration::from_secs(options.pause)).await;
-        NODES.into_iter().try_for_each(|node| cluster.process(node).signal(Signal::CONT))?;
-        let_run(&format!("pause {pause}"), TIME_AFTER_A_PAUSE).await?;
+        for node in NODES {
+            cluster.process(node).signal(Signal::CONT)?;
+        }
+        run_and_require_progress(&format!("pause {pause}"), TIME_AFTER_A_PAUSE).await?;
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
-// The load of the performance benchmark, from franz-go: load [FLAGS] stream|fill|blank|wait|transact|pace.
+// The performance benchmark's load generator, on franz-go. Usage: load [FLAGS] stream|fill|blank|wait|transact|pace.
 //
-// It prints what it has measured as JSON, and but for fill and blank fails unless a consumer gets every record once.
+// It prints its measurements as JSON. Every mode except fill and blank fails unless a consumer gets each record once.
 package main
 
 import (
@@ -28,7 +28,7 @@ var (
 	rate      = flag.Int("rate", 0, "for pace: records a second")
 )
 
-// Times are in milliseconds.
+// report is the program's output. Median and P99 are latencies in milliseconds.
 type report struct {
 	Records int     `json:"records"`
 	Seconds float64 `json:"seconds"`
@@ -55,7 +55,7 @@ func newReport(records int, elapsed time.Duration, times []time.Duration) report
 	return measured
 }
 
-// As by default, it is idempotent and waits for all replicas.
+// newProducer creates a producer that keeps the client's defaults of idempotence and acks=all.
 func newProducer(options ...kgo.Opt) *kgo.Client {
 	usual := []kgo.Opt{kgo.DefaultProduceTopic(*topic), kgo.RecordPartitioner(kgo.ManualPartitioner()),
 		kgo.ProducerLinger(0), kgo.ProducerBatchCompression(kgo.NoCompression())}

@@ -9,10 +9,10 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 )
 
-// What is sent while the connections are still being made is not timed.
+// Records that are sent during runUp are not timed, because the connections are still being set up.
 const runUp = time.Second
 
-// One producer writes at a steady rate. The times run from its hand-over of a record to the consumer's receipt.
+// pace has one producer write at a steady rate. Latency runs from Produce until the consumer has the record.
 func pace() report {
 	producer, began, times, sent := newProducer(kgo.MaxBufferedRecords(100_000)), time.Now(), []time.Duration{}, 0
 	consumer := startReader(func(record *kgo.Record) {
@@ -30,9 +30,10 @@ func pace() report {
 	return newReport(sent, time.Since(began), times)
 }
 
-// Returns the time that a record counts from. One that is held up counts from when it was due, so that no stall is hidden.
+// awaitTurn sleeps until a record is due, and returns the time from which its latency counts. A record that is late
+// counts from when it was due, so that a stall of the producer is not hidden.
 func awaitTurn(began time.Time, due time.Duration) time.Duration {
-	// Go's own timers are good for a millisecond only.
+	// Go's own timers are only accurate to a millisecond. If a signal interrupts the sleep, the loop sleeps again.
 	for time.Since(began) < due {
 		early := syscall.NsecToTimespec(int64(due - time.Since(began)))
 		_ = syscall.Nanosleep(&early, nil)

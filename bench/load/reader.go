@@ -11,7 +11,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 )
 
-// A consumer of the whole topic.
+// reader consumes the whole topic in the background.
 type reader struct {
 	read, expected atomic.Int64
 	stop           context.CancelFunc
@@ -37,7 +37,7 @@ func startReader(visit func(*kgo.Record), options ...kgo.Opt) *reader {
 	return r
 }
 
-// Waits until it has read exactly so many.
+// finish waits until the reader has read the given number of records, and fails if it read more or fewer.
 func (r *reader) finish(records int) {
 	if r.expected.Store(int64(records)); r.read.Load() >= int64(records) {
 		r.stop()

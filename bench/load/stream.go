@@ -13,7 +13,7 @@ import (
 
 const recordBytes, batchOverhead = 1000, 1000
 
-// One producer writes as fast as it can, while one consumer compares each record with what belongs at its offset.
+// stream has one producer write as fast as it can, while one consumer checks that each offset holds the right record.
 func stream() report {
 	values, began := events(), time.Now()
 	consumer := startReader(func(record *kgo.Record) {
@@ -26,19 +26,19 @@ func stream() report {
 	return newReport(sent, time.Since(began), nil)
 }
 
-// The same with no consumer, and to a topic that need not be empty.
+// fill writes as fast as it can, without a consumer. The topic need not be empty.
 func fill() report {
 	began := time.Now()
 	return newReport(writeAll(events()), time.Since(began), nil)
 }
 
-// The same with one record of zeros to a batch.
+// blank writes batches that each hold one record of zeros, without a consumer.
 func blank() report {
 	began := time.Now()
 	return newReport(writeAll([][]byte{make([]byte, *batch-batchOverhead)}), time.Since(began), nil)
 }
 
-// Returns how many it has written.
+// writeAll cycles through values until the record limit or the duration is reached, and returns how many it wrote.
 func writeAll(values [][]byte) int {
 	options := []kgo.Opt{kgo.ProducerBatchMaxBytes(int32(*batch)), kgo.ProducerLinger(100 * time.Millisecond),
 		kgo.MaxBufferedRecords(32_000_000 / len(values[0]))}
@@ -54,7 +54,7 @@ func writeAll(values [][]byte) int {
 	return sent
 }
 
-// Text like JSON, and enough of it that no batch has a value twice.
+// events returns JSON-like values, and enough of them that no batch holds a value twice.
 func events() [][]byte {
 	random, values := rand.New(rand.NewPCG(1, 2)), make([][]byte, 2003)
 	states := []string{"created", "paid", "packed", "shipped", "returned"}

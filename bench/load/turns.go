@@ -10,7 +10,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 )
 
-// Each producer waits for one record before it sends the next.
+// wait runs producers that each wait for one record's acknowledgement before they send the next.
 func wait() report {
 	return takeTurns(func(int) *kgo.Client { return newProducer() }, func(client *kgo.Client, record *kgo.Record) time.Duration {
 		began := time.Now()
@@ -19,7 +19,7 @@ func wait() report {
 	})
 }
 
-// Each record has a transaction to itself. The times are those of the commits.
+// transact runs producers that write one record per transaction. The reported latencies are those of the commits.
 func transact() report {
 	open := func(number int) *kgo.Client { return newProducer(kgo.TransactionalID(fmt.Sprint("producer-", number))) }
 	return takeTurns(open, func(client *kgo.Client, record *kgo.Record) time.Duration {
@@ -31,7 +31,8 @@ func transact() report {
 	})
 }
 
-// Each producer writes records of 100 bytes to the partitions in turn. They are read afterwards.
+// takeTurns runs producers that each write 100-byte records to the partitions in round-robin order. Afterwards, it
+// reads all records back.
 func takeTurns(open func(int) *kgo.Client, write func(*kgo.Client, *kgo.Record) time.Duration) report {
 	clients, times, value := make([]*kgo.Client, *producers), make([][]time.Duration, *producers), make([]byte, 100)
 	var all sync.WaitGroup

@@ -1,4 +1,4 @@
-//! Running the program in `bench/load` against a topic of its own.
+//! Runs the Go load generator in `bench/load` against a cluster.
 
 use std::cell::Cell;
 use std::path::PathBuf;
@@ -13,32 +13,28 @@ use crate::cluster::BenchCluster;
 use crate::programs::go_program;
 
 pub const PARTITIONS: i32 = 6;
-/// Of a stream, and at a steady pace.
+/// The size of a record in the `Stream`, `Backlog` and `FixedRate` patterns.
 pub const RECORD_BYTES: u64 = 1000;
 
+/// What the load generator does.
 #[derive(Clone, Copy)]
 pub enum LoadPattern {
-    Stream {
-        batch_bytes: u32,
-        is_compressed: bool,
-        max_records: u64,
-    },
-    /// A stream that nobody reads.
-    Backlog {
-        records: u64,
-    },
-    /// A gigabyte of zeros that nobody reads.
+    /// One producer writes as fast as it can, while one consumer reads and checks every record.
+    Stream { batch_bytes: u32, is_compressed: bool, max_records: u64 },
+    /// One producer writes as fast as it can, and nobody reads.
+    Backlog { records: u64 },
+    /// One producer writes a gigabyte of zeros, and nobody reads.
     Zeros,
-    SynchronousProducers {
-        is_durable: bool,
-    },
+    /// 32 producers each wait for one record's acknowledgement before sending the next. `is_durable` sets
+    /// `flush.messages=1` on the topic.
+    SynchronousProducers { is_durable: bool },
+    /// 8 producers each write one record per transaction.
     Transactions,
-    FixedRate {
-        records_a_second: u32,
-    },
+    /// One producer writes at a steady rate, and the latency to the consumer is measured.
+    FixedRate { records_a_second: u32 },
 }
 
-/// Times are in milliseconds.
+/// What the load generator prints. `median` and `p99` are latencies in milliseconds.
 #[derive(Deserialize)]
 pub struct LoadResult {
     pub records: u64,
@@ -47,6 +43,7 @@ pub struct LoadResult {
     pub p99: f64,
 }
 
+/// The compiled load generator.
 pub struct LoadGenerator {
     program: PathBuf,
     topics_created: Cell<u32>,
@@ -57,8 +54,11 @@ impl LoadGenerator {
         Ok(Self { program: go_program("load")?, topics_created: Cell::new(0) })
     }
 
+    /// Creates a topic that suits `load`, waits until its replicas are in sync, and returns its name.
     pub async fn new_topic(&self, cluster: &BenchCluster<'_>, load: LoadPattern) -> Result<String> {
-        let name = format!("load{:04}", self.topics_created.replace(self.topics_created.get() + 1));
+        let number = self.topics_created.get();
+        self.topics_created.set(number + 1);
+        let name = format!("load{number:04}");
         let is_durable = matches!(load, LoadPattern::SynchronousProducers { is_durable: true });
         let settings = Vec::from_iter(is_durable.then(|| ("flush.messages".to_owned(), "1".to_owned())));
         let topic = NewTopic { name, partitions: Some(PARTITIONS), settings, ..NewTopic::default() };
@@ -67,53 +67,64 @@ impl LoadGenerator {
         Ok(topic.name)
     }
 
-    /// It fails unless a consumer has got every record, and every replica holds them.
+    /// Runs `load` against an empty topic, and then requires every replica to hold every record. If the pattern has a
+    /// consumer, the generator itself fails unless that got every record.
     pub async fn write_and_verify(
         &self,
         cluster: &BenchCluster<'_>,
         topic: &str,
         load: LoadPattern,
-        time: Duration,
+        duration: Duration,
     ) -> Result<LoadResult> {
-        let outcome = self.write(cluster, topic, load, time).await?;
-        let markers = if matches!(load, LoadPattern::Transactions) { outcome.records } else { 0 };
-        cluster.wait_until_replicated(topic, outcome.records + markers).await?;
-        cluster.stored_bytes(topic).map(|_| outcome)
+        let result = self.write(cluster, topic, load, duration).await?;
+        let markers = if matches!(load, LoadPattern::Transactions) { result.records } else { 0 };
+        cluster.wait_until_replicated(topic, result.records + markers).await?;
+        // Only the check that all replicas have the same size matters here.
+        cluster.stored_bytes(topic)?;
+        Ok(result)
     }
 
-    /// The same without the look at the replicas, for a topic that has been written to before.
+    /// Runs `load` without checking the replicas, so the topic need not be empty.
     pub async fn write(
         &self,
         cluster: &BenchCluster<'_>,
         topic: &str,
         load: LoadPattern,
-        time: Duration,
+        duration: Duration,
     ) -> Result<LoadResult> {
         let mut command = Command::new(&self.program);
-        command.args(["-servers", &cluster.bootstrap(), "-topic", topic, &format!("-duration={}ms", time.as_millis())]);
+        command.args([
+            "-servers",
+            &cluster.bootstrap(),
+            "-topic",
+            topic,
+            &format!("-duration={}ms", duration.as_millis()),
+        ]);
         let output = command.args(load.arguments().split(' ')).kill_on_drop(true).output().await?;
         ensure!(output.status.success(), "{}: {}", cluster.system, String::from_utf8_lossy(&output.stderr).trim());
         Ok(serde_json::from_slice(&output.stdout)?)
     }
 
-    /// Drives a new topic, and then deletes it.
+    /// Creates a topic, runs and verifies `load` on it, and deletes it.
     pub async fn run_on_temporary_topic(
         &self,
         cluster: &BenchCluster<'_>,
         load: LoadPattern,
-        time: Duration,
+        duration: Duration,
     ) -> Result<LoadResult> {
         let topic = self.new_topic(cluster, load).await?;
-        let outcome = self.write_and_verify(cluster, &topic, load, time).await?;
-        cluster.delete_topic_and_files(&topic).await.map(|()| outcome)
+        let result = self.write_and_verify(cluster, &topic, load, duration).await?;
+        cluster.delete_topic_and_files(&topic).await?;
+        Ok(result)
     }
 
-    /// A new topic with so much in it, all of which is on the disk.
+    /// Creates a topic that holds `bytes` of records, all flushed to disk, and returns its name.
     pub async fn create_filled_topic(&self, cluster: &BenchCluster<'_>, bytes: u64) -> Result<String> {
         let load = LoadPattern::Backlog { records: bytes / RECORD_BYTES };
         let topic = self.new_topic(cluster, load).await?;
         self.write_and_verify(cluster, &topic, load, Duration::from_secs(3600)).await?;
-        cluster.flush_file_system().map(|()| topic)
+        cluster.flush_file_system()?;
+        Ok(topic)
     }
 }
 
@@ -133,6 +144,7 @@ impl LoadPattern {
 }
 
 impl LoadResult {
+    /// Records per second.
     pub fn rate(&self) -> f64 {
         self.records as f64 / self.seconds
     }

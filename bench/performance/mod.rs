@@ -1,4 +1,5 @@
-//! Speed, cost and latency beside Kafka, and Floodmark's cost at two scales.
+//! The performance benchmark: throughput, CPU cost and latency compared with Kafka, and Floodmark's own costs at two
+//! scales.
 
 mod kernel_baseline;
 mod load;
@@ -25,7 +26,7 @@ pub struct PerformanceOptions {
     /// Leave out Kafka and the larger scale, and take short rounds
     #[arg(long)]
     quick: bool,
-    /// Measure only these
+    /// Measure only these parts
     #[arg(long, value_delimiter = ',')]
     parts: Vec<PerformancePart>,
     /// How often each workload is measured on each system [default: 5, or 1 with --quick]
@@ -46,13 +47,13 @@ enum PerformancePart {
     Small,
     /// 32 producers, each waiting on one record
     Waiting,
-    /// The same with flush.messages=1
+    /// 32 producers, each waiting on one record, with flush.messages=1
     Durable,
     /// 8 producers, one record in each transaction
     Transactions,
-    /// From producer to consumer, at 500 records a second
+    /// Latency from producer to consumer, at 500 records a second
     Latency,
-    /// That latency at rising rates
+    /// Latency from producer to consumer, at rising rates
     Saturation,
     /// 100,000 partitions
     Partitions,
@@ -77,14 +78,15 @@ impl PerformanceOptions {
 }
 
 pub async fn run(floodmark: &Path, options: &PerformanceOptions) -> Result<()> {
-    let (loader, mut report) = (LoadGenerator::build()?, PerformanceReport::new(&options.out)?);
+    let generator = LoadGenerator::build()?;
+    let mut report = PerformanceReport::new(&options.out)?;
     if side_by_side::is_wanted(options) {
         let java = (!options.quick).then(Java::with_kafka).transpose()?;
         let systems = [System::Floodmark(floodmark)].into_iter().chain(java.as_ref().map(System::Kafka));
-        side_by_side::run(systems.collect(), &loader, options, &mut report).await?;
+        side_by_side::run(systems.collect(), &generator, options, &mut report).await?;
     }
     if options.wants(PerformancePart::Mirror) {
-        mirroring::run(floodmark, &loader, options, &mut report).await?;
+        mirroring::run(floodmark, &generator, options, &mut report).await?;
     }
-    scale::run(floodmark, &loader, options, &mut report).await
+    scale::run(floodmark, &generator, options, &mut report).await
 }

@@ -1,4 +1,5 @@
-//! The files that a run leaves. They are written anew after each part, so a run that is cut short keeps what it has.
+//! Writes the results as Markdown, JSON and SVG. The files are rewritten after each part, so that an interrupted run
+//! keeps what it has measured.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -30,10 +31,11 @@ impl PerformanceReport {
         fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
         eprintln!("The results go to {}", directory.display());
         let report = Self { directory: directory.to_owned(), ..Self::default() };
-        report.save().map(|()| report)
+        report.save()?;
+        Ok(report)
     }
 
-    /// Also prints it.
+    /// Prints a table and saves it. `ratio` is the heading of the column that compares two systems.
     pub fn add_table(&mut self, title: &'static str, columns: Vec<(String, Figures)>, ratio: &str) -> Result<()> {
         let section = format!("## {title}\n\n{}\n\n", figures::table(&columns, ratio));
         print!("{section}");

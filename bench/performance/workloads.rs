@@ -1,4 +1,4 @@
-//! What each system is given to do, and the figures that come of one round.
+//! The workloads that both systems run, and the figures that one round of each yields.
 
 use std::time::Duration;
 
@@ -14,7 +14,8 @@ use crate::figures::Figures;
 use crate::system::System;
 use crate::usage::cpu_seconds;
 
-/// Floodmark syncs its indexes up to five seconds behind its writes, and that counts as its work.
+/// Floodmark flushes its indexes up to five seconds after a write. The benchmark waits this long, so that the flush
+/// counts towards its CPU time.
 const BACKGROUND_FLUSH_DELAY: Duration = Duration::from_millis(5500);
 
 pub struct Workload {
@@ -54,36 +55,38 @@ const fn stream(batch_bytes: u32, is_compressed: bool) -> LoadPattern {
 }
 
 impl Workload {
+    /// Runs one round on a new topic, and adds its results to `figures`.
     pub async fn measure(
         &self,
         cluster: &BenchCluster<'_>,
-        loader: &LoadGenerator,
+        generator: &LoadGenerator,
         time: Duration,
         figures: &mut Figures,
     ) -> Result<()> {
-        let topic = loader.new_topic(cluster, self.load).await?;
+        let topic = generator.new_topic(cluster, self.load).await?;
         if let LoadPattern::Stream { .. } = self.load {
             touch_free_memory();
         }
         let cpu_before = cpu_seconds(cluster.pids())?;
-        let outcome = loader.write_and_verify(cluster, &topic, self.load, time).await?;
+        let result = generator.write_and_verify(cluster, &topic, self.load, time).await?;
         if matches!((self.load, cluster.system), (LoadPattern::Stream { .. }, System::Floodmark(_))) {
             sleep(BACKGROUND_FLUSH_DELAY).await;
         }
-        let cpu_for_each = (cpu_seconds(cluster.pids())? - cpu_before) / outcome.records as f64;
+        let cpu_per_record = (cpu_seconds(cluster.pids())? - cpu_before) / result.records as f64;
         cluster.delete_topic_and_files(&topic).await?;
 
-        let (bytes, rate) = (RECORD_BYTES as f64, outcome.rate());
-        let of_records =
-            vec![("records a second", Higher, rate), ("broker CPU for each, µs", Lower, 1e6 * cpu_for_each)];
+        let bytes = RECORD_BYTES as f64;
+        let rate = result.rate();
+        let per_record_figures =
+            vec![("records a second", Higher, rate), ("broker CPU for each, µs", Lower, 1e6 * cpu_per_record)];
         let measured = match self.load {
             LoadPattern::Stream { .. } | LoadPattern::Backlog { .. } => {
-                vec![("MB/s", Higher, rate * bytes / 1e6), ("broker CPU, s/GB", Lower, cpu_for_each / bytes * 1e9)]
+                vec![("MB/s", Higher, rate * bytes / 1e6), ("broker CPU, s/GB", Lower, cpu_per_record / bytes * 1e9)]
             }
-            LoadPattern::SynchronousProducers { .. } | LoadPattern::Zeros => of_records,
-            LoadPattern::Transactions => [of_records, vec![("commit p99, ms", Lower, outcome.p99)]].concat(),
+            LoadPattern::SynchronousProducers { .. } | LoadPattern::Zeros => per_record_figures,
+            LoadPattern::Transactions => [per_record_figures, vec![("commit p99, ms", Lower, result.p99)]].concat(),
             LoadPattern::FixedRate { .. } => {
-                vec![("median, ms", Lower, outcome.median), ("p99, ms", Lower, outcome.p99)]
+                vec![("median, ms", Lower, result.median), ("p99, ms", Lower, result.p99)]
             }
         };
         for (figure, better, value) in measured {

@@ -1,4 +1,4 @@
-//! One system's turn.
+//! Runs the throughput benchmark on one system.
 
 use std::fs;
 use std::process::Command;
@@ -22,12 +22,13 @@ const RECORD_BYTES: u64 = 1000;
 const PARTITIONS: i32 = 6;
 /// A node counts as idle this long after its last request.
 const SETTLING_TIME: Duration = Duration::from_secs(15);
-/// Floodmark syncs a few seconds behind its writes. That work is waited for, so that it counts as its CPU
-/// time, and reading is measured by itself.
+/// Floodmark flushes in the background a few seconds after its writes. The benchmark waits this long, so that the flush
+/// counts towards its CPU time and does not overlap with the reads.
 const BACKGROUND_WORK_TIME: Duration = Duration::from_secs(6);
-/// Kafka's default `batch.size`, and one that people tune to.
+/// The batch sizes to measure: Kafka's default `batch.size`, and a common tuned value.
 const WORKLOADS: [(&str, u32); 2] = [("16 KB batches", 16 << 10), ("256 KB batches", 256 << 10)];
 
+/// The cluster and the tools of one system's run.
 struct ThroughputRun<'a> {
     java: &'a Java,
     cluster: BenchCluster<'a>,
@@ -37,19 +38,21 @@ struct ThroughputRun<'a> {
 
 pub async fn measure(system: System<'_>, java: &Java, options: &ThroughputOptions) -> Result<Figures> {
     let tls = options.tls.then(TlsSetup::new).transpose()?;
-    let (settings, dialer) = tls.as_ref().map(|tls| (tls.settings.as_str(), tls.connector.clone())).unwrap_or_default();
-    let setup = ClusterSetup { settings, connector: dialer, ..ClusterSetup::default() };
+    let (settings, connector) =
+        tls.as_ref().map(|tls| (tls.settings.as_str(), tls.connector.clone())).unwrap_or_default();
+    let setup = ClusterSetup { settings, connector, ..ClusterSetup::default() };
     let (cluster, first_write) = BenchCluster::start_with(system, &Network::Loopback, setup).await?;
-    let (mut turn, mut figures) = (ThroughputRun { java, cluster, tls, topics_created: 0 }, Figures::default());
+    let mut run = ThroughputRun { java, cluster, tls, topics_created: 0 };
+    let mut figures = Figures::default();
     figures.add("launch to first acknowledged write, s", Better::Lower, first_write.as_secs_f64());
     sleep(SETTLING_TIME).await;
-    figures.add("resident per idle node, MB", Better::Lower, resident_megabytes(turn.cluster.pids(), "VmRSS")?);
+    figures.add("resident per idle node, MB", Better::Lower, resident_megabytes(run.cluster.pids(), "VmRSS")?);
 
-    turn.write_payloads()?;
-    turn.warm_up(options.comparison.announce_warm_up(system)).await?;
+    run.write_payloads()?;
+    run.warm_up(options.comparison.announce_warm_up(system)).await?;
     for round in 1..=options.comparison.rounds {
         for (workload, batch_bytes) in WORKLOADS {
-            let [written, read, cpu] = turn.round(options.records, batch_bytes).await?;
+            let [written, read, cpu] = run.round(options.records, batch_bytes).await?;
             eprintln!(
                 "{system}: round {round}, {workload}: {written:.0} MB/s in, {read:.0} MB/s out, {cpu:.2} CPU-s/GB"
             );
@@ -63,20 +66,21 @@ pub async fn measure(system: System<'_>, java: &Java, options: &ThroughputOption
     figures.add(
         "resident per idle node after the load, MB",
         Better::Lower,
-        resident_megabytes(turn.cluster.pids(), "VmRSS")?,
+        resident_megabytes(run.cluster.pids(), "VmRSS")?,
     );
-    figures.add("peak resident per node, MB", Better::Lower, resident_megabytes(turn.cluster.pids(), "VmHWM")?);
+    figures.add("peak resident per node, MB", Better::Lower, resident_megabytes(run.cluster.pids(), "VmHWM")?);
     Ok(figures)
 }
 
 impl ThroughputRun<'_> {
-    /// Without a file the tool draws each record byte by byte, and is itself the limit.
+    /// Writes the payload file for ProducerPerformance. Without one, the tool generates each record byte by byte, and
+    /// becomes the bottleneck.
     fn write_payloads(&self) -> Result<()> {
         let line = |number: u64| format!("{number:0width$}\n", width = RECORD_BYTES as usize);
         Ok(fs::write(self.cluster.directory.path().join("payloads"), (0..1000).map(line).collect::<String>())?)
     }
 
-    /// Batches of a few records, because it is the number of requests that warms a compiler.
+    /// Writes and reads in small batches, because it is the number of requests that warms up the JIT compiler.
     async fn warm_up(&mut self, duration: Duration) -> Result<()> {
         let start = Instant::now();
         while start.elapsed() < duration {
@@ -88,7 +92,8 @@ impl ThroughputRun<'_> {
         Ok(())
     }
 
-    /// Writes and then reads. Returns both rates, and the CPU time that all three nodes spent for each GB.
+    /// Writes `records` and then reads them. Returns the write and read rates in MB/s, and the CPU seconds per GB of
+    /// all three nodes together.
     async fn round(&mut self, records: u64, batch_bytes: u32) -> Result<[f64; 3]> {
         let topic = self.new_topic().await?;
         let cpu_before = cpu_seconds(self.cluster.pids())?;
@@ -130,19 +135,17 @@ impl ThroughputRun<'_> {
         tool
     }
 
-    /// Returns records a second.
+    /// Runs ProducerPerformance, and returns its rate in records per second.
     fn produce(&self, topic: &str, records: u64, batch_bytes: u32) -> Result<f64> {
         let mut tool = self.tool("ProducerPerformance", topic, records);
         tool.args(["--throughput", "-1", "--command-property", "acks=all", &format!("batch.size={batch_bytes}")]);
         let output = output_of(tool.arg("--payload-file").arg(self.cluster.directory.path().join("payloads")))?;
         let summary = output.lines().last().and_then(|line| line.strip_prefix(&format!("{records} records sent, ")));
-        Ok(summary
-            .and_then(|rest| rest.split(' ').next())
-            .with_context(|| format!("not every record was sent:\n{output}"))?
-            .parse()?)
+        let rate = summary.and_then(|rest| rest.split(' ').next());
+        Ok(rate.with_context(|| format!("not every record was sent:\n{output}"))?.parse()?)
     }
 
-    /// Returns records a second, leaving out the time it took to join the group.
+    /// Runs ConsumerPerformance, and returns its rate in records per second, not counting the time to join the group.
     fn consume(&self, topic: &str, records: u64) -> Result<f64> {
         let mut tool = self.tool("ConsumerPerformance", topic, records);
         let output = output_of(tool.args(["--timeout", "60000"]))?;

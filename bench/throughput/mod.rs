@@ -1,4 +1,4 @@
-//! Speed, CPU time and memory, under Kafka's own performance tools.
+//! The throughput benchmark: speed, CPU time and memory, under Kafka's own performance tools.
 
 mod measure;
 

@@ -15,7 +15,7 @@ import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.serialization.ByteArraySerializer;
 
-/** The failover benchmark's load, from Kafka's Java client. mod.rs describes what it reads and prints. */
+/** The failover benchmark's producer program for Kafka's Java client. mod.rs describes its input and output. */
 public class SteadyProducer {
     private static final int PARTITIONS = 12;
     private static final long INTERVAL_MS = 10;
@@ -40,7 +40,7 @@ public class SteadyProducer {
         }
     }
 
-    /** Idempotence and acks=all are the defaults. */
+    /** Creates a producer. Idempotence and acks=all are the client's defaults. */
     private static KafkaProducer<byte[], byte[]> connect(String bootstrap, String timeoutMs) {
         var settings = new Properties();
         settings.put("bootstrap.servers", bootstrap);

@@ -1,4 +1,4 @@
-//! The failover benchmark's load, from librdkafka. The parent module describes what it reads and prints.
+//! The failover benchmark's producer program for librdkafka. The parent module describes its input and output.
 
 use std::io::{self, BufWriter, Stdout, Write};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -18,15 +18,23 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
 const VALUE: &[u8] = &[0; 100];
 
 pub fn run() -> Result<()> {
-    let (sender, orders) = mpsc::channel();
-    thread::spawn(move || io::stdin().lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
-    for order in &orders {
-        let words: Vec<_> = order.split(' ').collect();
-        let [bootstrap, topic, ref timeout_ms @ ..] = words[..] else { bail!("{order:?} is not an order") };
+    let (sender, input_lines) = mpsc::channel();
+    thread::spawn(move || {
+        for line in io::stdin().lines().map_while(Result::ok) {
+            if sender.send(line).is_err() {
+                break;
+            }
+        }
+    });
+    for line in &input_lines {
+        let words: Vec<_> = line.split(' ').collect();
+        let [bootstrap, topic, ref timeout_ms @ ..] = words[..] else {
+            bail!("expected BOOTSTRAP TOPIC [TIMEOUT_MS], not {line:?}")
+        };
         let producer = connect(bootstrap, timeout_ms.first().copied())?;
-        write_until(&orders, &producer, topic)?;
+        write_until(&input_lines, &producer, topic)?;
         if producer.flush(FLUSH_TIMEOUT).is_err() {
-            // This fails whatever is left.
+            // Purging reports every outstanding record as failed.
             producer.purge(PurgeConfig::default().queue().inflight());
             producer.flush(FLUSH_TIMEOUT)?;
         }
@@ -47,6 +55,7 @@ fn connect(bootstrap: &str, timeout_ms: Option<&str>) -> Result<ThreadedProducer
     Ok(config.create_with_context(DeliveryReporter(Mutex::new(BufWriter::new(io::stdout()))))?)
 }
 
+/// Writes a record to every partition once per [`INTERVAL`], until a line arrives on `stop` or standard input ends.
 fn write_until(stop: &Receiver<String>, producer: &ThreadedProducer<DeliveryReporter>, topic: &str) -> Result<()> {
     let mut next = Instant::now();
     while stop.recv_timeout(next.saturating_duration_since(Instant::now())) == Err(RecvTimeoutError::Timeout) {
@@ -62,11 +71,12 @@ fn write_until(stop: &Receiver<String>, producer: &ThreadedProducer<DeliveryRepo
     Ok(())
 }
 
+/// Prints a line for each delivery report.
 struct DeliveryReporter(Mutex<BufWriter<Stdout>>);
 
 impl DeliveryReporter {
     fn print_line(&self, line: &str) {
-        // The next flush meets the same error.
+        // A delivery callback cannot return an error. The next flush fails in the same way, and reports it.
         let _ = writeln!(self.0.lock(), "{line}");
     }
 
@@ -78,12 +88,12 @@ impl DeliveryReporter {
 impl ClientContext for DeliveryReporter {}
 
 impl ProducerContext for DeliveryReporter {
-    /// When the record was sent.
+    /// When the record was sent, in microseconds since the Unix epoch.
     type DeliveryOpaque = Box<u128>;
 
-    fn delivery(&self, result: &DeliveryResult<'_>, sent: Box<u128>) {
+    fn delivery(&self, result: &DeliveryResult<'_>, sent_at: Box<u128>) {
         self.print_line(&match result {
-            Ok(record) => format!("acknowledged {} {sent} {}", record.partition(), now_micros()),
+            Ok(record) => format!("acknowledged {} {sent_at} {}", record.partition(), now_micros()),
             Err((error, _)) => format!("failed {error}"),
         });
     }

@@ -1,4 +1,4 @@
-//! How long a scrape and the console's pages take.
+//! Measures how long a metrics scrape and the console's pages take.
 
 use std::time::Instant;
 
@@ -11,24 +11,28 @@ use crate::cluster::BenchCluster;
 
 const REPEATS: usize = 10;
 
-/// The slowest of several requests for each of `paths` to each of `nodes`, in milliseconds, and the longest reply.
+/// Requests each of `paths` from each of `nodes` several times. Returns the slowest time in milliseconds, and the
+/// longest response.
 pub async fn time_slowest_request(
     cluster: &BenchCluster<'_>,
     nodes: &[NodeId],
     paths: &[&str],
 ) -> Result<(f64, String)> {
-    let (mut slowest, mut longest) = (0.0f64, String::new());
+    let mut slowest = 0.0f64;
+    let mut longest = String::new();
     for &node in nodes {
         let log = cluster.log(node)?;
         let address = log.split_once("the console is at http://").and_then(|(_, rest)| rest.split(',').next());
         let address = address.with_context(|| format!("node {node} has no console"))?;
         for path in paths.iter().flat_map(|path| [path; REPEATS]) {
-            let (began, mut socket, mut reply) = (Instant::now(), TcpStream::connect(address).await?, String::new());
+            let began = Instant::now();
+            let mut socket = TcpStream::connect(address).await?;
+            let mut response = String::new();
             socket.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes()).await?;
-            socket.read_to_string(&mut reply).await?;
+            socket.read_to_string(&mut response).await?;
             slowest = slowest.max(1000.0 * began.elapsed().as_secs_f64());
-            ensure!(reply.starts_with("HTTP/1.1 200"), "{path} gave {:?}", reply.lines().next());
-            longest = std::cmp::max_by_key(longest, reply, String::len);
+            ensure!(response.starts_with("HTTP/1.1 200"), "{path} gave {:?}", response.lines().next());
+            longest = std::cmp::max_by_key(longest, response, String::len);
         }
     }
     Ok((slowest, longest))

@@ -1,4 +1,4 @@
-//! Floodmark alone, each time in a new cluster, at one size and at ten times that.
+//! Measures how Floodmark's costs grow. Each part runs on a new cluster, at one size and then at ten times that size.
 
 mod connections;
 mod console;
@@ -22,16 +22,16 @@ use crate::system::System;
 use crate::usage::cpu_seconds;
 use crate::wait::{WAIT_TIMEOUT, wait_until_quiet};
 
-/// Long enough for a round of background syncs, or the checkpoint after it, to have begun.
+/// Long enough for a round of background flushes, or the checkpoint after it, to have begun.
 const BACKGROUND_FLUSH_PERIOD: Duration = Duration::from_millis(5500);
 const IDLE_TIME: Duration = Duration::from_secs(10);
 
-/// Every one is the better for being lower.
+/// Collects figures for which lower is better.
 struct Costs<'a>(&'a mut Figures);
 
 pub async fn run(
     floodmark: &Path,
-    loader: &LoadGenerator,
+    generator: &LoadGenerator,
     options: &PerformanceOptions,
     report: &mut PerformanceReport,
 ) -> Result<()> {
@@ -55,8 +55,10 @@ pub async fn run(
             match part {
                 PerformancePart::Partitions => partitions::measure(&cluster, size, costs).await?,
                 PerformancePart::Connections => connections::measure(&cluster, size, costs).await?,
-                PerformancePart::Restart => restart::measure(&cluster, loader, size, options.rounds(), costs).await?,
-                _ => slow_consumers::measure(&cluster, loader, size, options.rounds(), costs).await?,
+                PerformancePart::Restart => {
+                    restart::measure(&cluster, generator, size, options.rounds(), costs).await?
+                }
+                _ => slow_consumers::measure(&cluster, generator, size, options.rounds(), costs).await?,
             }
             columns.push((format!("{size} {unit}"), figures));
         }
@@ -72,6 +74,7 @@ impl Costs<'_> {
     }
 }
 
+/// Waits until the background flushes and the checkpoint that follows them are done.
 async fn wait_until_flushed(cluster: &BenchCluster<'_>) -> Result<()> {
     for _ in 0..2 {
         sleep(BACKGROUND_FLUSH_PERIOD).await;
@@ -80,11 +83,11 @@ async fn wait_until_flushed(cluster: &BenchCluster<'_>) -> Result<()> {
     Ok(())
 }
 
-/// That of the busiest node, in percent of a core.
+/// The CPU use of the busiest node over [`IDLE_TIME`], in percent of a core.
 async fn idle_cpu(cluster: &BenchCluster<'_>) -> Result<f64> {
-    let of_each = || cluster.pids().map(|pid| cpu_seconds([pid].into_iter())).collect::<Result<Vec<_>>>();
-    let before = of_each()?;
+    let cpu_of_each_node = || cluster.pids().map(|pid| cpu_seconds([pid].into_iter())).collect::<Result<Vec<_>>>();
+    let before = cpu_of_each_node()?;
     sleep(IDLE_TIME).await;
-    let most = of_each()?.iter().zip(before).map(|(after, before)| after - before).fold(0.0, f64::max);
-    Ok(100.0 * most / IDLE_TIME.as_secs_f64())
+    let busiest = cpu_of_each_node()?.iter().zip(before).map(|(after, before)| after - before).fold(0.0, f64::max);
+    Ok(100.0 * busiest / IDLE_TIME.as_secs_f64())
 }

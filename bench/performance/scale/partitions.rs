@@ -1,4 +1,4 @@
-//! Many partitions, a tenth of which hold data.
+//! Measures the cost of many partitions, a tenth of which hold data.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -63,7 +63,7 @@ pub async fn measure(cluster: &BenchCluster<'_>, partitions: u32, mut costs: Cos
     measure_console_with_a_group(cluster, &topics, &other_nodes(victim), costs).await
 }
 
-/// The group has an offset in every partition.
+/// Commits an offset for every partition in one group, and then times a metrics scrape and the console's pages.
 async fn measure_console_with_a_group(
     cluster: &BenchCluster<'_>,
     topics: &[String],
@@ -87,36 +87,44 @@ async fn measure_console_with_a_group(
 
 async fn write_to_each_partition(producers: &mut [Producer]) -> Result<()> {
     for producer in producers.iter_mut() {
-        (0..PARTITIONS_PER_TOPIC)
-            .for_each(|_| producer.push(ProducerRecord { value: Some(&[0; 100]), ..ProducerRecord::default() }));
+        for _ in 0..PARTITIONS_PER_TOPIC {
+            producer.push(ProducerRecord { value: Some(&[0; 100]), ..ProducerRecord::default() });
+        }
     }
     let deliveries = try_join_all(producers.iter_mut().map(Producer::flush)).await?;
-    ensure!(deliveries.iter().all(|each| each.len() == PARTITIONS_PER_TOPIC as usize), "a partition was left out");
+    ensure!(
+        deliveries.iter().all(|batches| batches.len() == PARTITIONS_PER_TOPIC as usize),
+        "a partition was left out"
+    );
     Ok(())
 }
 
-/// Only a leader that is ready to serve gives the latest offset.
+/// Waits until every partition's leader responds to ListOffsets, which only a leader that is ready to serve does.
+/// `servers` are indexes into the cluster's brokers.
 async fn wait_for_all_leaders(cluster: &BenchCluster<'_>, topics: &[String], servers: &[usize]) -> Result<()> {
-    let (host, mut connections) = (os::current(), Vec::new());
+    let host = os::current();
+    let mut connections = Vec::new();
     for &server in servers {
         connections.push(BrokerConnection::connect_plaintext(&host, &cluster.servers[server], "bench").await?);
     }
     for topic in topics {
-        let mut silent = BTreeSet::from_iter(0..PARTITIONS_PER_TOPIC);
+        let mut leaderless = BTreeSet::from_iter(0..PARTITIONS_PER_TOPIC);
         wait_until("every partition has a leader that answers", async || {
             for connection in &mut connections {
                 let latest =
                     |&index| ListOffsetsPartition::default().with_partition_index(index).with_timestamp(LATEST);
-                let asked = ListOffsetsTopic::default()
+                let request_topic = ListOffsetsTopic::default()
                     .with_name(text(topic))
-                    .with_partitions(silent.iter().map(latest).collect());
-                let request = ListOffsetsRequest::default().with_replica_id((-1).into()).with_topics(vec![asked]);
-                let answers = connection.call(&request, 7).await?.topics.into_iter().flat_map(|topic| topic.partitions);
-                for answer in answers.filter(|answer| answer.error_code == 0) {
-                    silent.remove(&answer.partition_index);
+                    .with_partitions(leaderless.iter().map(latest).collect());
+                let request =
+                    ListOffsetsRequest::default().with_replica_id((-1).into()).with_topics(vec![request_topic]);
+                let partitions =
+                    connection.call(&request, 7).await?.topics.into_iter().flat_map(|topic| topic.partitions);
+                for partition in partitions.filter(|partition| partition.error_code == 0) {
+                    leaderless.remove(&partition.partition_index);
                 }
             }
-            Ok(silent.is_empty())
+            Ok(leaderless.is_empty())
         })
         .await?;
     }

@@ -1,4 +1,5 @@
-//! A node with large logs is killed while a producer writes 10 MB a second, and started again.
+//! Measures how long a node with large logs takes to rejoin the ISRs, after it is killed while a producer writes 10 MB
+//! a second.
 
 use std::time::{Duration, Instant};
 
@@ -19,16 +20,16 @@ const LOAD_TIME: Duration = Duration::from_secs(8);
 
 pub async fn measure(
     cluster: &BenchCluster<'_>,
-    loader: &LoadGenerator,
+    generator: &LoadGenerator,
     gigabytes: u32,
     rounds: u32,
     mut costs: Costs<'_>,
 ) -> Result<()> {
-    fill_sparsely(cluster, loader, gigabytes).await?;
+    fill_sparsely(cluster, generator, gigabytes).await?;
     for victim in NODES.into_iter().cycle().take(rounds as usize) {
-        let topic = loader.new_topic(cluster, LOAD).await?;
+        let topic = generator.new_topic(cluster, LOAD).await?;
         let (_, time) = tokio::try_join!(
-            loader.write_and_verify(cluster, &topic, LOAD, LOAD_TIME),
+            generator.write_and_verify(cluster, &topic, LOAD, LOAD_TIME),
             time_isr_rejoin(cluster, victim)
         )?;
         costs.add("from its start until it is in every ISR, s", time.as_secs_f64());
@@ -37,11 +38,13 @@ pub async fn measure(
     Ok(())
 }
 
-/// The records are zeros, which are turned into holes as they come, so that three copies take little of the disk.
-async fn fill_sparsely(cluster: &BenchCluster<'_>, loader: &LoadGenerator, gigabytes: u32) -> Result<()> {
-    let (topic, mut records) = (loader.new_topic(cluster, LoadPattern::Zeros).await?, 0);
+/// Writes `gigabytes` to a new topic. The records are zeros, and are turned into file holes after each gigabyte, so
+/// that three replicas take little disk space.
+async fn fill_sparsely(cluster: &BenchCluster<'_>, generator: &LoadGenerator, gigabytes: u32) -> Result<()> {
+    let topic = generator.new_topic(cluster, LoadPattern::Zeros).await?;
+    let mut records = 0;
     for _ in 0..gigabytes {
-        records += loader.write(cluster, &topic, LoadPattern::Zeros, WAIT_TIMEOUT).await?.records;
+        records += generator.write(cluster, &topic, LoadPattern::Zeros, WAIT_TIMEOUT).await?.records;
         cluster.wait_until_replicated(&topic, records).await?;
         for node in NODES {
             for segment in cluster.segments(node, &topic)? {
@@ -56,20 +59,21 @@ async fn fill_sparsely(cluster: &BenchCluster<'_>, loader: &LoadGenerator, gigab
     cluster.flush_file_system()
 }
 
+/// Kills and restarts `victim`, and returns the time from its restart until it is in every ISR.
 async fn time_isr_rejoin(cluster: &BenchCluster<'_>, victim: NodeId) -> Result<Duration> {
-    let witness = cluster.client_of(other_nodes(victim)[0]);
-    let is_everywhere = async |is_in_sync: bool| {
-        let seen = witness.fetch_metadata(None, false).await?;
-        ensure!(!seen.topics.is_empty(), "there are no topics");
-        let mut partitions = seen.topics.iter().flat_map(|topic| topic.partitions.values());
+    let observer = cluster.client_of(other_nodes(victim)[0]);
+    let every_isr_membership_is = async |is_in_sync: bool| {
+        let metadata = observer.fetch_metadata(None, false).await?;
+        ensure!(!metadata.topics.is_empty(), "there are no topics");
+        let mut partitions = metadata.topics.iter().flat_map(|topic| topic.partitions.values());
         Ok(partitions.all(|partition| partition.in_sync_replicas.contains(&victim) == is_in_sync))
     };
     sleep(BEFORE_THE_KILL).await;
     cluster.process(victim).signal(Signal::KILL)?;
     wait_until("the node has ended", async || cluster.process(victim).has_ended()).await?;
-    wait_until("it has left every ISR", async || is_everywhere(false).await).await?;
+    wait_until("the node has left every ISR", async || every_isr_membership_is(false).await).await?;
     let started = Instant::now();
     cluster.restart(victim)?;
-    wait_until("it is in every ISR", async || is_everywhere(true).await).await?;
+    wait_until("the node is in every ISR", async || every_isr_membership_is(true).await).await?;
     Ok(started.elapsed())
 }

@@ -1,4 +1,5 @@
-//! What a producer's latency owes to consumers that read from the disk, or have stopped reading their sockets.
+//! Measures how a producer's latency is affected by consumers that read old data from disk, or that have stopped
+//! reading their sockets.
 
 use std::convert::Infallible;
 use std::fs::File;
@@ -22,19 +23,20 @@ use crate::usage::resident_megabytes;
 const LOAD: LoadPattern = LoadPattern::FixedRate { records_a_second: 500 };
 const LOAD_TIME: Duration = Duration::from_secs(6);
 const BACKLOG_BYTES: u64 = 1_000_000_000;
-/// A batch each time is about what a gigabit link carries. Any faster, and the reader itself would take a core.
+/// One batch at this interval is about what a gigabit link carries. Any faster, and the reader itself would take up a
+/// core.
 const TIME_BETWEEN_BATCHES: Duration = Duration::from_millis(8);
 const FETCH_VERSION: i16 = 11;
 
 pub async fn measure(
     cluster: &BenchCluster<'_>,
-    loader: &LoadGenerator,
+    generator: &LoadGenerator,
     stalled: u32,
     rounds: u32,
     mut costs: Costs<'_>,
 ) -> Result<()> {
-    let backlog = loader.create_filled_topic(cluster, BACKLOG_BYTES).await?;
-    let p99 = async || anyhow::Ok(loader.run_on_temporary_topic(cluster, LOAD, LOAD_TIME).await?.p99);
+    let backlog = generator.create_filled_topic(cluster, BACKLOG_BYTES).await?;
+    let p99 = async || anyhow::Ok(generator.run_on_temporary_topic(cluster, LOAD, LOAD_TIME).await?.p99);
     for _ in 0..rounds {
         costs.add("p99 alone, ms", p99().await?);
 
@@ -44,6 +46,7 @@ pub async fn measure(
         };
         costs.add("p99 beside a reader of the backlog, ms", beside_a_reader);
 
+        // Each stalled consumer sends one large Fetch, and never reads the response.
         let mut connections = Vec::new();
         for partition in (0..PARTITIONS).cycle().take(stalled as usize) {
             let mut connection = connect(cluster, &backlog, partition).await?;
@@ -56,9 +59,10 @@ pub async fn measure(
     Ok(())
 }
 
+/// Reads `topic` over and over, dropping its segments from the page cache before each pass.
 async fn read_from_the_disk(cluster: &BenchCluster<'_>, topic: &str) -> Result<Infallible> {
-    let mut turns = interval(TIME_BETWEEN_BATCHES);
-    turns.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut ticker = interval(TIME_BETWEEN_BATCHES);
+    ticker.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         for node in NODES {
             for segment in cluster.segments(node, topic)? {
@@ -66,14 +70,20 @@ async fn read_from_the_disk(cluster: &BenchCluster<'_>, topic: &str) -> Result<I
             }
         }
         for partition in 0..PARTITIONS {
-            let (mut connection, mut offset, mut end) = (connect(cluster, topic, partition).await?, 0, 1);
+            let mut connection = connect(cluster, topic, partition).await?;
+            let mut offset = 0;
+            let mut end = 1;
             while offset < end {
-                turns.tick().await;
-                let mut reply = connection.call(&fetch(topic, partition, offset, 1), FETCH_VERSION).await?;
-                let answer = reply.responses.pop().and_then(|mut topic| topic.partitions.pop()).context("no answer")?;
-                ensure!(answer.error_code == 0, "a fetch has failed with {}", answer.error_code);
-                offset = BatchHeader::parse(&answer.records.unwrap_or_default())?.end_offset().0;
-                end = answer.high_watermark;
+                ticker.tick().await;
+                let mut response = connection.call(&fetch(topic, partition, offset, 1), FETCH_VERSION).await?;
+                let fetched = response
+                    .responses
+                    .pop()
+                    .and_then(|mut topic| topic.partitions.pop())
+                    .context("the Fetch response has no partition")?;
+                ensure!(fetched.error_code == 0, "a fetch has failed with {}", fetched.error_code);
+                offset = BatchHeader::parse(&fetched.records.unwrap_or_default())?.end_offset().0;
+                end = fetched.high_watermark;
             }
         }
     }

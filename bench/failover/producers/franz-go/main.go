@@ -1,4 +1,4 @@
-// The failover benchmark's load, from franz-go. ../mod.rs describes what it reads and prints.
+// The failover benchmark's producer program for franz-go. ../mod.rs describes its input and output.
 package main
 
 import (
@@ -43,7 +43,7 @@ func main() {
 	}
 }
 
-// Idempotence and acks=all are the defaults.
+// connect creates a producer. Idempotence and acks=all are the client's defaults.
 func connect(bootstrap string, timeoutMs []string) (*kgo.Client, error) {
 	options := []kgo.Opt{
 		kgo.SeedBrokers(strings.Split(bootstrap, ",")...),
@@ -54,14 +54,15 @@ func connect(bootstrap string, timeoutMs []string) (*kgo.Client, error) {
 		if err != nil {
 			return nil, err
 		}
-		// The client gives up on a write after the sum of the last two.
+		// The client gives up on a write after ProduceRequestTimeout plus RequestTimeoutOverhead, so each gets half.
 		options = append(options,
 			kgo.DialTimeout(timeout), kgo.ProduceRequestTimeout(timeout/2), kgo.RequestTimeoutOverhead(timeout/2))
 	}
 	return kgo.NewClient(options...)
 }
 
-// writeUntil closes the client, and returns once the fate of every record has been reported.
+// writeUntil writes until a line arrives on stop. It then closes the client, and returns once every record has been
+// reported as acknowledged or failed.
 func writeUntil(stop <-chan string, client *kgo.Client, topic string, out *reports) {
 	var unreported sync.WaitGroup
 	ticker := time.NewTicker(interval)
@@ -84,9 +85,9 @@ func writeUntil(stop <-chan string, client *kgo.Client, topic string, out *repor
 			}
 			out.flush()
 		case <-stop:
-			patience, cancel := context.WithTimeout(context.Background(), flushTime)
+			flushContext, cancel := context.WithTimeout(context.Background(), flushTime)
 			defer cancel()
-			_ = client.Flush(patience) // Closing fails whatever is left.
+			_ = client.Flush(flushContext) // If this times out, Close reports the remaining records as failed.
 			client.Close()
 			unreported.Wait()
 			return
