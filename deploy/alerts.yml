@@ -1,4 +1,4 @@
-# Alerts for Prometheus. They take each cluster to be a job of its own, with a name that begins with floodmark.
+# Alerting rules for Prometheus. They assume one scrape job for each cluster, with a name that begins with floodmark.
 groups:
   - name: floodmark
     rules:
@@ -12,7 +12,7 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations: { summary: "{{ $labels.job }} has no controller, so no failure can be made up for." }
-      # A node that is not ready may have stale metadata.
+      # The cluster-wide rules ignore nodes that are not ready, because those may have stale metadata.
       - alert: FloodmarkOfflinePartitions
         expr: max by (job) (floodmark_cluster_offline_partitions and floodmark_ready == 1) > 0
         for: 1m
@@ -49,7 +49,7 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations: { summary: "{{ $labels.instance }} has damage that no other replica has repaired. Run floodmark health." }
-      # A repair keeps data aside for as long as it runs.
+      # The long delay is there because a repair also quarantines data for as long as it runs.
       - alert: FloodmarkDataKeptAside
         expr: floodmark_log_kept_aside_bytes > 0
         for: 30m

@@ -22,7 +22,7 @@ spec:
     - { name: kafka, port: 9092 }
     - { name: controller, port: 9093 }
 ---
-# No listener asks for a login, so this decides who gets in.
+# No listener requires authentication, so this policy is the only access control.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -56,9 +56,10 @@ metadata:
 spec:
   serviceName: floodmark-nodes
   replicas: 3
-  # No node is ready without a quorum, so the first must not be waited for.
+  # No node becomes ready without a quorum, so Kubernetes must not wait for the first pod before it starts the others.
   podManagementPolicy: Parallel
-  # With Parallel, a rolling update deletes the highest pod even while a lower one is down. Use deploy/kubernetes-roll.
+  # With Parallel, a RollingUpdate would delete the highest pod even while a lower one is down, which loses the quorum.
+  # Update with deploy/kubernetes-roll instead.
   updateStrategy: { type: OnDelete }
   selector:
     matchLabels: { app.kubernetes.io/name: floodmark }
@@ -107,12 +108,14 @@ spec:
               value: PLAINTEXT://floodmark-$(KAFKA_NODE_ID).$(NODES):9092,CONTROLLER://floodmark-$(KAFKA_NODE_ID).$(NODES):9093
             - name: KAFKA_HTTP_LISTENER
               value: 0.0.0.0:8092
-            # The console shows records, so it is reached only by: kubectl port-forward floodmark-0 8092
+            # The console shows records, so other pods get only the probes and the metrics. To open the console:
+            #   kubectl port-forward floodmark-0 8092
             - name: KAFKA_HTTP_CONSOLE_LOCAL_ONLY
               value: "true"
             - name: KAFKA_LOGGING_FORMAT
               value: json
-          # The disruption budget counts this pod only once it is back in every ISR, for which it has a day.
+          # The pod counts as available to the disruption budget only once it is back in every ISR. It has a day
+          # to get there.
           startupProbe:
             httpGet: { path: /readyz/in-sync, port: http }
             periodSeconds: 2
