@@ -255,5 +255,5 @@ fn the_reported_size_of_quarantined_files_includes_subfolders() {
     cluster.restart();
     let mut health = cluster.command("health", "");
     health.wait();
-    assert!(health.stdout().contains("keeps 1000"), "{}", health.stdout());
+    assert!(health.stdout().contains("has quarantined 1000"), "{}", health.stdout());
 }

@@ -83,5 +83,5 @@ fn an_offline_partition_names_the_replica_it_waits_for_and_an_unclean_election_r
     assert!(fs::read(&quarantined[0]).unwrap().ends_with(b"lost\0"));
     let mut health = cluster.command("health", "");
     assert_eq!(health.wait().code(), Some(3));
-    assert!(health.stdout().contains("of t-0 aside"), "{}", health.stdout());
+    assert!(health.stdout().contains("bytes of t-0 in"), "{}", health.stdout());
 }

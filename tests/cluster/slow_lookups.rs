@@ -27,7 +27,7 @@ fn a_cluster_forms_takes_writes_and_says_that_lookups_are_slow() {
     };
     let mut nodes = [0, 1, 2].map(start);
     for node in &mut nodes {
-        node.wait_for_output("name lookups are slow: that of node-");
+        node.wait_for_output("name lookups are slow: looking up node-");
         node.wait_for_output("is ready");
     }
     nodes[2].stop();

@@ -70,7 +70,7 @@ fn the_shipped_three_node_files_start_in_any_order_and_say_what_they_wait_for_an
     let start = |name, shipped| serve(directory.path(), name, &with_free_ports(shipped, port));
     let mut third = start("3", include_str!("../../config/node-3.properties"));
     third.wait_for_output(&format!(
-        "waiting for every founder, to form the quorum; not ready: node 1 at localhost:{}",
+        "waiting for every initial voter, to form the quorum; not ready: node 1 at localhost:{}",
         port + 3
     ));
     let mut others = [

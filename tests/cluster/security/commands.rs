@@ -67,7 +67,7 @@ fn users_and_quotas_are_set_listed_and_deleted_and_acls_need_an_authorizer() {
         ("users set ann", "the password is empty"),
         ("users delete ann", "no such password"),
         ("quotas set --user ann speed=1", "it can have producer_byte_rate"),
-        ("quotas set --ip nowhere connection_creation_rate=1", "is no IP address"),
+        ("quotas set --ip nowhere connection_creation_rate=1", "is not an IP address"),
         ("quotas delete --user ann request_percentage", "is not set for the user"),
         ("acls list", "authorizer.class.name is not set"),
     ] {

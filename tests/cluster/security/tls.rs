@@ -103,7 +103,7 @@ fn unauthenticated_listeners_that_are_open_to_the_network_cause_one_warning() {
     let mut node = serve(&authority, &format!("listeners=PLAINTEXT://:{port},MORE://:{}", port + 1));
     node.wait_for_output("is ready");
     let warnings = Vec::from_iter(node.stderr().lines().filter(|line| line.contains("WARN")).map(str::to_owned));
-    assert!(warnings.len() == 1 && warnings[0].ends_with("ask nobody who they are: PLAINTEXT, MORE"), "{warnings:?}");
+    assert!(warnings.len() == 1 && warnings[0].ends_with("require no authentication: PLAINTEXT, MORE"), "{warnings:?}");
 }
 
 #[test]

@@ -159,7 +159,7 @@ fn a_slow_flush_of_many_segments_is_not_mistaken_for_a_stuck_disk() {
             cluster.slow_down_disk(id, Duration::from_secs(2));
         }
         produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a"; 10]).await;
-        wait_for_log_line(cluster, "a sync took").await;
+        wait_for_log_line(cluster, "a flush took").await;
         assert!(!cluster.world.log.contains("has been stuck"));
     });
 }
