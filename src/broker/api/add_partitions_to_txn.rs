@@ -9,7 +9,7 @@ use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnT
 use kafka_protocol::messages::add_partitions_to_txn_response::*;
 use kafka_protocol::messages::{AddPartitionsToTxnRequest, AddPartitionsToTxnResponse};
 
-use super::shared::distinct_partitions;
+use super::common::partitions::distinct_partitions;
 use super::{Handler, RequestContext};
 use crate::topics::{find_partition, find_topic};
 

@@ -8,7 +8,8 @@ use kafka_protocol::messages::{AddRaftVoterRequest, AddRaftVoterResponse};
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
-use super::shared::{admin_deadline, code_and_message};
+use super::common::errors::code_and_message;
+use super::common::timeouts::admin_deadline;
 use super::{Handler, RequestContext};
 use crate::broker::with_controller_deadline;
 

@@ -7,7 +7,9 @@ use kafka_protocol::messages::alter_client_quotas_request::EntryData as RequestE
 use kafka_protocol::messages::alter_client_quotas_response::{EntityData, EntryData};
 use kafka_protocol::messages::{AlterClientQuotasRequest, AlterClientQuotasResponse};
 
-use super::shared::{alter_access, code_and_message, deduplicate, find_duplicates, invalid_request, run_concurrently};
+use super::common::admin::{alter_access, run_concurrently};
+use super::common::duplicates::{deduplicate, find_duplicates};
+use super::common::errors::{code_and_message, invalid_request};
 use super::{Handler, RequestContext};
 
 impl Handler for AlterClientQuotasRequest {

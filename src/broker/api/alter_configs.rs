@@ -12,10 +12,13 @@ use kafka_protocol::messages::{AlterConfigsRequest, AlterConfigsResponse};
 use kafka_protocol::protocol::StrBytes;
 use tokio::time::Instant;
 
-use super::shared::{
-    BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE, acl_resource_for_config, admin_deadline,
-    find_duplicates, invalid_request, run_concurrently,
+use super::common::admin::run_concurrently;
+use super::common::config_resources::{
+    BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE, acl_resource_for_config,
 };
+use super::common::duplicates::find_duplicates;
+use super::common::errors::invalid_request;
+use super::common::timeouts::admin_deadline;
 use super::{Handler, RequestContext};
 
 /// The changes to one resource, from an AlterConfigs or IncrementalAlterConfigs request.

@@ -10,7 +10,10 @@ use kafka_protocol::messages::alter_partition_reassignments_response::{
 };
 use kafka_protocol::messages::{AlterPartitionReassignmentsRequest, AlterPartitionReassignmentsResponse};
 
-use super::shared::{admin_deadline, code_and_message, find_partition_by_name, node_ids};
+use super::common::errors::code_and_message;
+use super::common::ids::node_ids;
+use super::common::partitions::find_partition_by_name;
+use super::common::timeouts::admin_deadline;
 use super::{Handler, RequestContext};
 
 impl Handler for AlterPartitionReassignmentsRequest {

@@ -11,7 +11,10 @@ use kafka_protocol::messages::alter_user_scram_credentials_request::{
 use kafka_protocol::messages::alter_user_scram_credentials_response::AlterUserScramCredentialsResult;
 use kafka_protocol::messages::{AlterUserScramCredentialsRequest, AlterUserScramCredentialsResponse};
 
-use super::shared::{admin_deadline, alter_access, code_and_message, deduplicate, find_duplicates};
+use super::common::admin::alter_access;
+use super::common::duplicates::{deduplicate, find_duplicates};
+use super::common::errors::code_and_message;
+use super::common::timeouts::admin_deadline;
 use super::{Handler, RequestContext};
 
 const MAX_NAME_OR_SALT_BYTES: usize = 4096;

@@ -7,7 +7,8 @@ use floodmark_wire::{ApiError, ErrorCode, text};
 use kafka_protocol::messages::consumer_group_describe_response::{Assignment, DescribedGroup, Member, TopicPartitions};
 use kafka_protocol::messages::{ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, GroupId};
 
-use super::shared::{deduplicate, run_concurrently};
+use super::common::admin::run_concurrently;
+use super::common::duplicates::deduplicate;
 use super::{Handler, RequestContext};
 
 impl Handler for ConsumerGroupDescribeRequest {

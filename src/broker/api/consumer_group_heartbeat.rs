@@ -9,7 +9,8 @@ use kafka_protocol::messages::consumer_group_heartbeat_response::{Assignment, To
 use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::shared::{duration_from_millis, member_identity};
+use super::common::ids::member_identity;
+use super::common::timeouts::duration_from_millis;
 use super::{Handler, RequestContext};
 
 const UNCHANGED_TIMEOUT: i32 = -1;

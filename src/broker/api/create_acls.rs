@@ -7,7 +7,8 @@ use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::create_acls_response::AclCreationResult;
 use kafka_protocol::messages::{CreateAclsRequest, CreateAclsResponse};
 
-use super::shared::{alter_access, code_and_message};
+use super::common::admin::alter_access;
+use super::common::errors::code_and_message;
 use super::{Handler, RequestContext};
 
 impl Handler for CreateAclsRequest {

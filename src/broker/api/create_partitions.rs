@@ -7,7 +7,10 @@ use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
 
-use super::shared::{admin_deadline, deduplicate, find_duplicates, node_ids, run_concurrently};
+use super::common::admin::run_concurrently;
+use super::common::duplicates::{deduplicate, find_duplicates};
+use super::common::ids::node_ids;
+use super::common::timeouts::admin_deadline;
 use super::{Handler, RequestContext};
 
 impl Handler for CreatePartitionsRequest {

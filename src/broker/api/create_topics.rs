@@ -13,7 +13,10 @@ use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
 use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
 
-use super::shared::{admin_deadline, deduplicate, find_duplicates, node_ids, run_concurrently};
+use super::common::admin::run_concurrently;
+use super::common::duplicates::{deduplicate, find_duplicates};
+use super::common::ids::node_ids;
+use super::common::timeouts::admin_deadline;
 use super::{Handler, RequestContext};
 
 impl Handler for CreateTopicsRequest {

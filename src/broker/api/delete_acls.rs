@@ -9,7 +9,8 @@ use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::messages::delete_acls_response::{DeleteAclsFilterResult, DeleteAclsMatchingAcl};
 use kafka_protocol::messages::{DeleteAclsRequest, DeleteAclsResponse};
 
-use super::shared::{admin_deadline, alter_access};
+use super::common::admin::alter_access;
+use super::common::timeouts::admin_deadline;
 use super::{Handler, RequestContext};
 
 /// The most ACLs that the filters of one request may match together, as in Kafka. This also bounds the response.

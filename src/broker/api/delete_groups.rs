@@ -5,7 +5,8 @@ use floodmark_wire::error_code;
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
 use kafka_protocol::messages::{DeleteGroupsRequest, DeleteGroupsResponse, GroupId};
 
-use super::shared::{deduplicate, run_concurrently};
+use super::common::admin::run_concurrently;
+use super::common::duplicates::deduplicate;
 use super::{Handler, RequestContext};
 
 impl Handler for DeleteGroupsRequest {

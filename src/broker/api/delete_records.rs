@@ -9,7 +9,7 @@ use kafka_protocol::messages::delete_records_response::{DeleteRecordsPartitionRe
 use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 use tokio::time::timeout_at;
 
-use super::shared::admin_deadline;
+use super::common::timeouts::admin_deadline;
 use super::{Handler, RequestContext};
 
 /// The offset that means "delete up to the high watermark".

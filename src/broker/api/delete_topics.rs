@@ -10,9 +10,10 @@ use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
 use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse};
 use tokio::time::Instant;
 
-use super::shared::{
-    admin_deadline, code_and_message, deduplicate, find_duplicates, invalid_request, run_concurrently,
-};
+use super::common::admin::run_concurrently;
+use super::common::duplicates::{deduplicate, find_duplicates};
+use super::common::errors::{code_and_message, invalid_request};
+use super::common::timeouts::admin_deadline;
 use super::{Handler, RequestContext};
 
 impl Handler for DeleteTopicsRequest {

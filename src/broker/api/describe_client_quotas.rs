@@ -8,7 +8,7 @@ use kafka_protocol::messages::describe_client_quotas_request::ComponentData;
 use kafka_protocol::messages::describe_client_quotas_response::{EntityData, EntryData, ValueData};
 use kafka_protocol::messages::{DescribeClientQuotasRequest, DescribeClientQuotasResponse};
 
-use super::shared::invalid_request;
+use super::common::errors::invalid_request;
 use super::{Handler, RequestContext};
 
 const MATCH_EXACT: i8 = 0;

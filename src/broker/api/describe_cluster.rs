@@ -6,7 +6,7 @@ use floodmark_wire::ErrorCode;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeClusterResponse};
 
-use super::shared::BrokerEndpoint;
+use super::common::endpoints::BrokerEndpoint;
 use super::{Handler, RequestContext};
 
 const BROKER_ENDPOINTS: i8 = 1;

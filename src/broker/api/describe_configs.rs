@@ -12,9 +12,10 @@ use kafka_protocol::messages::describe_configs_response::{
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
-use super::shared::{
-    BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE, acl_resource_for_config, deduplicate,
+use super::common::config_resources::{
+    BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE, acl_resource_for_config,
 };
+use super::common::duplicates::deduplicate;
 use super::{Handler, RequestContext};
 use crate::topics::find_topic;
 

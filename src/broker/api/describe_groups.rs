@@ -7,7 +7,8 @@ use floodmark_wire::ErrorCode;
 use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
 use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse, GroupId};
 
-use super::shared::{deduplicate, run_concurrently};
+use super::common::admin::run_concurrently;
+use super::common::duplicates::deduplicate;
 use super::{Handler, RequestContext};
 
 impl Handler for DescribeGroupsRequest {

@@ -13,7 +13,7 @@ use kafka_protocol::messages::describe_log_dirs_response::{
 };
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
 
-use super::shared::existing_partitions;
+use super::common::partitions::existing_partitions;
 use super::{Handler, RequestContext};
 
 impl Handler for DescribeLogDirsRequest {

@@ -9,7 +9,7 @@ use kafka_protocol::messages::describe_producers_response::{
 };
 use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
 
-use super::shared::distinct_partitions;
+use super::common::partitions::distinct_partitions;
 use super::{Handler, RequestContext};
 
 impl Handler for DescribeProducersRequest {

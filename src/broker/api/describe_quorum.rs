@@ -8,7 +8,7 @@ use kafka_protocol::messages::describe_quorum_response::{Listener, Node, Partiti
 use kafka_protocol::messages::{BrokerId, DescribeQuorumRequest, DescribeQuorumResponse};
 use tokio::time::timeout_at;
 
-use super::shared::admin_deadline;
+use super::common::timeouts::admin_deadline;
 use super::{Handler, RequestContext};
 
 /// In Kafka the quorum's log is partition 0 of this topic, so tools ask for the quorum by this name.

@@ -13,7 +13,8 @@ use kafka_protocol::messages::describe_topic_partitions_response::{
 };
 use kafka_protocol::messages::{BrokerId, DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse};
 
-use super::shared::{BrokerEndpoint, broker_ids, offline_replicas};
+use super::common::endpoints::{BrokerEndpoint, offline_replicas};
+use super::common::ids::broker_ids;
 use super::{Handler, RequestContext};
 
 impl Handler for DescribeTopicPartitionsRequest {

@@ -6,7 +6,8 @@ use floodmark_wire::text;
 use kafka_protocol::messages::describe_transactions_response::{TopicData, TransactionState};
 use kafka_protocol::messages::{DescribeTransactionsRequest, DescribeTransactionsResponse};
 
-use super::shared::{deduplicate, run_concurrently};
+use super::common::admin::run_concurrently;
+use super::common::duplicates::deduplicate;
 use super::{Handler, RequestContext};
 
 impl Handler for DescribeTransactionsRequest {

@@ -8,7 +8,8 @@ use kafka_protocol::messages::describe_user_scram_credentials_response::{
 };
 use kafka_protocol::messages::{DescribeUserScramCredentialsRequest, DescribeUserScramCredentialsResponse};
 
-use super::shared::{code_and_message, deduplicate, find_duplicates};
+use super::common::duplicates::{deduplicate, find_duplicates};
+use super::common::errors::code_and_message;
 use super::{Handler, RequestContext};
 
 impl Handler for DescribeUserScramCredentialsRequest {

@@ -12,7 +12,8 @@ use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaE
 use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse};
 use tokio::time::{Instant, sleep};
 
-use super::shared::{admin_deadline, existing_partitions, find_partition_by_name};
+use super::common::partitions::{existing_partitions, find_partition_by_name};
+use super::common::timeouts::admin_deadline;
 use super::{Handler, RequestContext};
 
 const PREFERRED: i8 = 0;

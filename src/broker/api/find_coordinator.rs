@@ -7,7 +7,7 @@ use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::shared::BrokerEndpoint;
+use super::common::endpoints::BrokerEndpoint;
 use super::{Handler, RequestContext};
 use crate::broker::Broker;
 

@@ -4,7 +4,7 @@ use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, error_code};
 use kafka_protocol::messages::{HeartbeatRequest, HeartbeatResponse};
 
-use super::shared::member_identity;
+use super::common::ids::member_identity;
 use super::{Handler, RequestContext};
 
 impl Handler for HeartbeatRequest {

@@ -7,7 +7,7 @@ use kafka_protocol::messages::incremental_alter_configs_response::AlterConfigsRe
 use kafka_protocol::messages::{IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse};
 
 use super::alter_configs::{ResourceAlteration, alter_resources, require_value};
-use super::shared::invalid_request;
+use super::common::errors::invalid_request;
 use super::{Handler, RequestContext};
 
 impl Handler for IncrementalAlterConfigsRequest {

@@ -8,7 +8,8 @@ use floodmark_wire::ErrorCode;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 
-use super::shared::{duration_from_millis, member_identity};
+use super::common::ids::member_identity;
+use super::common::timeouts::duration_from_millis;
 use super::{Handler, RequestContext};
 
 /// The most protocols that a member may offer. Choosing among them takes quadratic time, under the coordinator's lock.

@@ -5,7 +5,7 @@ use floodmark_wire::error_code;
 use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::{LeaveGroupRequest, LeaveGroupResponse};
 
-use super::shared::member_identity;
+use super::common::ids::member_identity;
 use super::{Handler, RequestContext};
 
 impl Handler for LeaveGroupRequest {

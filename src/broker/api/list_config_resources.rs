@@ -6,7 +6,7 @@ use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::list_config_resources_response::ConfigResource;
 use kafka_protocol::messages::{ListConfigResourcesRequest, ListConfigResourcesResponse};
 
-use super::shared::{BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE};
+use super::common::config_resources::{BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE};
 use super::{Handler, RequestContext};
 
 const CLIENT_METRICS_RESOURCE: i8 = 16;

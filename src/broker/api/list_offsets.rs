@@ -11,7 +11,7 @@ use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
 use kafka_protocol::messages::list_offsets_response::{ListOffsetsPartitionResponse, ListOffsetsTopicResponse};
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 
-use super::shared::find_duplicates;
+use super::common::duplicates::find_duplicates;
 use super::{Handler, RequestContext};
 use crate::failover::is_client_epoch_ahead;
 use crate::topics::find_topic;

@@ -10,7 +10,9 @@ use kafka_protocol::messages::list_partition_reassignments_response::{
 };
 use kafka_protocol::messages::{ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse};
 
-use super::shared::{admin_deadline, broker_ids, existing_partitions};
+use super::common::ids::broker_ids;
+use super::common::partitions::existing_partitions;
+use super::common::timeouts::admin_deadline;
 use super::{Handler, RequestContext};
 
 impl Handler for ListPartitionReassignmentsRequest {

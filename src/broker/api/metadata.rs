@@ -16,7 +16,9 @@ use kafka_protocol::messages::metadata_response::{
 };
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
 
-use super::shared::{BrokerEndpoint, broker_ids, deduplicate, offline_replicas};
+use super::common::duplicates::deduplicate;
+use super::common::endpoints::{BrokerEndpoint, offline_replicas};
+use super::common::ids::broker_ids;
 use super::{Handler, RequestContext};
 use crate::failover::leads_any_partition_of;
 use crate::topics::TopicRef;

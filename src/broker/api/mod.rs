@@ -10,6 +10,7 @@ mod alter_replica_log_dirs;
 mod alter_user_scram_credentials;
 mod api_versions;
 mod authorize;
+mod common;
 mod consumer_group_describe;
 mod consumer_group_heartbeat;
 mod create_acls;
@@ -52,7 +53,6 @@ mod offset_for_leader_epoch;
 mod produce;
 mod remove_raft_voter;
 mod sasl;
-mod shared;
 mod sync_group;
 mod txn_offset_commit;
 mod unregister_broker;
@@ -70,9 +70,9 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
 
 pub use api_versions::respond_before_authentication;
+pub use common::admin::run_concurrently;
 pub use fetch::FetchSessions;
 pub use produce::{RefusedBatches, serve as produce};
-pub use shared::run_concurrently;
 
 use crate::broker::Broker;
 use crate::connection::{ClientInfo, ClientQuotaTracker};
@@ -242,7 +242,7 @@ async fn serve_admin<R: Handler>(
 ) -> Result<Payload, Malformed> {
     if !context.client.caller.is_unrestricted(&context.broker.config.access) {
         let cannot_authorize = |_| Malformed::new("its request cannot be authorized, since no controller answers");
-        context.broker.newest_image(shared::admin_deadline(0)).await.map_err(cannot_authorize)?;
+        context.broker.newest_image(common::timeouts::admin_deadline(0)).await.map_err(cannot_authorize)?;
     }
     serve_request::<R>(context, body, set_throttle).await
 }

@@ -7,7 +7,7 @@ use floodmark_wire::{ErrorCode, error_code};
 use kafka_protocol::messages::offset_commit_response::{OffsetCommitResponsePartition, OffsetCommitResponseTopic};
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 
-use super::shared::member_identity;
+use super::common::ids::member_identity;
 use super::{Handler, RequestContext};
 use crate::topics::find_partition;
 

@@ -10,7 +10,8 @@ use floodmark_wire::{ErrorCode, error_code, text};
 use kafka_protocol::messages::offset_fetch_response::*;
 use kafka_protocol::messages::{OffsetFetchRequest, OffsetFetchResponse, TopicName};
 
-use super::shared::{deduplicate, member_identity};
+use super::common::duplicates::deduplicate;
+use super::common::ids::member_identity;
 use super::{Handler, RequestContext};
 
 /// Partition indexes, by topic.

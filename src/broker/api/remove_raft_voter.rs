@@ -3,7 +3,8 @@
 use kafka_protocol::messages::{RemoveRaftVoterRequest, RemoveRaftVoterResponse};
 
 use super::add_raft_voter::authorize_voter_change;
-use super::shared::{admin_deadline, code_and_message};
+use super::common::errors::code_and_message;
+use super::common::timeouts::admin_deadline;
 use super::{Handler, RequestContext};
 use crate::broker::with_controller_deadline;
 

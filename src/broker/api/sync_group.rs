@@ -6,7 +6,7 @@ use floodmark_security::{Operation, Resource};
 use floodmark_wire::ErrorCode;
 use kafka_protocol::messages::{SyncGroupRequest, SyncGroupResponse};
 
-use super::shared::member_identity;
+use super::common::ids::member_identity;
 use super::{Handler, RequestContext};
 
 impl Handler for SyncGroupRequest {

@@ -7,8 +7,8 @@ use floodmark_wire::{ErrorCode, ProducerIdAndEpoch, error_code};
 use kafka_protocol::messages::txn_offset_commit_response::*;
 use kafka_protocol::messages::{TxnOffsetCommitRequest, TxnOffsetCommitResponse};
 
+use super::common::ids::member_identity;
 use super::offset_commit::{RequestedOffset, ValidatedOffsets};
-use super::shared::member_identity;
 use super::{Handler, RequestContext};
 use crate::transactions::TransactionalWrite;
 

@@ -5,7 +5,8 @@ use floodmark_security::{Operation, Resource};
 use floodmark_wire::NodeId;
 use kafka_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
 
-use super::shared::{admin_deadline, code_and_message};
+use super::common::errors::code_and_message;
+use super::common::timeouts::admin_deadline;
 use super::{Handler, RequestContext};
 
 impl Handler for UnregisterBrokerRequest {

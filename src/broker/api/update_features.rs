@@ -8,7 +8,9 @@ use kafka_protocol::messages::update_features_response::UpdatableFeatureResult;
 use kafka_protocol::messages::{UpdateFeaturesRequest, UpdateFeaturesResponse};
 
 use super::api_versions::FIXED_FEATURES;
-use super::shared::{admin_deadline, code_and_message, deduplicate};
+use super::common::duplicates::deduplicate;
+use super::common::errors::code_and_message;
+use super::common::timeouts::admin_deadline;
 use super::{Handler, RequestContext};
 
 impl Handler for UpdateFeaturesRequest {

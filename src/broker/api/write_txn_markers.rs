@@ -8,7 +8,7 @@ use kafka_protocol::messages::write_txn_markers_response::*;
 use kafka_protocol::messages::{WriteTxnMarkersRequest, WriteTxnMarkersResponse};
 use tokio::time::{Instant, timeout_at};
 
-use super::shared::admin_deadline;
+use super::common::timeouts::admin_deadline;
 use super::{Handler, RequestContext};
 use crate::topics::{find_partition, find_topic};
 

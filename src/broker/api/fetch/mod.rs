@@ -17,7 +17,8 @@ use tokio::time::{Instant, timeout_at};
 pub use session::FetchSessions;
 use session::{FetchKey, FetchSession};
 
-use super::shared::{BrokerEndpoint, duration_from_millis};
+use super::common::endpoints::BrokerEndpoint;
+use super::common::timeouts::duration_from_millis;
 use super::{PendingResponse, RequestContext};
 use crate::failover::is_client_epoch_ahead;
 use crate::topics::TopicRef;

@@ -10,7 +10,7 @@ use floodmark_wire::{ErrorCode, FrameWriter, LeaderEpoch, NodeId, Offset, PutExt
 
 use super::PartitionRead;
 use crate::api::RequestContext;
-use crate::api::shared::{BrokerEndpoint, leader_hint};
+use crate::api::common::endpoints::{BrokerEndpoint, leader_hint};
 use crate::topics::TopicRef;
 
 const DIVERGING_EPOCH_TAG: u32 = 0;

@@ -22,7 +22,7 @@ use append::BatchAppender;
 pub use refused::RefusedBatches;
 use response::ProduceResponseBuilder;
 
-use super::shared::duration_from_millis;
+use super::common::timeouts::duration_from_millis;
 use super::{PendingResponse, RequestContext};
 use crate::connection::CloseReason;
 use crate::topics::TopicRef;

@@ -9,7 +9,7 @@ use kafka_protocol::messages::produce_response::{LeaderIdAndEpoch, NodeEndpoint,
 use tokio::time::{Instant, timeout_at};
 
 use super::append::AppendOutcome;
-use crate::api::shared::{BrokerEndpoint, leader_hint};
+use crate::api::common::endpoints::{BrokerEndpoint, leader_hint};
 use crate::api::{PendingResponse, RequestContext};
 use crate::connection::CloseReason;
 

@@ -1,0 +1,10 @@
+//! Code that the handlers of several APIs use, with a file for each subject.
+
+pub mod admin;
+pub mod config_resources;
+pub mod duplicates;
+pub mod endpoints;
+pub mod errors;
+pub mod ids;
+pub mod partitions;
+pub mod timeouts;
