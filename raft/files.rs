@@ -7,7 +7,8 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use floodmark_host::{Bug, Disk, DiskError, DiskResult, Host, IoContext, OpenMode};
+use floodmark_bugs::Bug;
+use floodmark_host::{Disk, DiskError, DiskResult, Host, IoContext, OpenMode};
 
 use crate::format::MapSnapshot;
 use crate::journal::{self, Journal, JournalContent, JournalOperation};

@@ -13,7 +13,8 @@ use std::io::{self, IoSlice};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use floodmark_host::{Bug, Disk, DiskResult, File, Host, IoContext, OpenMode, watch};
+use floodmark_bugs::Bug;
+use floodmark_host::{Disk, DiskResult, File, Host, IoContext, OpenMode, watch};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 

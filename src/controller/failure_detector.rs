@@ -9,7 +9,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_host::{Bug, watch};
+use floodmark_bugs::Bug;
+use floodmark_host::watch;
 use floodmark_metadata::decide::{BrokerIdAndEpoch, SetBrokerState};
 use floodmark_metadata::{BrokerRegistration, BrokerState};
 use floodmark_peer::{PeerConnection, PeerError, message_frame};
@@ -156,7 +157,7 @@ impl FailureDetector {
             if liveness.is_stale(broker.incarnation, expected_version, now) {
                 status = LivenessStatus::Gone;
             }
-            if host.planted_bugs().has(Bug::AccusesAtRandom) && host.random().is_multiple_of(16) {
+            if host.planted_bugs().has(Bug::FencesAtRandom) && host.random().is_multiple_of(16) {
                 status = [LivenessStatus::Silent, LivenessStatus::Gone][host.random() as usize % 2];
             }
             match (broker.state, status) {

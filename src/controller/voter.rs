@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use floodmark_host::{Address, Bug, Listener, Socket, Task};
+use floodmark_bugs::Bug;
+use floodmark_host::{Address, Listener, Socket, Task};
 use floodmark_metadata::decide::{Command, RaiseFormat, Register, SetBrokerState};
 use floodmark_metadata::{AppliedMetadata, BrokerState};
 use floodmark_peer::{Channel, MAX_HELLO_BYTES, PeerError, is_hello, refuse_hello};

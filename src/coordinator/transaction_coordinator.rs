@@ -4,8 +4,9 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use floodmark_bugs::Bug;
 use floodmark_config::{FailureTimeouts, TransactionConfig};
-use floodmark_host::{Bug, Host, RateLimitedLog, warn_rate_limited};
+use floodmark_host::{Host, RateLimitedLog, warn_rate_limited};
 use floodmark_metadata::TRANSACTIONS_TOPIC;
 use floodmark_replication::{CoordinatorRevision, ReplicaManager};
 use floodmark_wire::{ErrorCode, PartitionId, ProducerId, ProducerIdAndEpoch};
@@ -202,7 +203,7 @@ impl TransactionCoordinator {
             }
         };
         let work = async {
-            if !self.host.planted_bugs().has(Bug::MarksBeforeDeciding) {
+            if !self.host.planted_bugs().has(Bug::SendsMarkersBeforeDecisionCommits) {
                 shard.wait_for_commit_with_retries().await;
             }
             write_markers.await;

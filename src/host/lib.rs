@@ -31,7 +31,7 @@ pub use fatal::FatalSignal;
 pub use network::{Address, Listener, Network, Socket, SocketReader, SocketWriter};
 pub use pause_aware_clock::PauseAwareClock;
 pub use payload::{Chunk, FileRange, Payload, SendfileGuard};
-pub use planted::{Bug, PlantedBugs};
+pub use planted::PlantedBugs;
 pub use rate_limited_log::RateLimitedLog;
 pub use slow_disk::SlowDiskLog;
 pub use task::{Task, TaskSet};

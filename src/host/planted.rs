@@ -1,66 +1,17 @@
-//! Bugs that tests plant, to prove that their checks can fail. The `floodmark` program has no way to enable one.
+//! The switches by which a test enables deliberate bugs in a node. This crate knows a bug only by its number;
+//! `floodmark-bugs` says what each one does.
 
-/// A deliberate fault in the broker's logic. Each variant describes the wrong behaviour that it switches on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Bug {
-    /// The high watermark does not wait for a replica that has been proposed for the ISR.
-    IgnoresProposedReplicas,
-    /// The high watermark advances while the ISR is smaller than `min.insync.replicas`.
-    CommitsUnderMinIsr,
-    /// Writes that are still waiting for replication succeed when their leader loses its leadership.
-    AcknowledgesWhenDeposed,
-    /// A follower joins the ISR on reaching a new leader's high watermark, before it reaches the start of that leader's
-    /// epoch.
-    JoinsBeforeEpochStart,
-    /// A leader trusts a follower's log end offset without checking the epoch of the follower's last batch.
-    IgnoresDivergence,
-    /// A replica truncates its log to its own high watermark when it starts.
-    CutsToHighWatermarkAtStart,
-    /// The controller admits to the ISR a broker that has restarted since it caught up.
-    AdmitsEarlierLife,
-    /// A broker stays eligible to lead after an unclean shutdown.
-    TrustsUncleanStop,
-    /// A voter whose disk was wiped keeps its old identity, and so can vote twice in a term.
-    VoterKeepsIdentity,
-    /// The high watermark does not wait for the replicas to flush.
-    CommitsBeforeSync,
-    /// A retried batch is acknowledged without waiting for the original to commit.
-    AcknowledgesRetriesAtOnce,
-    /// A retried batch is appended a second time.
-    WritesRetriesAgain,
-    /// Consumers are given records beyond the high watermark.
-    ReadsPastHighWatermark,
-    /// A tombstone is removed after `delete.retention.ms`, whether or not every replica has compacted it.
-    RemovesTombstonesByTimer,
-    /// A transaction's first write to a partition is accepted without verifying it with the coordinator.
-    SkipsVerification,
-    /// A fetch response lists only those aborted transactions whose markers lie within the fetched range.
-    MissesLaterAborts,
-    /// Markers are sent before the coordinator's commit or abort decision has been replicated.
-    MarksBeforeDeciding,
-    /// A marker is written though a later transaction of its producer has begun.
-    TakesLateMarkers,
-    /// Now and then a commit marker is treated as written without being sent.
-    DropsMarkers,
-    /// A reassignment drops the old replicas as soon as the new ones are in the ISR, however few that leaves.
-    FinishesMoveUnderMinIsr,
-    /// An adding replica joins the ISR before it has flushed what it copied.
-    JoinsBeforeSyncingCopy,
-    /// The controller fences brokers at random. Unlike the other bugs, this one must not make any check fail.
-    AccusesAtRandom,
-}
-
-/// A set of bugs, empty by default.
+/// A set of bugs, each numbered from 0 to 31. It is empty by default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PlantedBugs(u32);
 
 impl PlantedBugs {
     #[must_use]
-    pub fn with(self, bug: Bug) -> Self {
-        Self(self.0 | 1 << bug as u32)
+    pub fn with(self, bug: impl Into<u8>) -> Self {
+        Self(self.0 | 1 << bug.into())
     }
 
-    pub fn has(self, bug: Bug) -> bool {
+    pub fn has(self, bug: impl Into<u8>) -> bool {
         self.with(bug) == self
     }
 }

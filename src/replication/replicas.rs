@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use floodmark_bugs::Bug;
 use floodmark_config::FailureTimeouts;
 use floodmark_controller::{ControlPlane, ControllerClient};
-use floodmark_host::{Bug, DiskResult, Host, Task, watch};
+use floodmark_host::{DiskResult, Host, Task, watch};
 use floodmark_metadata::MetadataImage;
 use floodmark_metadata::decide::BrokerIdAndEpoch;
 use floodmark_metrics::Histogram;
@@ -121,7 +122,7 @@ impl ReplicaManager {
     /// Creates a replica for each log, gives every replica its role from the current metadata, and starts the tasks.
     pub async fn start(options: ReplicaManagerOptions) -> DiskResult<(Self, ReplicaTasks)> {
         let ReplicaManagerOptions { host, control, controller_client, broker, store, mut logs } = options;
-        if host.planted_bugs().has(Bug::CutsToHighWatermarkAtStart) {
+        if host.planted_bugs().has(Bug::TruncatesToHighWatermarkAtStart) {
             for found in &mut logs {
                 found.log.truncate(found.high_watermark, 0)?;
             }

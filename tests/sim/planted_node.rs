@@ -7,9 +7,10 @@
 use std::error::Error;
 
 use floodmark_broker::{Node, NodeOptions};
+use floodmark_bugs::Bug;
 use floodmark_config::{NodeConfig, Properties};
+use floodmark_host::PlantedBugs;
 use floodmark_host::os::Runtimes;
-use floodmark_host::{Bug, PlantedBugs};
 use floodmark_raft::SledStore;
 
 const BUGS: [Bug; 3] = [Bug::SkipsVerification, Bug::MissesLaterAborts, Bug::DropsMarkers];

@@ -1,7 +1,7 @@
 //! Writes the commit or abort marker of a decided transaction to each of its partitions.
 
+use floodmark_bugs::Bug;
 use floodmark_coordinator::{TopicPartition, TransactionDecision};
-use floodmark_host::Bug;
 use floodmark_metadata::{MetadataImage, OFFSETS_TOPIC};
 use floodmark_replication::VerificationGuard;
 use floodmark_wire::records::{TransactionMarker, TransactionResult};

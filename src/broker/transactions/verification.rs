@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use floodmark_bugs::Bug;
 use floodmark_coordinator::{PartitionVerification, TopicPartition};
-use floodmark_host::Bug;
 use floodmark_replication::VerificationGuard;
 use floodmark_wire::{ErrorCode, PartitionId, ProducerIdAndEpoch};
 use serde::{Deserialize, Serialize};

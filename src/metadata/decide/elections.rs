@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use floodmark_host::Bug;
+use floodmark_bugs::Bug;
 use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId};
 
 use super::DraftBatch;

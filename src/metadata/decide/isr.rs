@@ -1,6 +1,6 @@
 //! A partition leader's proposals to change its ISR, as in Kafka's AlterPartition (KIP-497).
 
-use floodmark_host::Bug;
+use floodmark_bugs::Bug;
 use floodmark_wire::{ApiError, LeaderEpoch, NodeId, PartitionEpoch, PartitionId};
 use serde::{Deserialize, Serialize};
 
@@ -44,7 +44,7 @@ impl Decision for AlterIsr {
             }
             let is_active = |id| draft.image().live_replica(&old, id).is_some();
             let is_current = |broker: &BrokerIdAndEpoch| {
-                broker.is_active(draft.image()) || draft.planted.has(Bug::AdmitsEarlierLife)
+                broker.is_active(draft.image()) || draft.planted.has(Bug::AdmitsStaleBrokerEpoch)
             };
             let may_join = |broker: &BrokerIdAndEpoch| {
                 is_active(broker.id) && is_current(broker) && old.replicas.contains(&broker.id)

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use floodmark_host::Bug;
+use floodmark_bugs::Bug;
 use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId};
 use serde::{Deserialize, Serialize};
 
@@ -88,7 +88,7 @@ fn is_ready_to_finish(draft: &DraftBatch<'_>, id: PartitionId, partition: &Parti
         |id: &NodeId| partition.in_sync_replicas.contains(id) && image.live_replica(partition, *id).is_some();
     let count_in_sync = |replicas: &[NodeId]| replicas.iter().filter(|id| is_in_sync(id)).count();
     let min_isr = image.topic(id.topic).map_or(partition.min_isr, |topic| image.min_isr(topic, target));
-    let min_in_sync = if draft.planted.has(Bug::FinishesMoveUnderMinIsr) {
+    let min_in_sync = if draft.planted.has(Bug::FinishesReassignmentUnderMinIsr) {
         1
     } else {
         count_in_sync(original).min(target.len()).max(min_isr as usize)

@@ -10,7 +10,8 @@ mod tests;
 
 use std::sync::Arc;
 
-use floodmark_host::{Bug, PlantedBugs};
+use floodmark_bugs::Bug;
+use floodmark_host::PlantedBugs;
 use floodmark_metadata::decide::{BrokerIdAndEpoch, IsrProposal};
 use floodmark_metadata::{Partition, PartitionChangeCause};
 use floodmark_storage::CleanedOffsets;
@@ -217,7 +218,7 @@ impl Leadership {
     /// eligible for election (KIP-966).
     pub fn high_watermark(&self, leader_ends: LogEnds) -> Option<Offset> {
         let directives =
-            if self.planted.has(Bug::CommitsBeforeSync) { LeaderDirectives::default() } else { self.directives };
+            if self.planted.has(Bug::CommitsBeforeFlush) { LeaderDirectives::default() } else { self.directives };
         let mut lowest = leader_ends.countable_end(directives);
         for follower in self.maximal_isr() {
             lowest = lowest.min(follower.countable_end(directives)?);
@@ -274,7 +275,7 @@ impl Leadership {
         let flushed_end = follower.progress.map(|progress| progress.log_ends.flushed_end);
         !self.partition.is_adding_replica(follower.id)
             || follower.first_caught_up_offset.is_some_and(|end| flushed_end >= Some(end))
-            || self.planted.has(Bug::JoinsBeforeSyncingCopy)
+            || self.planted.has(Bug::JoinsBeforeFlushingCopy)
     }
 
     /// Whether the follower `id` is in the ISR or proposed for it, so that the high watermark waits for it.

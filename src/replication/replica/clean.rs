@@ -1,7 +1,8 @@
 //! Retention, DeleteRecords and compaction for one replica. None of them touches a record at or past the high
 //! watermark.
 
-use floodmark_host::{Bug, DiskError, DiskResult};
+use floodmark_bugs::Bug;
+use floodmark_host::{DiskError, DiskResult};
 use floodmark_storage::{CompactionBounds, CompactionJob, FlushDepth, RewrittenSegment};
 use floodmark_wire::{ErrorCode, Offset};
 use parking_lot::MutexGuard;

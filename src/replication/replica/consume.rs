@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use floodmark_host::Bug;
+use floodmark_bugs::Bug;
 use floodmark_storage::{AbortedTxn, FetchedRecords, ReadRange, TimestampAndOffset};
 use floodmark_wire::records::NO_TIMESTAMP;
 use floodmark_wire::{EpochEnd, ErrorCode, LeaderEpoch, NodeId, Offset};

@@ -6,7 +6,8 @@
 
 use std::fmt::Display;
 
-use floodmark_host::{Bug, DiskError};
+use floodmark_bugs::Bug;
+use floodmark_host::DiskError;
 use floodmark_metadata::Partition;
 use floodmark_storage::Log;
 use floodmark_wire::Offset;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use floodmark_host::Bug;
+use floodmark_bugs::Bug;
 use floodmark_metadata::decide::LogReport;
 use floodmark_storage::Log;
 use floodmark_wire::records::Batch;
@@ -92,7 +92,7 @@ impl Replica {
         let batches = batches?;
         let outbox = follower.outbox.upgrade();
         let is_being_added = follower.is_being_added(self.context.broker.id)
-            && !self.context.host.planted_bugs().has(Bug::JoinsBeforeSyncingCopy);
+            && !self.context.host.planted_bugs().has(Bug::JoinsBeforeFlushingCopy);
         let has_new_directives = follower.directives != update.directives;
         follower.directives = update.directives;
         if !batches.is_empty() {

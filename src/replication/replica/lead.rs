@@ -2,8 +2,9 @@
 
 use std::sync::Weak;
 
+use floodmark_bugs::Bug;
 use floodmark_config::Mirroring;
-use floodmark_host::{Bug, DiskResult};
+use floodmark_host::DiskResult;
 use floodmark_metadata::decide::IsrProposal;
 use floodmark_metadata::{MetadataImage, PartitionChangeCause};
 use floodmark_storage::{AppendInfo, Log, SequenceCheck};

@@ -21,8 +21,8 @@ mod waiters;
 
 use std::sync::{Arc, Weak};
 
+use floodmark_bugs::Bug;
 use floodmark_config::TopicConfig;
-use floodmark_host::Bug;
 use floodmark_metadata::{MetadataImage, Partition};
 use floodmark_storage::{Log, LogName};
 use floodmark_wire::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};

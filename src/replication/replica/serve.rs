@@ -4,7 +4,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_host::{Bug, DiskResult};
+use floodmark_bugs::Bug;
+use floodmark_host::DiskResult;
 use floodmark_metadata::decide::BrokerIdAndEpoch;
 use floodmark_storage::{Log, LogStartLookup, LogStartSnapshot, ReadRange};
 use floodmark_wire::{EpochEnd, LeaderEpoch, NodeId, Offset};

@@ -7,8 +7,8 @@
 
 use std::collections::BTreeMap;
 
+use floodmark_bugs::Bug;
 use floodmark_config::Mirroring;
-use floodmark_host::Bug;
 use floodmark_storage::{Log, ProducerState};
 use floodmark_wire::records::{BatchHeader, TransactionMarker, TransactionResult};
 use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, ProducerId, ProducerIdAndEpoch};
@@ -145,7 +145,7 @@ impl Replica {
             return Ok(CommitWaiter::default());
         }
         state.log.check_sequence(batch.header(), now_ms).map_err(|error| error.code())?;
-        let is_timely = if self.context.host.planted_bugs().has(Bug::TakesLateMarkers) {
+        let is_timely = if self.context.host.planted_bugs().has(Bug::AcceptsLateMarkers) {
             true
         } else if let Some(guard) = guard {
             let leader = state.role.as_leader_mut(Some(guard.leader_epoch))?;

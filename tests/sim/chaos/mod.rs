@@ -12,8 +12,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use floodmark_bugs::Bug;
 use floodmark_client::{NewTopic, TopicInfo};
-use floodmark_host::Bug;
 use floodmark_wire::PartitionId;
 use futures_util::future::OptionFuture;
 use tokio::time::Instant;
@@ -79,7 +79,7 @@ pub async fn run_chaos(world: Arc<World>) -> ChaosReport {
     let planted_bugs = world.planted_bugs();
     let start = Instant::now();
     if profile.suspects_at_random {
-        world.set_planted_bugs(planted_bugs.with(Bug::AccusesAtRandom));
+        world.set_planted_bugs(planted_bugs.with(Bug::FencesAtRandom));
     }
 
     let workload = ProduceConsumeWorkload::new(&cluster, profile);

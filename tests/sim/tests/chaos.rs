@@ -7,7 +7,8 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use floodmark_host::{Bug, PlantedBugs};
+use floodmark_bugs::Bug;
+use floodmark_host::PlantedBugs;
 use floodmark_sim::{ChaosReport, run_chaos, simulate, try_simulate};
 
 #[global_allocator]

@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use floodmark_host::{Bug, OpenMode};
+use floodmark_bugs::Bug;
+use floodmark_host::OpenMode;
 use floodmark_sim::{Cluster, eventually, simulate};
 use kafka_protocol::messages::ProduceRequest;
 use tokio::time::sleep;
@@ -108,7 +109,7 @@ fn with_write_caching_the_unflushed_window_is_bounded_by_default_and_by_flush_ms
 
 #[test]
 fn nothing_is_acknowledged_or_visible_before_the_whole_isr_has_flushed_it() {
-    with_and_without_bug(Bug::CommitsBeforeSync, "a high watermark moved too soon", 3, &[], async |cluster| {
+    with_and_without_bug(Bug::CommitsBeforeFlush, "a high watermark moved too soon", 3, &[], async |cluster| {
         create_topic(cluster, &[&[1, 2, 3]]).await;
         wait_until_marked_durable(cluster).await;
         cluster.stall_disk(3);

@@ -1,7 +1,7 @@
 //! Retention, DeleteRecords and compaction across replicas.
 
+use floodmark_bugs::Bug;
 use floodmark_client::{BrokerConnection, Consumer, ConsumerGap, StartAt, TopicPartition};
-use floodmark_host::Bug;
 use floodmark_sim::{BROKER_PORT, Cluster, eventually};
 use floodmark_wire::records::{BatchBuilder, Batches, Codec};
 use floodmark_wire::{ErrorCode, text};

@@ -41,7 +41,8 @@ mod truncation;
 mod unclean_elections;
 mod voters;
 
-use floodmark_host::{Bug, PlantedBugs};
+use floodmark_bugs::Bug;
+use floodmark_host::PlantedBugs;
 use floodmark_sim::{Cluster, simulate, try_simulate};
 
 /// Settings for a test that blocks traffic and does not want that to cause a failover. A dead process is still noticed

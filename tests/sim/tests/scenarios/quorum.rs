@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
+use floodmark_bugs::Bug;
 use floodmark_client::NewTopic;
-use floodmark_host::Bug;
 use floodmark_sim::{Cluster, eventually, simulate};
 use floodmark_wire::NodeId;
 use tokio::time::sleep;

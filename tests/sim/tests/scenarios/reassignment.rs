@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use floodmark_bugs::Bug;
 use floodmark_client::{ConfigResource, Partitioner, Producer, ProducerOptions, ProducerRecord, TopicPartition};
-use floodmark_host::Bug;
 use floodmark_sim::{BROKER_PORT, Cluster, eventually};
 use floodmark_wire::{ErrorCode, NodeId};
 use tokio::time::{Instant, sleep};
@@ -86,7 +86,7 @@ fn a_reassignment_completes_under_load_when_the_controller_the_source_or_the_tar
 
 #[test]
 fn the_old_replicas_stay_until_enough_of_the_new_are_in_sync() {
-    with_and_without_bug(Bug::FinishesMoveUnderMinIsr, "one copy is left", 6, &[], async |cluster| {
+    with_and_without_bug(Bug::FinishesReassignmentUnderMinIsr, "one copy is left", 6, &[], async |cluster| {
         create_topic(cluster, &[&[1, 4, 5]]).await;
         produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a"]).await;
         cluster.stop(4).await;
@@ -102,7 +102,7 @@ fn the_old_replicas_stay_until_enough_of_the_new_are_in_sync() {
 
 #[test]
 fn a_power_cut_just_after_a_reassignment_loses_nothing_that_the_old_replicas_had_flushed() {
-    with_and_without_bug(Bug::JoinsBeforeSyncingCopy, "old records are gone", 5, &[], async |cluster| {
+    with_and_without_bug(Bug::JoinsBeforeFlushingCopy, "old records are gone", 5, &[], async |cluster| {
         create_topic(cluster, &[&[1, 2]]).await;
         enable_write_caching(cluster).await;
         fill_partitions(cluster, 1).await;

@@ -1,6 +1,6 @@
 //! The high watermark, the ISR, and changes of leader.
 
-use floodmark_host::Bug;
+use floodmark_bugs::Bug;
 use floodmark_sim::{BROKER_PORT, eventually};
 use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic};

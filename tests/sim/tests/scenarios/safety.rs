@@ -5,8 +5,8 @@
 
 use std::path::Path;
 
+use floodmark_bugs::Bug;
 use floodmark_client::ElectionType;
-use floodmark_host::Bug;
 use floodmark_sim::{BROKER_PORT, CONTROLLER_PORT, Cluster, eventually};
 use floodmark_wire::{ErrorCode, NodeId};
 use kafka_protocol::messages::ProduceRequest;
@@ -47,7 +47,7 @@ fn the_high_watermark_waits_for_a_replica_as_soon_as_it_is_proposed_for_the_isr(
 
 #[test]
 fn a_replica_that_lost_its_disk_after_catching_up_is_not_added_to_the_isr() {
-    with_and_without_bug(Bug::AdmitsEarlierLife, ELECTABLE_WITHOUT_RECORDS, 6, &LONG_SESSIONS, async |cluster| {
+    with_and_without_bug(Bug::AdmitsStaleBrokerEpoch, ELECTABLE_WITHOUT_RECORDS, 6, &LONG_SESSIONS, async |cluster| {
         set_up_replica_outside_isr(cluster).await;
         for voter in 1..=3 {
             cluster.block_one_way(4, voter, CONTROLLER_PORT);

@@ -5,8 +5,9 @@
 
 use std::time::Duration;
 
+use floodmark_bugs::Bug;
 use floodmark_client::{Client, Consumer, NewTopic, StartAt};
-use floodmark_host::{Bug, OpenMode};
+use floodmark_host::OpenMode;
 use floodmark_metadata::TRANSACTIONS_TOPIC;
 use floodmark_sim::{BROKER_PORT, CONTROLLER_PORT, Cluster, TransactionProtocol, TransactionalProducer, eventually};
 use floodmark_wire::records::TransactionResult::{Abort, Commit};
@@ -176,31 +177,37 @@ fn a_verified_write_is_refused_if_the_marker_was_written_during_verification() {
 
 #[test]
 fn no_marker_is_written_before_the_prepare_record_is_committed() {
-    with_and_without_bug(Bug::MarksBeforeDeciding, "a torn transaction", 6, &LONG_SESSIONS, async |cluster| {
-        let mut producer = start_with_separate_leaders(cluster, TransactionProtocol::V1).await;
-        producer.write(0, &["a"]).await.unwrap();
-        producer.write(1, &["a"]).await.unwrap();
-        for other in [1, 2, 6] {
-            cluster.block(4, other, BROKER_PORT);
-        }
-        let (request, version) = producer.end_request(Commit);
-        cluster.connect(4).await.send(&request, version).await.unwrap();
-        sleep(SETTLE_TIME).await;
-        cluster.kill(4).await;
-        cluster.reset_connections(4);
-        producer.init().await;
-        assert_eq!(
-            [read_committed(cluster, 0).await, read_committed(cluster, 1).await],
-            ["", ""],
-            "a torn transaction"
-        );
-    });
+    with_and_without_bug(
+        Bug::SendsMarkersBeforeDecisionCommits,
+        "a torn transaction",
+        6,
+        &LONG_SESSIONS,
+        async |cluster| {
+            let mut producer = start_with_separate_leaders(cluster, TransactionProtocol::V1).await;
+            producer.write(0, &["a"]).await.unwrap();
+            producer.write(1, &["a"]).await.unwrap();
+            for other in [1, 2, 6] {
+                cluster.block(4, other, BROKER_PORT);
+            }
+            let (request, version) = producer.end_request(Commit);
+            cluster.connect(4).await.send(&request, version).await.unwrap();
+            sleep(SETTLE_TIME).await;
+            cluster.kill(4).await;
+            cluster.reset_connections(4);
+            producer.init().await;
+            assert_eq!(
+                [read_committed(cluster, 0).await, read_committed(cluster, 1).await],
+                ["", ""],
+                "a torn transaction"
+            );
+        },
+    );
 }
 
 #[test]
 fn a_new_coordinator_completes_a_prepared_transaction_and_a_stale_marker_does_not_end_the_next() {
     for protocol in TransactionProtocol::BOTH {
-        with_and_without_bug(Bug::TakesLateMarkers, "a torn transaction", 6, &LONG_SESSIONS, async |cluster| {
+        with_and_without_bug(Bug::AcceptsLateMarkers, "a torn transaction", 6, &LONG_SESSIONS, async |cluster| {
             let mut producer = start_with_separate_leaders(cluster, protocol).await;
             // The first transaction opens the coordinator's connections. The second one's marker for node 5 is held
             // back.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use floodmark_host::Bug;
+use floodmark_bugs::Bug;
 use floodmark_sim::{BROKER_PORT, Cluster, eventually};
 
 use crate::helpers::*;
@@ -43,7 +43,7 @@ fn a_former_leader_truncates_its_uncommitted_tail_back_to_the_high_watermark_and
 #[test]
 fn a_restarted_replica_keeps_acknowledged_records_above_its_stale_high_watermark() {
     let failure = "without committed records";
-    with_and_without_bug(Bug::CutsToHighWatermarkAtStart, failure, 6, &LONG_SESSIONS, async |cluster| {
+    with_and_without_bug(Bug::TruncatesToHighWatermarkAtStart, failure, 6, &LONG_SESSIONS, async |cluster| {
         create_topic(cluster, &[&[4, 5]]).await;
         enable_write_caching(cluster).await;
         produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a", "x"]).await;
