@@ -10,9 +10,9 @@ use floodmark_bugs::Bug;
 use floodmark_host::{Address, Listener, Socket, Task};
 use floodmark_metadata::decide::{Command, RaiseFormat, Register, SetBrokerState};
 use floodmark_metadata::{AppliedMetadata, BrokerState};
-use floodmark_peer::{Channel, MAX_HELLO_BYTES, PeerError, is_hello, refuse_hello};
+use floodmark_peer::{AcceptOptions, AuthenticatedConnection, Channel, MAX_HELLO_BYTES, PeerError, SecureListener};
 use floodmark_raft::{OpenStore, Quorum, QuorumError, QuorumOptions, VoterId};
-use floodmark_security::{AcceptOptions, AuthenticatedConnection, ConnectionPermit, SecureListener};
+use floodmark_security::ConnectionPermit;
 use floodmark_wire::{ApiError, DirectoryId, ErrorCode, NodeId};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
@@ -159,13 +159,7 @@ impl Voter {
             budget: None,
             first_frame_timeout: HELLO_TIMEOUT,
             access: &|| self.control.metadata.image().access.clone(),
-            respond_before_login: &|frame| {
-                Err(if is_hello(&frame) {
-                    refuse_hello()
-                } else {
-                    "it is a client, and this listener is for nodes".into()
-                })
-            },
+            respond_before_login: &|_| Err("it is a client, and this listener is for nodes".into()),
         };
         secure_listener.accept(socket, &mut permit, accept_options).await
     }

@@ -5,13 +5,12 @@
 
 use std::time::Duration;
 
+use crate::{AuthenticatedConnection, PeerConnection, PeerError, Peers, message_frame};
 use floodmark_host::{Address, warn_rate_limited};
-use floodmark_security::{Acls, AuthenticatedConnection, ConnectionRefusal, OutboundConnection, SecureConnector};
+use floodmark_security::{Acls, ConnectionRefusal, OutboundConnection, SecureConnector};
 use floodmark_wire::{ClusterId, FormatLevel, Malformed, native};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
-
-use crate::{PeerConnection, PeerError, Peers, message_frame};
 
 /// The first bytes of a hello. Where a Kafka request has its API key, this has -1, which no API will ever have.
 const MAGIC: [u8; 4] = *b"\xff\xffFM";
@@ -102,7 +101,7 @@ pub fn is_hello(frame: &[u8]) -> bool {
 
 /// Builds the refusal for a hello that arrives before the login that the listener requires. Closing without a response
 /// would make this node look dead to the caller.
-pub fn refuse_hello() -> ConnectionRefusal {
+pub(crate) fn refuse_hello() -> ConnectionRefusal {
     ConnectionRefusal {
         reason: "it acted as a node before it had logged in".to_owned(),
         response: message_frame(&(HelloResponse::NotANode, PROTOCOL_VERSION)).finish(),

@@ -1,10 +1,11 @@
-//! Connections between nodes: the handshake, and requests over a pool of connections.
+//! A node's connections: accepting them on a listener, the handshake between nodes, and requests over a pool.
 //!
 //! Nodes use Kafka's framing and Kafka's listeners, so a configuration written for Kafka needs no extra port. The
 //! messages inside the frames are Floodmark's own. This crate carries them without knowing what they mean.
 
 mod connection;
 mod handshake;
+mod listener;
 mod multiplexed;
 
 use std::collections::BTreeMap;
@@ -21,7 +22,8 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
 
 pub use connection::{PeerConnection, message_frame};
-pub use handshake::{Channel, FormatLevels, MAX_HELLO_BYTES, is_hello, refuse_hello};
+pub use handshake::{Channel, FormatLevels, MAX_HELLO_BYTES, is_hello};
+pub use listener::{AcceptOptions, AuthenticatedConnection, SecureListener};
 pub use multiplexed::{MultiplexedClient, serve_multiplexed};
 
 /// The most idle connections that are pooled for one node. Any more are closed.

@@ -6,10 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::{Listener, Socket, Task};
-use floodmark_peer::{Channel, PeerError, is_hello, refuse_hello};
-use floodmark_security::{
-    AcceptOptions, AccessMetadata, AuthenticatedConnection, ConnectionPermit, QuotaKind, SecureListener,
-};
+use floodmark_peer::{AcceptOptions, AuthenticatedConnection, Channel, PeerError, SecureListener, is_hello};
+use floodmark_security::{AccessMetadata, ConnectionPermit, QuotaKind};
 use tokio::time::sleep;
 
 use super::ClientConnection;
@@ -68,9 +66,7 @@ async fn authenticate_and_serve(
         budget: Some(broker.request_memory.clone()),
         first_frame_timeout: broker.config.connections.max_idle,
         access: &|| broker.replicas.image().access.clone(),
-        respond_before_login: &|frame| {
-            if is_hello(&frame) { Err(refuse_hello()) } else { Ok(api::respond_before_authentication(&broker, frame)?) }
-        },
+        respond_before_login: &|frame| Ok(api::respond_before_authentication(&broker, frame)?),
     };
     let Some(connection) = secure_listener.accept(socket, &mut permit, options).await else { return };
     let Some(login) = connection.session.stored_login() else {

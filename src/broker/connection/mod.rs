@@ -15,7 +15,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use floodmark_host::{Payload, SocketWriter};
-use floodmark_security::{AuthSession, AuthenticatedConnection, Caller, ConnectionRefusal, SecureListener};
+use floodmark_peer::{AuthenticatedConnection, SecureListener};
+use floodmark_security::{AuthSession, Caller, ConnectionRefusal};
 use floodmark_wire::{FrameError, FrameReader, Malformed, MemoryReservation, RequestHead};
 use futures_util::FutureExt;
 use tokio::time::{Instant, sleep, sleep_until, timeout};

@@ -16,9 +16,9 @@ use floodmark_controller::{
 };
 use floodmark_host::{Address, DiskError, Host, Listener, Task};
 use floodmark_inspection::Inspector;
-use floodmark_peer::Channel;
+use floodmark_peer::{Channel, SecureListener};
 use floodmark_raft::{OpenStore, QuorumError};
-use floodmark_security::{ConnectionQuotas, NodeAuthorizer, SecureListener};
+use floodmark_security::{ConnectionQuotas, NodeAuthorizer};
 use floodmark_storage::DirectoryError;
 use floodmark_wire::{ApiError, FormatLevel, IncarnationId, NodeId};
 use tokio::time::timeout;

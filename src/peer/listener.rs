@@ -1,4 +1,6 @@
 //! Setting up an incoming connection: from an accepted socket, through TLS and SASL, to its first frame.
+//!
+//! Clients and nodes share listeners, and only that first frame tells them apart.
 
 use std::fmt::Display;
 use std::io;
@@ -9,12 +11,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use floodmark_config::Endpoint;
 use floodmark_host::{Host, Payload, RateLimitedLog, Socket, SocketWriter, warn_rate_limited};
+use floodmark_security::{
+    AccessMetadata, AuthSession, Authenticator, ConnectionPermit, ConnectionQuotas, ConnectionRefusal, ListenerQuota,
+};
 use floodmark_wire::{FrameError, FrameReader, MemoryBudget};
 use tokio::time::timeout;
 
-use crate::authenticator::Authenticator;
-use crate::connection_quotas::ListenerQuota;
-use crate::{AccessMetadata, AuthSession, ConnectionPermit, ConnectionQuotas, ConnectionRefusal};
+use crate::handshake::{is_hello, refuse_hello};
 
 /// The first two bytes of a TLS handshake. A plaintext listener sees them as the upper half of a frame's size.
 const TLS_HANDSHAKE: i32 = 0x1603;
@@ -37,7 +40,7 @@ pub struct AcceptOptions<'a> {
     pub first_frame_timeout: Duration,
     /// Returns the current users and their credentials.
     pub access: &'a (dyn Fn() -> AccessMetadata + Sync),
-    /// Responds to the frames that may arrive before a login: ApiVersions requests, and a hello from another node.
+    /// Responds to an ApiVersions request, which a client may send before it logs in.
     pub respond_before_login: &'a (dyn Fn(Bytes) -> Result<Payload, ConnectionRefusal> + Sync),
 }
 
@@ -140,9 +143,9 @@ impl SecureListener {
             FrameReader::new(reader, self.authenticator.config.sasl.as_ref().map_or(0, |sasl| sasl.max_frame_bytes));
         while !session.is_authenticated() {
             let frame = frames.next().await.map_err(|error| frame_failure(error, "sasl.server.max.receive.size"))?;
-            // API key -1 marks a hello from another node.
-            let is_hello = frame.starts_with(&(-1i16).to_be_bytes());
-            let result = if is_hello || session.may_serve(&frame) {
+            let result = if is_hello(&frame) {
+                Err(refuse_hello())
+            } else if session.may_serve(&frame) {
                 (options.respond_before_login)(frame)
             } else {
                 session.handle_auth_frame(frame, &(options.access)()).await
