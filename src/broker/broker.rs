@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_config::NodeConfig;
-use floodmark_controller::{ClusterHealth, ControlPlane, ControllerClient, MetadataPublisher};
+use floodmark_controller::{ClusterHealth, ControlPlane, ControllerClient, FailureTimeouts, MetadataPublisher};
 use floodmark_coordinator::{GroupCoordinator, TransactionCoordinator};
 use floodmark_host::{Host, RateLimitedLog, Task, watch};
 use floodmark_inspection::Inspector;
@@ -30,6 +30,7 @@ pub struct Broker {
     pub host: Host,
     pub id: NodeId,
     pub config: Arc<NodeConfig>,
+    pub timeouts: FailureTimeouts,
     pub peers: Arc<Peers>,
     /// Sends requests to whichever node is the controller.
     pub controller_client: ControllerClient,
@@ -91,9 +92,10 @@ impl Broker {
         loggers: Arc<Loggers>,
     ) -> (Arc<Self>, Task) {
         let host = inspector.host.clone();
-        let NodeConfig { groups, transactions, timeouts, ref connections, quota_windows, .. } = *control.config;
+        let NodeConfig { groups, transactions, ref connections, quota_windows, .. } = *control.config;
+        let timeouts = control.timeouts;
         let (transaction_coordinator, decisions) =
-            TransactionCoordinator::new(host.clone(), replicas.clone(), transactions, timeouts);
+            TransactionCoordinator::new(host.clone(), replicas.clone(), transactions, timeouts.failover_timeout());
         let group_coordinator = Arc::new(GroupCoordinator::new(host.clone(), replicas.clone(), groups));
         inspector.attach_broker(replicas.clone(), group_coordinator.clone());
         let broker = Arc::new(Self {
@@ -116,6 +118,7 @@ impl Broker {
             host,
             id,
             config: control.config.clone(),
+            timeouts,
             peers: control.peers.clone(),
             metadata_publisher: control.metadata.clone(),
             cluster_health: control.health.clone(),

@@ -21,7 +21,7 @@ impl Broker {
         // first, and a client's timeout can be shorter than the broker session timeout. So ping the leaders. Within the
         // isolation timeout, either a dead leader is replaced or this broker finds that it is itself isolated.
         let image = self.replicas.image();
-        let max_wait = self.config.timeouts.isolation_timeout();
+        let max_wait = self.timeouts.isolation_timeout();
         self.replicas.ping_leaders(max_wait, |id| names_as_leader(&image, id)).await;
         self.wait_for_suspected_leaders(names_as_leader).await;
     }
@@ -50,8 +50,7 @@ impl Broker {
             let is_named = |broker: BrokerIdAndEpoch| {
                 broker.find_registration(&image).is_ok() && names_as_leader(&image, broker.id)
             };
-            let deadlines =
-                suspects.into_iter().map(|(broker, since)| (since + self.config.timeouts.session_timeout, broker));
+            let deadlines = suspects.into_iter().map(|(broker, since)| (since + self.timeouts.session_timeout, broker));
             let latest = deadlines.filter(|&(deadline, broker)| deadline > now && is_named(broker)).max();
             let Some((deadline, _)) = latest else { return };
             tokio::select! {
@@ -67,7 +66,7 @@ impl Broker {
     /// change, such as a new leader, before this broker has.
     pub async fn wait_for_metadata(&self, is_behind: impl Fn(&MetadataImage) -> bool) {
         if is_behind(&self.replicas.image()) {
-            let max_wait = self.config.timeouts.session_timeout / 4;
+            let max_wait = self.timeouts.session_timeout / 4;
             // After a timeout the request is simply served from the metadata that this broker has.
             let _ = timeout(max_wait, self.replicas.watch_image().wait_until(|image| !is_behind(image))).await;
         }

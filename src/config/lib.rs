@@ -30,7 +30,7 @@ pub use http::HttpConfig;
 pub use limits::{ConnectionLimits, QuotaWindows};
 pub use listeners::{Endpoint, Listeners};
 pub use mirroring::Mirroring;
-pub use node::{CleaningConfig, FailureTimeouts, LagLimits, NodeConfig, ReplicationConfig};
+pub use node::{CleaningConfig, NodeConfig, ReplicationConfig, SessionConfig};
 pub use overrides::{ConfigSource, ConfigSources, ConfigSynonym, Overridable, OverrideScope, Overrides};
 pub use properties::{Properties, Property};
 pub use quorum::{InitialVoter, ProcessRoles};

@@ -4,9 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_host::PauseAwareClock;
 use floodmark_wire::NodeId;
-use tokio::time::Instant;
 
 use crate::table::*;
 use crate::{
@@ -14,8 +12,6 @@ use crate::{
     ProcessRoles, Properties, QuotaWindows, TransactionConfig, quorum,
 };
 
-/// Kafka's default `broker.session.timeout.ms`.
-const KAFKA_SESSION_TIMEOUT: Duration = Duration::from_secs(9);
 const MAX_CLUSTER_NAME_BYTES: usize = 255;
 
 /// All of a node's settings. [`crate::table`] describes the setting behind each field.
@@ -34,7 +30,7 @@ pub struct NodeConfig {
     pub log_dirs: Vec<PathBuf>,
     pub metadata_dir: PathBuf,
     pub snapshot_bytes: u64,
-    pub timeouts: FailureTimeouts,
+    pub session: SessionConfig,
     pub controlled_shutdown: bool,
     /// How long a broker must have been healthy before leadership returns to it. `None` if automatic rebalancing is
     /// off.
@@ -66,37 +62,23 @@ pub struct NodeConfig {
     pub no_effect_keys: Vec<String>,
 }
 
-/// The timeouts of failure detection. They all scale with the session timeout, so only one setting needs changing on a
-/// noisy host.
+/// A broker's session with the controller.
 #[derive(Clone, Copy, Debug)]
-pub struct FailureTimeouts {
-    /// How long a broker may be silent before it is fenced.
-    pub session_timeout: Duration,
-    /// A longer session timeout, for cases where acting too soon could do harm. It is at least Kafka's default.
-    pub extended_session_timeout: Duration,
-    /// Whether a leader's only remaining follower gets the extended session timeout. It does not if the user set the
-    /// session timeout.
-    pub extends_last_follower_session: bool,
+pub struct SessionConfig {
+    /// `broker.session.timeout.ms`.
+    pub timeout: Duration,
+    /// Whether the user set that timeout, as opposed to leaving it at its default.
+    pub is_timeout_set: bool,
     pub heartbeat_interval: Duration,
-    /// How long a controller may act as one after a majority of voters last confirmed its leadership.
-    pub controller_lease: Duration,
-}
-
-/// How long a follower may hold up the high watermark before its leader removes it from the ISR.
-#[derive(Clone, Copy, Debug)]
-pub struct LagLimits {
-    /// The limit for a follower that has stopped fetching, if the ISR can spare it.
-    pub when_silent: Duration,
-    /// The limit for a follower that is fetching but stays behind, if the ISR can spare it.
-    pub when_slow: Duration,
-    /// The limit when the ISR cannot spare the follower: `replica.lag.time.max.ms`.
-    pub when_needed_in_isr: Duration,
 }
 
 /// The settings of replication between brokers.
 #[derive(Clone, Copy, Debug)]
 pub struct ReplicationConfig {
-    pub lag: LagLimits,
+    /// `replica.lag.time.max.ms`.
+    pub max_lag: Duration,
+    /// Whether the user set that limit, as opposed to leaving it at its default.
+    pub is_max_lag_set: bool,
     pub fetch_partition_bytes: usize,
     pub fetch_response_bytes: usize,
     pub checkpoint_interval: Duration,
@@ -124,7 +106,7 @@ impl NodeConfig {
         let initial_voters = quorum::read_initial_voters(&values)?;
         let listeners = Listeners::read(&values, !initial_voters.is_empty(), &mut warnings)?;
         let log_dirs = read_log_dirs(&values)?;
-        let timeouts = FailureTimeouts::read(&values)?;
+        let session = SessionConfig::read(&values)?;
         Ok(Self {
             node_id,
             reserved_max_id: NodeId(values.get(&RESERVED_BROKER_MAX_ID)),
@@ -137,13 +119,14 @@ impl NodeConfig {
             metadata_dir: values.text(&METADATA_LOG_DIR).map_or_else(|| log_dirs[0].clone(), PathBuf::from),
             log_dirs,
             snapshot_bytes: values.get(&SNAPSHOT_BYTES),
-            timeouts,
+            session,
             controlled_shutdown: values.get(&CONTROLLED_SHUTDOWN_ENABLE),
             preferred_leader_delay: values
                 .get::<bool>(&AUTO_LEADER_REBALANCE_ENABLE)
                 .then(|| Duration::from_secs(values.get(&LEADER_IMBALANCE_CHECK_INTERVAL_SECONDS))),
             replication: ReplicationConfig {
-                lag: LagLimits::read(&values, timeouts),
+                max_lag: values.millis(&REPLICA_LAG_TIME_MAX_MS),
+                is_max_lag_set: values.is_set(&REPLICA_LAG_TIME_MAX_MS),
                 fetch_partition_bytes: values.get(&REPLICA_FETCH_MAX_BYTES),
                 fetch_response_bytes: values.get(&REPLICA_FETCH_RESPONSE_MAX_BYTES),
                 checkpoint_interval: values.millis(&CHECKPOINT_INTERVAL_MS),
@@ -180,7 +163,7 @@ impl NodeConfig {
         let derived = [
             (&NODE_ID, id.to_string()),
             (&BROKER_ID, id.to_string()),
-            (&BROKER_SESSION_TIMEOUT_MS, self.timeouts.session_timeout.as_millis().to_string()),
+            (&BROKER_SESSION_TIMEOUT_MS, self.session.timeout.as_millis().to_string()),
         ];
         let derived =
             derived.into_iter().find(|(setting, value)| setting.name == name && setting.default != Some(value));
@@ -208,63 +191,21 @@ fn read_log_dirs(values: &ConfigValues) -> Result<Vec<PathBuf>, ConfigError> {
     Ok(directories)
 }
 
-impl FailureTimeouts {
-    /// How long a request may wait for a silent broker to be replaced, before it gets a retriable error.
-    pub fn failover_timeout(&self) -> Duration {
-        (2 * self.session_timeout).clamp(Duration::from_secs(2), Duration::from_secs(10))
-    }
-
+impl SessionConfig {
     fn read(values: &ConfigValues) -> Result<Self, ConfigError> {
-        let mut session_timeout = values.millis(&BROKER_SESSION_TIMEOUT_MS);
-        let mut heartbeat_interval = (session_timeout / 10).min(Duration::from_millis(200));
+        let mut timeout = values.millis(&BROKER_SESSION_TIMEOUT_MS);
+        let mut heartbeat_interval = (timeout / 10).min(Duration::from_millis(200));
         if values.is_set(&BROKER_HEARTBEAT_INTERVAL_MS) {
             heartbeat_interval = values.millis(&BROKER_HEARTBEAT_INTERVAL_MS);
             if !values.is_set(&BROKER_SESSION_TIMEOUT_MS) {
                 // Keep Kafka's default ratio of 9 s to 2 s, so that a file which sets only the interval still works.
-                session_timeout = session_timeout.max(heartbeat_interval * 9 / 2);
-            } else if heartbeat_interval >= session_timeout {
+                timeout = timeout.max(heartbeat_interval * 9 / 2);
+            } else if heartbeat_interval >= timeout {
                 return Err(
                     values.error(&BROKER_HEARTBEAT_INTERVAL_MS, "it must be less than broker.session.timeout.ms")
                 );
             }
         }
-        Ok(Self {
-            session_timeout,
-            extended_session_timeout: session_timeout.max(KAFKA_SESSION_TIMEOUT),
-            extends_last_follower_session: !values.is_set(&BROKER_SESSION_TIMEOUT_MS),
-            heartbeat_interval,
-            controller_lease: session_timeout * 3 / 5,
-        })
-    }
-
-    /// How long a node may hear from no other before it considers itself isolated. By then the others have replaced it.
-    pub fn isolation_timeout(&self) -> Duration {
-        self.session_timeout * 3 / 2
-    }
-
-    /// How often a failure detector runs.
-    pub fn tick_interval(&self) -> Duration {
-        self.session_timeout / 20
-    }
-
-    /// How long a broker may keep sending heartbeats while one of its jobs makes no progress. This is many session
-    /// timeouts, since a busy disk can legitimately take that long.
-    pub fn stall_timeout(&self) -> Duration {
-        self.extended_session_timeout.max(30 * self.session_timeout)
-    }
-
-    /// Creates the clock for a failure detector that runs every [`Self::tick_interval`].
-    pub fn pause_aware_clock(&self, now: Instant) -> PauseAwareClock {
-        PauseAwareClock::new(self.session_timeout / 3, now)
-    }
-}
-
-impl LagLimits {
-    fn read(values: &ConfigValues, timeouts: FailureTimeouts) -> Self {
-        let max_lag = values.millis(&REPLICA_LAG_TIME_MAX_MS);
-        // A limit that the user has set applies in every case, as in Kafka.
-        let is_explicit = values.is_set(&REPLICA_LAG_TIME_MAX_MS);
-        let sessions = |count: u32| if is_explicit { max_lag } else { max_lag.min(count * timeouts.session_timeout) };
-        Self { when_silent: sessions(1), when_slow: sessions(10), when_needed_in_isr: max_lag }
+        Ok(Self { timeout, is_timeout_set: values.is_set(&BROKER_SESSION_TIMEOUT_MS), heartbeat_interval })
     }
 }

@@ -56,7 +56,7 @@ pub async fn run(
             () = status.wait_until(|status| !is_leader(status) || status.term != term) => {}
             Err(error) = controller.lead(term, &mut queue) => {
                 tracing::debug!("the controller pauses: {error}");
-                sleep(control.config.timeouts.tick_interval() / 2).await;
+                sleep(control.timeouts.tick_interval() / 2).await;
             }
         }
     }

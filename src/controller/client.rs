@@ -88,7 +88,7 @@ impl ControllerClient {
     /// Asks the controller to activate `broker` whenever it is fenced and fit to serve. If another process has
     /// registered with the broker's id, this stops the node and returns.
     pub async fn stay_active(self, broker: BrokerIdAndEpoch) {
-        let ControlPlane { config, watchdog, fatal, metadata, .. } = &self.0.control;
+        let ControlPlane { timeouts, watchdog, fatal, metadata, .. } = &self.0.control;
         let mut images = metadata.watch_image();
         let should_request = |image: &MetadataImage| match broker.find_registration(image) {
             Ok(registration) => registration.is_reconciled && registration.state.is_fenced(),
@@ -98,25 +98,23 @@ impl ControllerClient {
         loop {
             images.wait_until(|image| should_request(image)).await;
             if !watchdog.is_stuck()
-                && let Err(error) = self
-                    .request_with_retries::<()>(ControllerRequest::Activate(broker), config.timeouts.session_timeout)
-                    .await
+                && let Err(error) =
+                    self.request_with_retries::<()>(ControllerRequest::Activate(broker), timeouts.session_timeout).await
             {
                 fatal.raise(error);
                 return;
             }
             // If the broker is still not active after this wait, the loop asks again.
-            let _ =
-                timeout(config.timeouts.heartbeat_interval, images.wait_until(|image| broker.is_active(image))).await;
+            let _ = timeout(timeouts.heartbeat_interval, images.wait_until(|image| broker.is_active(image))).await;
         }
     }
 
     /// Fetches the committed metadata from the controller by long polling, for a node that is not in the quorum.
     pub async fn follow_metadata(self) {
-        let ControlPlane { metadata, config, fatal, health, .. } = &self.0.control;
+        let ControlPlane { metadata, timeouts, fatal, health, .. } = &self.0.control;
         loop {
             let request = ControllerRequest::FetchMetadata(metadata.image().version);
-            let attempt_timeout = METADATA_FETCH_WAIT + config.timeouts.session_timeout;
+            let attempt_timeout = METADATA_FETCH_WAIT + timeouts.session_timeout;
             let (quorum, delta) = match self.request_with_retries(request, attempt_timeout).await {
                 Ok((response, _)) => response,
                 Err(error) => {
@@ -161,7 +159,7 @@ impl ControllerClient {
         request: ControllerRequest,
     ) -> Result<(T, u64), ApiError> {
         let client = self.clone();
-        let attempt_timeout = 3 * self.0.control.config.timeouts.session_timeout;
+        let attempt_timeout = 3 * self.0.control.timeouts.session_timeout;
         self.0.control.host.spawn(async move { client.request_with_retries(request, attempt_timeout).await }).await
     }
 
@@ -189,7 +187,7 @@ impl ControllerClient {
                 let response = match response {
                     Ok(response) => response,
                     Err(_timed_out) => {
-                        attempt_timeout = control.config.timeouts.stall_timeout().min(2 * attempt_timeout);
+                        attempt_timeout = control.timeouts.stall_timeout().min(2 * attempt_timeout);
                         Err("no answer".to_owned())
                     }
                 };
@@ -212,7 +210,7 @@ impl ControllerClient {
                     Ok(ControlResponse::OtherQuorum) => (None, "it is the controller of another quorum".to_owned()),
                     Ok(ControlResponse::LacksHistory(quorum)) => {
                         self.refuse_quorum(target, quorum);
-                        sleep(control.config.timeouts.heartbeat_interval).await;
+                        sleep(control.timeouts.heartbeat_interval).await;
                         (None, LACKS_HISTORY.to_owned())
                     }
                     Err(reason) => (None, reason),
@@ -230,7 +228,7 @@ impl ControllerClient {
             }
             // Try again after the back-off, or as soon as the controller is thought to be somewhere else.
             let _ = timeout(backoff, self.until_controller_moves_from(self.presumed_controller().as_ref())).await;
-            backoff = (2 * backoff).min(control.config.timeouts.tick_interval());
+            backoff = (2 * backoff).min(control.timeouts.tick_interval());
         }
     }
 

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use floodmark_config::FailureTimeouts;
+use crate::{ControlPlane, FailureTimeouts};
 use floodmark_host::{Address, PauseAwareClock, watch};
 use floodmark_metadata::decide::BrokerIdAndEpoch;
 use floodmark_raft::QuorumId;
@@ -13,7 +13,6 @@ use floodmark_wire::NodeId;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::ControlPlane;
 use crate::protocol::VoterView;
 
 /// Collects the latest view from each voter, and sums them up in a [`HealthView`].

@@ -45,11 +45,11 @@ pub struct FailureDetector {
 impl FailureDetector {
     pub fn new(control: &ControlPlane, quorum: Arc<Quorum>) -> Self {
         Self {
-            liveness: Mutex::new(LivenessTracker::new(control.config.timeouts, Instant::now())),
+            liveness: Mutex::new(LivenessTracker::new(control.timeouts, Instant::now())),
             slowest_appliers: Mutex::default(),
             view: watch::Sender::new(VoterView {
                 voter: NodeId(quorum.voter().node),
-                heartbeat_interval: control.config.timeouts.heartbeat_interval,
+                heartbeat_interval: control.timeouts.heartbeat_interval,
                 ..VoterView::default()
             }),
             fencing_proposals: watch::Sender::new(Vec::new()),
@@ -60,7 +60,7 @@ impl FailureDetector {
 
     /// Assesses the brokers on every tick, and whenever the quorum's status changes.
     pub async fn run(&self) {
-        let tick = self.control.config.timeouts.tick_interval();
+        let tick = self.control.timeouts.tick_interval();
         let mut status = self.quorum.status();
         loop {
             // The quorum may be waiting for its disk, and failure detection must go on meanwhile.
@@ -120,7 +120,7 @@ impl FailureDetector {
 
     /// Assesses every broker, and publishes the resulting view and fencing proposals.
     pub fn assess_brokers(&self) {
-        let ControlPlane { metadata, health, host, config, .. } = &self.control;
+        let ControlPlane { metadata, health, host, timeouts, .. } = &self.control;
         let now = Instant::now();
         let image = metadata.image();
         let mut liveness = self.liveness.lock();
@@ -146,7 +146,7 @@ impl FailureDetector {
             version: image.version,
             version_applied_by_all: image.version,
             voters: voters.iter().filter_map(address).collect(),
-            heartbeat_interval: config.timeouts.heartbeat_interval,
+            heartbeat_interval: timeouts.heartbeat_interval,
             ..VoterView::default()
         };
         let mut fencing_proposals = Vec::new();
@@ -170,7 +170,7 @@ impl FailureDetector {
                 _ => view.inactive.push(broker.id_and_epoch()),
             }
             let state = match (broker.state, status) {
-                (BrokerState::Active, LivenessStatus::Silent) if config.timeouts.extends_last_follower_session => {
+                (BrokerState::Active, LivenessStatus::Silent) if timeouts.extends_last_follower_session => {
                     BrokerState::Silent
                 }
                 (BrokerState::Active, LivenessStatus::Silent | LivenessStatus::Gone)
@@ -209,7 +209,7 @@ impl FailureDetector {
             match presence {
                 ProcessPresence::Running => return true,
                 ProcessPresence::Gone => return false,
-                ProcessPresence::Unknown => sleep(self.control.config.timeouts.tick_interval() / 5).await,
+                ProcessPresence::Unknown => sleep(self.control.timeouts.tick_interval() / 5).await,
             }
         }
     }
@@ -241,7 +241,7 @@ impl FailureDetector {
         connection: &mut PeerConnection,
         hello: &HeartbeatHello,
     ) -> Result<Infallible, PeerError> {
-        let timeouts = self.control.config.timeouts;
+        let timeouts = self.control.timeouts;
         let mut views = self.view.subscribe();
         let PeerConnection { frames, writer, .. } = connection;
         let receive_heartbeats = async {
@@ -269,9 +269,9 @@ impl FailureDetector {
 
     /// Whether nothing listens at the node's address any more. A timeout proves nothing, and gives false.
     async fn refuses_connections(&self, hello: &HeartbeatHello) -> bool {
-        let ControlPlane { peers, config, .. } = &self.control;
+        let ControlPlane { peers, timeouts, .. } = &self.control;
         for _ in 0..MAX_FAILED_HANDSHAKES {
-            match timeout(config.timeouts.session_timeout, peers.connect(&hello.address, hello.channel)).await {
+            match timeout(timeouts.session_timeout, peers.connect(&hello.address, hello.channel)).await {
                 Ok(Err(error)) if error.is_connection_refused() => return true,
                 Ok(Err(error)) if error.is_hang_up() => {}
                 _ => return false,

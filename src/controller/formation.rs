@@ -88,7 +88,7 @@ impl Voter {
     /// Asks to join whenever this node has long had no leader. It may have been removed from the quorum while it was
     /// away, and then no leader would ever contact it.
     async fn request_join_while_leaderless(&self, client: &ControllerClient) {
-        let session_timeout = self.control.config.timeouts.session_timeout;
+        let session_timeout = self.control.timeouts.session_timeout;
         loop {
             sleep(session_timeout).await;
             if self.quorum.time_without_leader() > LEADERLESS_SESSIONS * session_timeout {
@@ -103,7 +103,7 @@ impl Voter {
         let health = &self.control.health;
         let mut sessions = 0;
         while sessions < LEADERLESS_SESSIONS {
-            sleep(self.control.config.timeouts.session_timeout).await;
+            sleep(self.control.timeouts.session_timeout).await;
             let voters = self.quorum.status().borrow().voters.clone();
             let responsive = health.count_responsive_voters(|id| voters.iter().any(|voter| voter.node == id.0));
             let has_lost_controller = health.view().has_lost_controller;
@@ -150,7 +150,7 @@ impl Voter {
             }
             // Probe again after the back-off, unless this node becomes a member first.
             let _ = timeout(backoff, status.wait_until(|status| self.is_member(status))).await;
-            backoff = (backoff * 3 / 2).min(self.control.config.timeouts.heartbeat_interval);
+            backoff = (backoff * 3 / 2).min(self.control.timeouts.heartbeat_interval);
         }
         Ok(())
     }
@@ -176,7 +176,7 @@ impl Voter {
     /// Asks the voter at `address` for its identity and history. The error is a reason for a log line.
     pub(crate) async fn probe(&self, address: &Address) -> Result<ProbeResponse, String> {
         let call = self.control.peers.call(address, &ControlRequest::Probe);
-        match timeout(self.control.config.timeouts.session_timeout, call).await {
+        match timeout(self.control.timeouts.session_timeout, call).await {
             Ok(Ok(ControlResponse::Done { result: Ok(encoded), .. })) => {
                 native::decode(&encoded).map_err(|error| error.to_string())
             }

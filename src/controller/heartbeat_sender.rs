@@ -29,7 +29,7 @@ pub struct HeartbeatSender {
 impl HeartbeatSender {
     /// Keeps one heartbeat task running for each voter that this node knows of, and refreshes the health view.
     pub async fn run(self) {
-        let ControlPlane { config, health, host, .. } = &self.control;
+        let ControlPlane { config, timeouts, health, host, .. } = &self.control;
         let mut tasks = BTreeMap::<Address, Task>::new();
         loop {
             let initial_voters = config.initial_voters.iter().map(|initial_voter| initial_voter.address.clone());
@@ -41,13 +41,13 @@ impl HeartbeatSender {
                 tasks.entry(address.clone()).or_insert_with(|| host.spawn(self.clone().send_heartbeats_to(address)));
             }
             health.refresh_view(&self.control);
-            sleep_until(host.next_tick(2 * config.timeouts.tick_interval())).await;
+            sleep_until(host.next_tick(2 * timeouts.tick_interval())).await;
         }
     }
 
     /// Sends heartbeats to one voter, reconnecting after any failure. This node's own voter is called directly.
     async fn send_heartbeats_to(self, address: Address) {
-        let ControlPlane { config, health, host, .. } = &self.control;
+        let ControlPlane { timeouts, health, host, .. } = &self.control;
         if let Some(voter) = self.voter.as_ref().filter(|voter| voter.address == address) {
             let mut views = voter.failure_detector.view.subscribe();
             loop {
@@ -58,7 +58,7 @@ impl HeartbeatSender {
                 let view = views.borrow_and_update().clone();
                 health.record_voter_response(&self.control, &address, Some(view));
                 // Go round again when the next heartbeat is due, or as soon as the view changes.
-                let _ = timeout_at(host.next_tick(config.timeouts.heartbeat_interval), views.next_change()).await;
+                let _ = timeout_at(host.next_tick(timeouts.heartbeat_interval), views.next_change()).await;
             }
         }
         loop {
@@ -67,15 +67,15 @@ impl HeartbeatSender {
             if error.is_connection_refused() {
                 health.record_voter_response(&self.control, &address, None);
             }
-            sleep_until(started + config.timeouts.tick_interval()).await;
+            sleep_until(started + timeouts.tick_interval()).await;
         }
     }
 
     /// Sends heartbeats and receives views on one connection, until it fails.
     async fn run_connection(&self, address: &Address) -> Result<Infallible, PeerError> {
-        let ControlPlane { config, peers, health, host, .. } = &self.control;
-        let session_timeout = config.timeouts.session_timeout;
-        let interval = watch::Sender::new(config.timeouts.heartbeat_interval);
+        let ControlPlane { timeouts, peers, health, host, .. } = &self.control;
+        let session_timeout = timeouts.session_timeout;
+        let interval = watch::Sender::new(timeouts.heartbeat_interval);
         let mut connection = peers.connect_within(address, Channel::Control, session_timeout).await?;
         connection.send(&ControlRequest::Heartbeats(self.hello.clone())).await?;
         let frames = &mut connection.frames;
@@ -85,7 +85,7 @@ impl HeartbeatSender {
             loop {
                 let frame = timeout(2 * session_timeout, frames.next()).await.map_err(io::Error::from)??;
                 let view: VoterView = native::decode(&frame)?;
-                interval.send_if_different(agreed_heartbeat_interval(config.timeouts, view.heartbeat_interval));
+                interval.send_if_different(agreed_heartbeat_interval(*timeouts, view.heartbeat_interval));
                 liveness_check.store(view.liveness_check, Relaxed);
                 health.record_voter_response(&self.control, address, Some(view));
             }

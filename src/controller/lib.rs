@@ -35,6 +35,7 @@ mod metadata_publisher;
 pub mod protocol;
 mod stall_watchdog;
 pub mod timeline;
+mod timeouts;
 mod transport;
 mod voter;
 mod waiting;
@@ -56,6 +57,7 @@ pub use metadata_publisher::{MetadataPublisher, MetadataUpdate};
 pub use protocol::{HeartbeatHello, QuorumMember, QuorumReport, VoterSelector};
 pub use stall_watchdog::StallWatchdog;
 use timeline::Timeline;
+pub use timeouts::FailureTimeouts;
 pub use voter::{Voter, VoterOptions};
 pub use waiting::log_while_waiting;
 
@@ -65,6 +67,7 @@ pub struct ControlPlane {
     /// Spawns onto the control plane.
     pub host: Host,
     pub config: Arc<NodeConfig>,
+    pub timeouts: FailureTimeouts,
     pub peers: Arc<Peers>,
     /// This node's copy of the committed metadata.
     pub metadata: Arc<MetadataPublisher>,
@@ -84,12 +87,14 @@ impl ControlPlane {
         let fatal = FatalSignal::default();
         let peers = Arc::new(Peers::new(host.clone(), node_authorizer, newest_format, fatal.clone()));
         let timeline = Arc::new(Timeline::new(host.clone()));
+        let timeouts = FailureTimeouts::new(config.session);
         Self {
             metadata: Arc::new(MetadataPublisher::new(host.clone(), peers.clone(), timeline.clone())),
             timeline,
             commit_times: Arc::default(),
             peers,
-            health: Arc::new(ClusterHealth::new(config.timeouts)),
+            health: Arc::new(ClusterHealth::new(timeouts)),
+            timeouts,
             watchdog: Arc::default(),
             fatal,
             config: Arc::new(config),

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use floodmark_config::FailureTimeouts;
+use crate::FailureTimeouts;
 use floodmark_host::{Address, PauseAwareClock};
 use floodmark_wire::IncarnationId;
 use tokio::time::Instant;
@@ -250,7 +250,7 @@ mod tests {
 
     impl TestTracker {
         fn new() -> Self {
-            let timeouts = NodeConfig::new(&Properties::default()).unwrap().timeouts;
+            let timeouts = FailureTimeouts::new(NodeConfig::new(&Properties::default()).unwrap().session);
             let now = Instant::now();
             Self { liveness: LivenessTracker::new(timeouts, now), now }
         }

@@ -3,13 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use floodmark_config::FailureTimeouts;
+use crate::{FailureTimeouts, Voter};
 use floodmark_host::Address;
 use floodmark_raft::{Quorum, QuorumError, QuorumStatus, VoterId};
 use floodmark_wire::{ApiError, ErrorCode};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::Voter;
 use crate::protocol::{ControlResponse, VoterSelector};
 
 impl Voter {
@@ -38,11 +37,11 @@ impl Voter {
             loop {
                 match addresses.keys().find(is_ready) {
                     Some(learner) => return *learner,
-                    None => sleep(self.control.config.timeouts.tick_interval()).await,
+                    None => sleep(self.control.timeouts.tick_interval()).await,
                 }
             }
         };
-        let Ok(learner) = timeout(self.control.config.timeouts.session_timeout, caught_up).await else {
+        let Ok(learner) = timeout(self.control.timeouts.session_timeout, caught_up).await else {
             let problem =
                 format!("Node {id} lacks the controller role, is not running, or has not caught up with the quorum.");
             return Err(ApiError::new(ErrorCode::RequestTimedOut, problem));
@@ -65,7 +64,7 @@ impl Voter {
         };
         let count_responsive = || voters.iter().filter(|voter| self.quorum.has_recent_response_from(**voter)).count();
         // A controller that has just taken over may have yet to hear from voters that are running.
-        let timeouts = self.control.config.timeouts;
+        let timeouts = self.control.timeouts;
         let deadline = Instant::now() + timeouts.session_timeout;
         while 2 * count_responsive() <= voters.len() && Instant::now() < deadline {
             sleep(timeouts.tick_interval()).await;

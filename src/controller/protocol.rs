@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
+use crate::FailureTimeouts;
 use bytes::Bytes;
-use floodmark_config::FailureTimeouts;
 use floodmark_host::Address;
 use floodmark_metadata::AppliedMetadata;
 use floodmark_metadata::decide::{BrokerIdAndEpoch, Command};

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use floodmark_config::FailureTimeouts;
+use crate::FailureTimeouts;
 use floodmark_host::{Host, PauseAwareClock, Plane, SlowDiskLog, Task};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};

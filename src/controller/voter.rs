@@ -56,7 +56,7 @@ pub struct Voter {
 
 impl Voter {
     pub async fn start(control: &ControlPlane, options: VoterOptions) -> Result<Arc<Self>, QuorumError> {
-        let ControlPlane { host, config, .. } = control;
+        let ControlPlane { host, config, timeouts, .. } = control;
         let directory = if host.planted_bugs().has(Bug::VoterKeepsIdentity) { 0 } else { options.directory.0 };
         let quorum_options = QuorumOptions {
             voter: VoterId { node: options.node.0, directory },
@@ -66,7 +66,7 @@ impl Voter {
             is_only_initial_voter: config.initial_voters.iter().all(|initial_voter| {
                 initial_voter.address == options.address || initial_voter.id == Some(options.node)
             }),
-            lease: config.timeouts.controller_lease,
+            lease: timeouts.controller_lease,
             snapshot_bytes: config.snapshot_bytes,
             open_store: options.open_store,
             transport: Arc::new(control.clone()),
@@ -86,7 +86,7 @@ impl Voter {
         let tasks = [
             host.spawn(controller),
             host.spawn(async move { detector.run().await }),
-            host.spawn(membership::clean_up_membership(quorum.clone(), config.timeouts)),
+            host.spawn(membership::clean_up_membership(quorum.clone(), *timeouts)),
         ];
         Ok(Arc::new(Self {
             control: control.clone(),
@@ -140,7 +140,7 @@ impl Voter {
         let VoterView { suspected, inactive, .. } = self.failure_detector.view.borrow().clone();
         let is_healthy = |voter: VoterId| suspected.iter().chain(&inactive).all(|broker| broker.id.0 != voter.node);
         let outcome =
-            timeout(self.control.config.timeouts.controller_lease, self.quorum.transfer_leadership(is_healthy)).await;
+            timeout(self.control.timeouts.controller_lease, self.quorum.transfer_leadership(is_healthy)).await;
         tracing::debug!("handing over the quorum: {outcome:?}");
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use floodmark_bugs::Bug;
-use floodmark_config::{FailureTimeouts, TransactionConfig};
+use floodmark_config::TransactionConfig;
 use floodmark_host::{Host, RateLimitedLog, warn_rate_limited};
 use floodmark_metadata::TRANSACTIONS_TOPIC;
 use floodmark_replication::{CoordinatorRevision, ReplicaManager};
@@ -55,10 +55,9 @@ impl TransactionCoordinator {
         host: Host,
         replicas: ReplicaManager,
         config: TransactionConfig,
-        timeouts: FailureTimeouts,
+        marker_timeout: Duration,
     ) -> (Self, mpsc::UnboundedReceiver<TransactionDecision>) {
         let (decisions, decision_receiver) = mpsc::unbounded_channel();
-        let marker_timeout = timeouts.failover_timeout();
         let machine = TransactionStateMachine { config, decisions };
         let runtime =
             CoordinatorRuntime::new(host.clone(), replicas, TRANSACTIONS_TOPIC, machine.clone(), marker_timeout);

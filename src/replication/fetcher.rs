@@ -115,7 +115,7 @@ impl FetcherState {
         drop(image);
         let peers = &context.control.peers;
         let mut connection =
-            peers.connect_within(&address, Channel::Replication, config.timeouts.session_timeout).await?;
+            peers.connect_within(&address, Channel::Replication, context.timeouts().session_timeout).await?;
         let open = OpenFetchSession {
             follower: context.broker,
             max_partition_bytes: config.replication.fetch_partition_bytes,

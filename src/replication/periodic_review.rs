@@ -8,13 +8,13 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::ReplicaManager;
 use crate::contacts::replication_peers;
-use crate::leadership::ReviewContext;
+use crate::leadership::{LagLimits, ReviewContext};
 
 /// Runs a review several times in each session timeout, for as long as the broker runs.
 pub async fn run(replicas: ReplicaManager) {
     let context = &replicas.context;
     let timeouts = context.timeouts();
-    let limits = context.control.config.replication.lag;
+    let limits = LagLimits::new(context.control.config.replication, timeouts.session_timeout);
     let mut clock = timeouts.pause_aware_clock(Instant::now());
     let period = (2 * timeouts.tick_interval()).min(limits.when_silent / 4).max(Duration::from_millis(1));
     // The result of `replication_peers`, which walks every partition, and the metadata version that it is for.

@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-use floodmark_config::FailureTimeouts;
+use floodmark_controller::FailureTimeouts;
 use floodmark_metadata::decide::BrokerIdAndEpoch;
 use floodmark_storage::{CleanedOffsets, LogStartSnapshot};
 use floodmark_wire::{EpochEnd, LeaderEpoch, Offset, PartitionId};

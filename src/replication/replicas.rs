@@ -6,8 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use floodmark_bugs::Bug;
-use floodmark_config::FailureTimeouts;
-use floodmark_controller::{ControlPlane, ControllerClient};
+use floodmark_controller::{ControlPlane, ControllerClient, FailureTimeouts};
 use floodmark_host::{DiskResult, Host, Task, watch};
 use floodmark_metadata::MetadataImage;
 use floodmark_metadata::decide::BrokerIdAndEpoch;
@@ -232,7 +231,7 @@ impl ReplicaManager {
 
 impl ReplicaContext {
     pub fn timeouts(&self) -> FailureTimeouts {
-        self.control.config.timeouts
+        self.control.timeouts
     }
 }
 

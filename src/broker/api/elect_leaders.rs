@@ -103,7 +103,7 @@ async fn run_elections(
             }
         }
         if outcomes.len() == decided_before {
-            sleep(context.broker.config.timeouts.tick_interval()).await;
+            sleep(context.broker.timeouts.tick_interval()).await;
         }
     }
     outcomes

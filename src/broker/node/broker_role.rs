@@ -216,7 +216,7 @@ impl BrokerRole {
     /// Registers with the controller, and returns the new broker epoch. A broker with new disks looks like a duplicate
     /// until the session of its previous incarnation has expired, so that error is retried for a while.
     async fn register(&self, registration: Register) -> Result<BrokerEpoch, NodeError> {
-        let timeouts = self.control.config.timeouts;
+        let timeouts = self.control.timeouts;
         let mut retry_deadline = None;
         loop {
             match self.controller_client.submit(registration.clone()).await {
@@ -241,7 +241,7 @@ impl BrokerRole {
         if !self.control.config.controlled_shutdown {
             return;
         }
-        let ControlPlane { metadata, health, config, .. } = &self.control;
+        let ControlPlane { metadata, health, timeouts, .. } = &self.control;
         let mut images = metadata.watch_image();
         let mut progress_views = health.watch_view();
         let mut controller_views = health.watch_view();
@@ -267,7 +267,7 @@ impl BrokerRole {
         // If the handover times out, the shutdown goes on without it.
         tokio::select! {
             biased;
-            _ = timeout(config.timeouts.extended_session_timeout / 2, hand_over) => {}
+            _ = timeout(timeouts.extended_session_timeout / 2, hand_over) => {}
             () = controller_views.wait_until(|view| view.has_lost_controller) => {}
         }
         self.activation_task = None;

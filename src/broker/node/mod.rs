@@ -103,7 +103,7 @@ impl Node {
         let config = &control.config;
         let mut stop = std::pin::pin!(stop);
         let _control_ticks =
-            control.host.spawn(control.watchdog.clone().record_control_ticks(host.clone(), config.timeouts));
+            control.host.spawn(control.watchdog.clone().record_control_ticks(host.clone(), control.timeouts));
         let OpenedNode {
             mut identity,
             voter,
@@ -170,7 +170,7 @@ impl Node {
         }
 
         inspector.mark_stopping();
-        let mut control_stuck = std::pin::pin!(control.watchdog.until_control_stuck(config.timeouts));
+        let mut control_stuck = std::pin::pin!(control.watchdog.until_control_stuck(control.timeouts));
         let is_control_stuck = tokio::select! {
             biased;
             () = hand_over_leaderships(&control, voter.as_ref(), broker.as_mut()) => false,
@@ -189,7 +189,7 @@ impl Node {
             let stopped = control.host.spawn(async move { voter.stop().await });
             tokio::select! {
                 biased;
-                stopped = timeout(config.timeouts.stall_timeout(), stopped) => stopped.unwrap_or(Ok(()))?,
+                stopped = timeout(control.timeouts.stall_timeout(), stopped) => stopped.unwrap_or(Ok(()))?,
                 () = control_stuck => {}
             }
         }
@@ -245,7 +245,7 @@ async fn open_node(host: &Host, control: &ControlPlane, open_store: OpenStore) -
         voter: voter_id,
         address,
         channel,
-        heartbeat_interval: config.timeouts.heartbeat_interval,
+        heartbeat_interval: control.timeouts.heartbeat_interval,
     };
     let heartbeat_sender = HeartbeatSender {
         control: control.clone(),
@@ -256,7 +256,7 @@ async fn open_node(host: &Host, control: &ControlPlane, open_store: OpenStore) -
     control_tasks.push(control.host.spawn(heartbeat_sender.run()));
     if config.roles.broker {
         control_tasks
-            .push(control.host.spawn(control.watchdog.clone().watch_data_plane(host.clone(), config.timeouts)));
+            .push(control.host.spawn(control.watchdog.clone().watch_data_plane(host.clone(), control.timeouts)));
     }
     Ok(OpenedNode { identity, voter, controller_client, incarnation, endpoints, broker_listeners, control_tasks })
 }

@@ -47,7 +47,7 @@ impl Broker {
                 TransactionRequest::WriteMarker(request) => self.handle_write_marker(request).await.map(|()| None),
             }
         };
-        Ok(timeout(self.config.timeouts.failover_timeout(), run).await.unwrap_or(Err(ErrorCode::RequestTimedOut))?)
+        Ok(timeout(self.timeouts.failover_timeout(), run).await.unwrap_or(Err(ErrorCode::RequestTimedOut))?)
     }
 
     /// Sends one request to the leader of `partition`, or handles it here if this broker leads. `build_request` is

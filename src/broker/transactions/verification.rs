@@ -101,7 +101,7 @@ impl Broker {
                 response => response.transpose(),
             }
         };
-        let max_wait = max_wait.clamp(MIN_VERIFICATION_TIMEOUT, self.config.timeouts.failover_timeout());
+        let max_wait = max_wait.clamp(MIN_VERIFICATION_TIMEOUT, self.timeouts.failover_timeout());
         let outcome = timeout(max_wait, self.retry_with_backoff(attempt)).await;
         // A timeout is reported as NOT_ENOUGH_REPLICAS, because many clients treat any other error as fatal
         // (KAFKA-15459).

@@ -4,6 +4,7 @@
 //! The leader does not change the ISR itself. It makes one [`IsrProposal`] at a time, and learns the outcome from the
 //! partition's next record.
 
+mod lag_limits;
 mod review;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ use floodmark_storage::CleanedOffsets;
 use floodmark_wire::{NodeId, Offset};
 use tokio::time::Instant;
 
+pub use lag_limits::LagLimits;
 pub use review::ReviewContext;
 
 use crate::protocol::LeaderDirectives;

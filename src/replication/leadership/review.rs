@@ -4,14 +4,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use floodmark_config::LagLimits;
+use super::{LagLimits, Leadership, LogEnds, TrackedFollower};
 use floodmark_host::PauseAwareClock;
 use floodmark_metadata::PartitionChangeCause;
 use floodmark_metadata::decide::IsrProposal;
 use floodmark_wire::{NodeId, Offset};
 use tokio::time::Instant;
-
-use super::{Leadership, LogEnds, TrackedFollower};
 
 /// A follower's write may wait for one flush to end before its own begins, and its lag is sampled only as it catches
 /// up. So a follower whose disk is no slower than the leader's can seem to lag by this many of the leader's flush

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use floodmark_config::LagLimits;
+use super::LagLimits;
 use floodmark_host::PauseAwareClock;
 use floodmark_wire::{BrokerEpoch, PartitionEpoch};
 
