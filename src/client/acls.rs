@@ -8,31 +8,32 @@ use kafka_protocol::messages::{CreateAclsRequest, DeleteAclsRequest, DescribeAcl
 
 use crate::{Client, Result, check_error_with_message};
 
-/// Well below what a broker takes in one request.
+/// How many ACLs one request creates or deletes. This is well below the broker's limit.
 const ACLS_PER_REQUEST: usize = 1000;
 
 impl Client {
-    /// In order of resource.
+    /// Lists the ACLs that match `filter`, sorted by resource.
     pub async fn describe_acls(&self, filter: &AclFilter) -> Result<Vec<Acl>> {
-        let [kind, matching, operation, permission] = filter.wire_codes();
+        let [resource_type, pattern_type, operation, permission] = filter.wire_codes();
         let request = DescribeAclsRequest::default()
-            .with_resource_type_filter(kind)
+            .with_resource_type_filter(resource_type)
             .with_resource_name_filter(filter.name.as_deref().map(text))
-            .with_pattern_type_filter(matching)
+            .with_pattern_type_filter(pattern_type)
             .with_principal_filter(filter.principal.as_deref().map(text))
             .with_host_filter(filter.host.as_deref().map(text))
             .with_operation(operation)
             .with_permission_type(permission);
-        let (response, mut all) = (self.call_any_broker(&request, 1..=3).await?, Vec::new());
+        let response = self.call_any_broker(&request, 1..=3).await?;
         check_error_with_message(response.error_code, &response.error_message)?;
+        let mut acls = Vec::new();
         for resource in &response.resources {
             for acl in &resource.acls {
-                let numbers = [resource.resource_type, resource.pattern_type, acl.operation, acl.permission_type];
-                all.push(Acl::from_wire([&resource.resource_name, &acl.principal, &acl.host], numbers)?);
+                let codes = [resource.resource_type, resource.pattern_type, acl.operation, acl.permission_type];
+                acls.push(Acl::from_wire([&resource.resource_name, &acl.principal, &acl.host], codes)?);
             }
         }
-        all.sort();
-        Ok(all)
+        acls.sort();
+        Ok(acls)
     }
 
     pub async fn create_acls(&self, acls: &[Acl]) -> Result<()> {
@@ -46,15 +47,17 @@ impl Client {
                 .with_operation(acl.operation.to_wire())
                 .with_permission_type(acl.permission())
         };
-        for some in acls.chunks(ACLS_PER_REQUEST) {
-            let request = CreateAclsRequest::default().with_creations(some.iter().map(creation).collect());
-            let results = self.call_any_broker(&request, 1..=3).await?.results;
-            results.iter().try_for_each(|result| check_error_with_message(result.error_code, &result.error_message))?;
+        for chunk in acls.chunks(ACLS_PER_REQUEST) {
+            let request = CreateAclsRequest::default().with_creations(chunk.iter().map(creation).collect());
+            for result in self.call_any_broker(&request, 1..=3).await?.results {
+                check_error_with_message(result.error_code, &result.error_message)?;
+            }
         }
         Ok(())
     }
 
-    /// Exactly these, and none that has come since they were listed.
+    /// Deletes exactly these ACLs. Each gets its own exact filter, so that an ACL created since they were listed is
+    /// kept.
     pub async fn delete_acls(&self, acls: &[Acl]) -> Result<()> {
         let filter = |acl: &Acl| {
             DeleteAclsFilter::default()
@@ -66,14 +69,13 @@ impl Client {
                 .with_operation(acl.operation.to_wire())
                 .with_permission_type(acl.permission())
         };
-        for some in acls.chunks(ACLS_PER_REQUEST) {
-            let request = DeleteAclsRequest::default().with_filters(some.iter().map(filter).collect());
+        for chunk in acls.chunks(ACLS_PER_REQUEST) {
+            let request = DeleteAclsRequest::default().with_filters(chunk.iter().map(filter).collect());
             for result in self.call_any_broker(&request, 1..=3).await?.filter_results {
                 check_error_with_message(result.error_code, &result.error_message)?;
-                result
-                    .matching_acls
-                    .iter()
-                    .try_for_each(|acl| check_error_with_message(acl.error_code, &acl.error_message))?;
+                for acl in &result.matching_acls {
+                    check_error_with_message(acl.error_code, &acl.error_message)?;
+                }
             }
         }
         Ok(())

@@ -1,4 +1,5 @@
-//! Whole batches: reading them as they are stored, and appending them to a mirrored topic.
+//! Requests that the mirror needs: fetching record batches as they are stored, appending them to a mirrored topic, and
+//! looking up and advancing the ends of a log.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -20,10 +21,10 @@ use crate::{
 };
 
 const READ_COMMITTED: i8 = 1;
-/// It is the same in every format of batches.
+/// The position of the magic byte, which is the same in every message format.
 const MAGIC_BYTE_POSITION: usize = 16;
 
-/// A partition under one leader. What is read from it is refused once that epoch is over.
+/// A partition with its leader and leader epoch. Reads send the epoch, so they fail once the leadership has changed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PartitionAtLeader {
     pub topic_partition: TopicPartition,
@@ -32,6 +33,7 @@ pub struct PartitionAtLeader {
     pub leader_epoch: i32,
 }
 
+/// An offset of a log that ListOffsets can look up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LogBoundary {
     LogStart,
@@ -40,215 +42,234 @@ pub enum LogBoundary {
     HighWatermark,
 }
 
-/// What one fetch has brought of one partition.
+/// One partition's part of a Fetch response.
 #[derive(Debug, Default)]
 pub struct FetchedBatches {
-    /// Without markers, empty batches and, if the broker has named them, aborted ones.
+    /// The batches with records to consume. This leaves out control batches, empty batches, and the batches of
+    /// transactions that the response lists as aborted.
     pub batches: Vec<Batch>,
-    /// The offset after the last batch, whether or not that was left out.
+    /// The offset after the last fetched batch, even if that batch is left out of `batches`.
     pub next_offset: Option<i64>,
-    /// The headers of all the batches, those that were left out included.
+    /// The headers of all fetched batches, including those left out of `batches`.
     pub headers: Vec<BatchHeader>,
     pub log_start_offset: i64,
     pub last_stable_offset: i64,
     pub high_watermark: i64,
-    /// Whether it was asked for first, or the broker had nothing for any, so that no limit can have kept a batch out.
+    /// Whether no size limit or quota can have kept a batch out of the response. This holds if the response was not
+    /// throttled, and either this partition was first in the request or no partition returned records.
     pub is_unaffected_by_limits: bool,
 }
 
-/// Batches with no gap between them, from where the log is expected to end.
+/// Encoded batches to append to a mirrored partition. Their offsets must be contiguous, and start at the log's end.
 pub struct MirroredBatches {
     pub source_topic_id: TopicId,
     pub records: Bytes,
 }
 
 impl TopicInfo {
+    /// Returns a partition with its current leader, or a retriable error if it has no leader.
     pub fn partition_at_leader(&self, index: i32) -> Result<PartitionAtLeader> {
         let partition = self.partition(index)?;
-        let place = TopicPartition::new(&self.name, index);
-        let leaderless = || ApiError::new(ErrorCode::LeaderNotAvailable, format!("{place} has no leader"));
+        let topic_partition = TopicPartition::new(&self.name, index);
+        let leaderless = || ApiError::new(ErrorCode::LeaderNotAvailable, format!("{topic_partition} has no leader"));
         let leader = partition.leader.ok_or_else(leaderless)?;
-        Ok(PartitionAtLeader {
-            topic_partition: place,
-            topic_id: self.id,
-            leader,
-            leader_epoch: partition.leader_epoch,
-        })
+        Ok(PartitionAtLeader { topic_partition, topic_id: self.id, leader, leader_epoch: partition.leader_epoch })
     }
 }
 
 impl Client {
-    pub async fn fetch_boundary_offset(&self, led: &PartitionAtLeader, edge: LogBoundary) -> Result<i64> {
-        let partition = ListOffsetsPartition::default()
-            .with_partition_index(led.topic_partition.partition)
-            .with_current_leader_epoch(led.leader_epoch)
-            .with_timestamp(if edge == LogBoundary::LogStart { EARLIEST_TIMESTAMP } else { LATEST_TIMESTAMP });
-        let topic =
-            ListOffsetsTopic::default().with_name(text(&led.topic_partition.topic)).with_partitions(vec![partition]);
+    /// Asks the partition's leader for one of its log's boundaries. Does not retry.
+    pub async fn fetch_boundary_offset(&self, partition: &PartitionAtLeader, boundary: LogBoundary) -> Result<i64> {
+        let request_partition = ListOffsetsPartition::default()
+            .with_partition_index(partition.topic_partition.partition)
+            .with_current_leader_epoch(partition.leader_epoch)
+            .with_timestamp(if boundary == LogBoundary::LogStart { EARLIEST_TIMESTAMP } else { LATEST_TIMESTAMP });
+        let topic = ListOffsetsTopic::default()
+            .with_name(text(&partition.topic_partition.topic))
+            .with_partitions(vec![request_partition]);
         let request = ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![topic]);
-        let request = request.with_isolation_level((edge == LogBoundary::LastStableOffset).into());
-        let response = self.call(&self.cached_address(Some(led.leader))?, &request, 5..=7).await?;
-        let answer = single_entry(single_entry(response.topics)?.partitions)?;
-        check_error_code(answer.error_code).map(|()| answer.offset)
+        let request = request.with_isolation_level((boundary == LogBoundary::LastStableOffset).into());
+        let response = self.call(&self.cached_address(Some(partition.leader))?, &request, 5..=7).await?;
+        let result = single_entry(single_entry(response.topics)?.partitions)?;
+        check_error_code(result.error_code)?;
+        Ok(result.offset)
     }
 
-    /// Committed batches from each offset, in partitions that have one leader. The first are served first.
+    /// Fetches committed batches from the given offsets, and returns one result per partition in the same order.
+    ///
+    /// All partitions must have the same leader. The broker fills the response in order, so the first partitions may
+    /// use up `max_bytes`.
     pub async fn fetch_batches(
         &self,
-        asked: &[(&PartitionAtLeader, i64)],
+        requested: &[(&PartitionAtLeader, i64)],
         max_bytes: i32,
-        wait: Duration,
+        max_wait: Duration,
     ) -> Result<Vec<Result<FetchedBatches>>> {
-        let Some((first, _)) = asked.first() else { return Ok(Vec::new()) };
-        let topics = group_adjacent_by_topic(asked, |led, &offset| {
+        let Some((first, _)) = requested.first() else { return Ok(Vec::new()) };
+        let topics = group_adjacent_by_topic(requested, |partition, &offset| {
             FetchPartition::default()
-                .with_partition(led.topic_partition.partition)
-                .with_current_leader_epoch(led.leader_epoch)
+                .with_partition(partition.topic_partition.partition)
+                .with_current_leader_epoch(partition.leader_epoch)
                 .with_fetch_offset(offset)
                 .with_partition_max_bytes(max_bytes)
         });
-        let topics = topics.map(|(led, partitions)| {
-            let topic = FetchTopic::default().with_topic(text(&led.topic_partition.topic));
-            topic.with_topic_id(led.topic_id.uuid()).with_partitions(partitions)
+        let topics = topics.map(|(partition, partitions)| {
+            let topic = FetchTopic::default().with_topic(text(&partition.topic_partition.topic));
+            topic.with_topic_id(partition.topic_id.uuid()).with_partitions(partitions)
         });
         let request = FetchRequest::default().with_isolation_level(READ_COMMITTED).with_topics(topics.collect());
-        let request = request.with_max_wait_ms(wait.as_millis() as i32).with_min_bytes(1).with_max_bytes(max_bytes);
-        // Only a request by id cannot be answered by a namesake.
-        let newest = if asked.iter().any(|(led, _)| led.topic_id == TopicId::default()) { 12 } else { 13 };
+        let request = request.with_max_wait_ms(max_wait.as_millis() as i32).with_min_bytes(1).with_max_bytes(max_bytes);
+        // Version 13 names topics by id, so a re-created topic with the same name cannot be read by mistake.
+        let max_version =
+            if requested.iter().any(|(partition, _)| partition.topic_id == TopicId::default()) { 12 } else { 13 };
         let response = loop {
-            let response = self
-                .call_with_extra_timeout(&self.cached_address(Some(first.leader))?, &request, 9..=newest, wait)
-                .await?;
+            let address = self.cached_address(Some(first.leader))?;
+            let response = self.call_with_extra_timeout(&address, &request, 9..=max_version, max_wait).await?;
             sleep_for_throttle(response.throttle_time_ms).await;
+            // A broker responds to a throttled fetch with no partitions at all. Send such a fetch again.
             if response.throttle_time_ms <= 0 || !response.responses.is_empty() {
                 break response;
             }
         };
         check_error_code(response.error_code)?;
-        let names =
-            BTreeMap::from_iter(asked.iter().map(|(led, _)| (led.topic_id.uuid(), &*led.topic_partition.topic)));
+        let names = BTreeMap::from_iter(
+            requested.iter().map(|(partition, _)| (partition.topic_id.uuid(), &*partition.topic_partition.topic)),
+        );
         let mut partitions = response.responses.iter().flat_map(|topic| &topic.partitions);
-        let has_nothing = partitions.all(|data| data.records.as_ref().is_none_or(Bytes::is_empty));
-        let answers = response.responses.iter().flat_map(|topic| {
+        let is_response_empty = partitions.all(|data| data.records.as_ref().is_none_or(Bytes::is_empty));
+        let results = response.responses.iter().flat_map(|topic| {
+            // From version 13 on, the response has topic ids instead of names.
             let name = if topic.topic.is_empty() { names.get(&topic.topic_id).copied() } else { Some(&**topic.topic) };
             topic.partitions.iter().filter_map(move |data| {
-                let place = TopicPartition::new(name?, data.partition_index);
-                let is_unlimited = response.throttle_time_ms <= 0 && (has_nothing || place == first.topic_partition);
-                let stretch = check_error_code(data.error_code).and_then(|()| FetchedBatches::from_response(data));
-                Some((
-                    place,
-                    stretch.map(|stretch| FetchedBatches { is_unaffected_by_limits: is_unlimited, ..stretch }),
-                ))
+                let topic_partition = TopicPartition::new(name?, data.partition_index);
+                let is_unaffected_by_limits =
+                    response.throttle_time_ms <= 0 && (is_response_empty || topic_partition == first.topic_partition);
+                let fetched = check_error_code(data.error_code).and_then(|()| FetchedBatches::from_response(data));
+                let fetched = fetched.map(|fetched| FetchedBatches { is_unaffected_by_limits, ..fetched });
+                Some((topic_partition, fetched))
             })
         });
-        Ok(results_in_request_order(asked, answers))
+        Ok(results_in_request_order(requested, results))
     }
 
-    /// To partitions that have one leader. Only Floodmark can do this.
+    /// Appends batches at their original offsets, and returns one result per partition in the same order. All
+    /// partitions must have the same leader. Only Floodmark supports this.
     pub async fn append_mirrored_batches(
         &self,
-        asked: &[(&PartitionAtLeader, MirroredBatches)],
+        requested: &[(&PartitionAtLeader, MirroredBatches)],
     ) -> Result<Vec<Result<()>>> {
-        let Some((first, _)) = asked.first() else { return Ok(Vec::new()) };
-        let topics = group_adjacent_by_topic(asked, |led, MirroredBatches { source_topic_id: source, records }| {
-            let data = PartitionProduceData::default().with_index(led.topic_partition.partition);
-            let source = Bytes::copy_from_slice(&source.0.to_be_bytes());
-            data.with_records(Some(records.clone())).with_unknown_tagged_field(MIRRORED_BATCHES_TAG, source)
+        let Some((first, _)) = requested.first() else { return Ok(Vec::new()) };
+        let topics = group_adjacent_by_topic(requested, |partition, MirroredBatches { source_topic_id, records }| {
+            let data = PartitionProduceData::default().with_index(partition.topic_partition.partition);
+            let tag_value = Bytes::copy_from_slice(&source_topic_id.0.to_be_bytes());
+            data.with_records(Some(records.clone())).with_unknown_tagged_field(MIRRORED_BATCHES_TAG, tag_value)
         });
-        let topics = topics.map(|(led, all)| {
-            TopicProduceData::default().with_name(text(&led.topic_partition.topic)).with_partition_data(all)
+        let topics = topics.map(|(partition, entries)| {
+            TopicProduceData::default().with_name(text(&partition.topic_partition.topic)).with_partition_data(entries)
         });
         let request = ProduceRequest::default().with_acks(-1).with_timeout_ms(self.broker_timeout_ms());
         let request = request.with_topic_data(topics.collect());
         let response = self.call(&self.cached_address(Some(first.leader))?, &request, 9..=12).await?;
         sleep_for_throttle(response.throttle_time_ms).await;
-        let answers = response.responses.iter().flat_map(|topic| {
-            topic.partition_responses.iter().map(|answer| {
-                (
-                    TopicPartition::new(&topic.name, answer.index),
-                    check_error_with_message(answer.error_code, &answer.error_message),
-                )
+        let results = response.responses.iter().flat_map(|topic| {
+            topic.partition_responses.iter().map(|result| {
+                let outcome = check_error_with_message(result.error_code, &result.error_message);
+                (TopicPartition::new(&topic.name, result.index), outcome)
             })
         });
-        Ok(results_in_request_order(asked, answers))
+        Ok(results_in_request_order(requested, results))
     }
 
-    /// Those before each offset, in partitions that have one leader.
-    pub async fn delete_records(&self, asked: &[(&PartitionAtLeader, i64)]) -> Result<Vec<Result<()>>> {
-        let Some((first, _)) = asked.first() else { return Ok(Vec::new()) };
-        let topics = group_adjacent_by_topic(asked, |led, &offset| {
-            DeleteRecordsPartition::default().with_partition_index(led.topic_partition.partition).with_offset(offset)
+    /// Deletes the records before the given offsets, and returns one result per partition in the same order. All
+    /// partitions must have the same leader.
+    pub async fn delete_records(&self, requested: &[(&PartitionAtLeader, i64)]) -> Result<Vec<Result<()>>> {
+        let Some((first, _)) = requested.first() else { return Ok(Vec::new()) };
+        let topics = group_adjacent_by_topic(requested, |partition, &offset| {
+            DeleteRecordsPartition::default()
+                .with_partition_index(partition.topic_partition.partition)
+                .with_offset(offset)
         });
-        let topics = topics.map(|(led, all)| {
-            DeleteRecordsTopic::default().with_name(text(&led.topic_partition.topic)).with_partitions(all)
+        let topics = topics.map(|(partition, entries)| {
+            DeleteRecordsTopic::default().with_name(text(&partition.topic_partition.topic)).with_partitions(entries)
         });
         let request = DeleteRecordsRequest::default().with_timeout_ms(self.broker_timeout_ms());
         let request = request.with_topics(topics.collect());
         let response = self.call(&self.cached_address(Some(first.leader))?, &request, 0..=2).await?;
-        let answers = response.topics.iter().flat_map(|topic| {
-            let answers = topic.partitions.iter();
-            answers.map(|answer| {
-                (TopicPartition::new(&topic.name, answer.partition_index), check_error_code(answer.error_code))
+        let results = response.topics.iter().flat_map(|topic| {
+            let results = topic.partitions.iter();
+            results.map(|result| {
+                (TopicPartition::new(&topic.name, result.partition_index), check_error_code(result.error_code))
             })
         });
-        Ok(results_in_request_order(asked, answers))
+        Ok(results_in_request_order(requested, results))
     }
 }
 
 impl FetchedBatches {
+    /// Splits a partition's response into batches, and filters out those that a consumer must not see.
     pub(crate) fn from_response(data: &PartitionData) -> Result<Self> {
         if let Some(format @ (0 | 1)) = data.records.as_ref().and_then(|records| records.get(MAGIC_BYTE_POSITION)) {
             let problem = format!("the records have the format {format}, from before Kafka 0.11, which cannot be read");
             return Err(ApiError::new(ErrorCode::UnsupportedForMessageFormat, problem).into());
         }
-        let aborts = data.aborted_transactions.iter().flatten();
-        let mut aborts = BTreeSet::from_iter(aborts.map(|abort| (ProducerId(abort.producer_id.0), abort.first_offset)));
+        let aborted = data.aborted_transactions.iter().flatten();
+        let mut aborted =
+            BTreeSet::from_iter(aborted.map(|abort| (ProducerId(abort.producer_id.0), abort.first_offset)));
         let mut batches = Vec::new();
         let mut headers = Vec::new();
         for batch in Batches(data.records.clone().unwrap_or_default()) {
             let batch = batch?;
             headers.push(*batch.header());
-            if !(is_aborted(&batch, &mut aborts) || batch.header().is_control() || batch.header().is_empty()) {
+            let is_skipped =
+                is_aborted(&batch, &mut aborted) || batch.header().is_control() || batch.header().is_empty();
+            if !is_skipped {
                 batches.push(batch);
             }
         }
-        let PartitionData { log_start_offset: log_start, last_stable_offset: stable_end, high_watermark, .. } = *data;
-        let end = headers.last().map(|last| last.end_offset().0);
         Ok(Self {
             batches,
-            next_offset: end,
+            next_offset: headers.last().map(|last| last.end_offset().0),
             headers,
-            log_start_offset: log_start,
-            last_stable_offset: stable_end,
-            high_watermark,
+            log_start_offset: data.log_start_offset,
+            last_stable_offset: data.last_stable_offset,
+            high_watermark: data.high_watermark,
             is_unaffected_by_limits: false,
         })
     }
 }
 
-/// `aborts` has each aborted transaction's producer and first offset, until its marker is met.
-fn is_aborted(batch: &Batch, aborts: &mut BTreeSet<(ProducerId, i64)>) -> bool {
+/// Whether `batch` belongs to an aborted transaction. Must be called for every batch in offset order.
+///
+/// `aborted` holds the producer id and first offset of each aborted transaction. An abort marker removes its
+/// transaction, so that the producer's later batches are kept.
+fn is_aborted(batch: &Batch, aborted: &mut BTreeSet<(ProducerId, i64)>) -> bool {
     let Some(ProducerIdAndEpoch { id, .. }) = batch.header().transactional_producer() else { return false };
-    let begun = aborts.range((id, i64::MIN)..=(id, batch.header().last_offset().0)).next().copied();
-    if let (Some(over), Some(TransactionResult::Abort)) = (begun, batch.marker().map(|marker| marker.result)) {
-        aborts.remove(&over);
+    let started_so_far = (id, i64::MIN)..=(id, batch.header().last_offset().0);
+    let transaction = aborted.range(started_so_far).next().copied();
+    let is_abort_marker = matches!(batch.marker().map(|marker| marker.result), Some(TransactionResult::Abort));
+    if is_abort_marker && let Some(ended) = transaction {
+        aborted.remove(&ended);
     }
-    begun.is_some()
+    transaction.is_some()
 }
 
-/// The entries of a request, for each run of partitions that share a topic.
+/// Builds a request entry for each partition, and groups neighbouring partitions of the same topic. Unlike sorting by
+/// topic, this keeps the order in which the broker serves them.
 fn group_adjacent_by_topic<'a, T, E>(
-    asked: &'a [(&'a PartitionAtLeader, T)],
+    requested: &'a [(&'a PartitionAtLeader, T)],
     entry: impl Fn(&PartitionAtLeader, &T) -> E,
 ) -> impl Iterator<Item = (&'a PartitionAtLeader, Vec<E>)> {
-    let runs = asked.chunk_by(|(one, _), (next, _)| one.topic_partition.topic == next.topic_partition.topic);
-    runs.map(move |run| (run[0].0, run.iter().map(|(led, detail)| entry(led, detail)).collect()))
+    let runs = requested.chunk_by(|(one, _), (next, _)| one.topic_partition.topic == next.topic_partition.topic);
+    runs.map(move |run| (run[0].0, run.iter().map(|(partition, detail)| entry(partition, detail)).collect()))
 }
 
+/// Returns one result for each requested partition, in the request's order. A partition that is missing from the
+/// response gets an error.
 fn results_in_request_order<T, A>(
-    asked: &[(&PartitionAtLeader, T)],
-    answers: impl Iterator<Item = (TopicPartition, Result<A>)>,
+    requested: &[(&PartitionAtLeader, T)],
+    results: impl Iterator<Item = (TopicPartition, Result<A>)>,
 ) -> Vec<Result<A>> {
-    let (mut answers, lacking) = (BTreeMap::from_iter(answers), || Err(Malformed::new("it lacks a partition").into()));
-    asked.iter().map(|(led, _)| answers.remove(&led.topic_partition).unwrap_or_else(lacking)).collect()
+    let mut results = BTreeMap::from_iter(results);
+    let missing = || Err(Malformed::new("it has no entry for a requested partition").into());
+    requested.iter().map(|(partition, _)| results.remove(&partition.topic_partition).unwrap_or_else(missing)).collect()
 }

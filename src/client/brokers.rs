@@ -1,4 +1,5 @@
-//! The registered brokers, and their directories.
+//! Administering brokers: listing and unregistering them, and inspecting their log directories and moving replicas
+//! between those.
 
 use floodmark_wire::{ApiError, ErrorCode, FINDINGS_TAG, NodeId, StorageFinding, native, text};
 use kafka_protocol::messages::alter_replica_log_dirs_request::{AlterReplicaLogDir, AlterReplicaLogDirTopic};
@@ -8,6 +9,7 @@ use kafka_protocol::messages::{
 
 use crate::{Client, Result, TopicPartition, check_error_code, check_error_with_message, single_entry};
 
+/// A registered broker, as DescribeCluster reports it.
 #[derive(Clone, Debug)]
 pub struct BrokerInfo {
     pub id: NodeId,
@@ -15,25 +17,27 @@ pub struct BrokerInfo {
     pub is_fenced: bool,
 }
 
+/// One log directory of a broker, as DescribeLogDirs reports it.
 #[derive(Clone, Debug)]
 pub struct LogDirDescription {
     pub path: String,
     pub has_failed: bool,
-    /// The usable and the total bytes of its file system.
+    /// The usable and the total bytes of the directory's file system, if the broker reports them.
     pub usable_and_total_bytes: Option<(u64, u64)>,
     pub logs: Vec<ReplicaLogInfo>,
 }
 
+/// One replica's log in a log directory.
 #[derive(Clone, Debug)]
 pub struct ReplicaLogInfo {
     pub topic_partition: TopicPartition,
     pub bytes: u64,
-    /// Whether it is a copy that is on its way from another of the broker's directories.
+    /// Whether this log is the destination of a move from another of the broker's log directories.
     pub is_future: bool,
 }
 
 impl Client {
-    /// Those that are down too.
+    /// Lists all registered brokers, including fenced ones.
     pub async fn describe_brokers(&self) -> Result<Vec<BrokerInfo>> {
         let response =
             self.call_any_broker(&DescribeClusterRequest::default().with_include_fenced_brokers(true), 2..=2).await?;
@@ -48,9 +52,10 @@ impl Client {
 
     pub async fn unregister_broker(&self, broker: NodeId) -> Result<()> {
         let request = UnregisterBrokerRequest::default().with_broker_id(BrokerId(broker.0));
-        // A broker that is unregistered hangs up on its clients, perhaps before it has answered.
-        let others = self.fetch_metadata(Some(&[]), false).await?.brokers;
-        let response = match others.iter().find(|(id, _)| **id != broker) {
+        // Prefer to send the request to a different broker. The unregistered one closes its client connections, perhaps
+        // before it has responded.
+        let live_brokers = self.fetch_metadata(Some(&[]), false).await?.brokers;
+        let response = match live_brokers.iter().find(|(id, _)| **id != broker) {
             Some((_, address)) => self.call(address, &request, 0..=0).await?,
             None => self.call_any_broker(&request, 0..=0).await?,
         };
@@ -58,9 +63,8 @@ impl Client {
     }
 
     pub async fn describe_log_dirs(&self, broker: NodeId) -> Result<Vec<LogDirDescription>> {
-        let response = self
-            .call(&self.find_broker_address(broker).await?, &DescribeLogDirsRequest::default().with_topics(None), 1..=4)
-            .await?;
+        let address = self.find_broker_address(broker).await?;
+        let response = self.call(&address, &DescribeLogDirsRequest::default().with_topics(None), 1..=4).await?;
         check_error_code(response.error_code)?;
         let directories = response.results.into_iter().map(|directory| {
             let logs = directory.topics.iter().flat_map(|topic| {
@@ -70,21 +74,21 @@ impl Client {
                     is_future: log.is_future_key,
                 })
             });
+            // The broker sends -1 for a size that it does not know.
+            let usable_bytes = directory.usable_bytes.try_into().ok();
+            let total_bytes = directory.total_bytes.try_into().ok();
             LogDirDescription {
                 path: directory.log_dir.to_string(),
                 has_failed: directory.error_code != 0,
-                usable_and_total_bytes: directory
-                    .usable_bytes
-                    .try_into()
-                    .ok()
-                    .zip(directory.total_bytes.try_into().ok()),
+                usable_and_total_bytes: usable_bytes.zip(total_bytes),
                 logs: logs.collect(),
             }
         });
         Ok(directories.collect())
     }
 
-    /// What a broker finds wrong with its stored data. One of Kafka's does not say, and finds nothing.
+    /// Asks a broker which problems it has found in its stored data. An Apache Kafka broker ignores the tagged field
+    /// that asks for this, so its result is empty.
     pub async fn fetch_storage_findings(&self, broker: NodeId) -> Result<Vec<StorageFinding>> {
         let request = DescribeLogDirsRequest::default()
             .with_topics(Some(Vec::new()))
@@ -95,18 +99,25 @@ impl Client {
         Ok(findings.transpose()?.unwrap_or_default())
     }
 
-    /// Has a broker keep its replica in the directory at `path`, or create it there when it gets one.
-    pub async fn alter_replica_log_dir(&self, broker: NodeId, place: &TopicPartition, path: &str) -> Result<()> {
-        let topic =
-            AlterReplicaLogDirTopic::default().with_name(text(&place.topic)).with_partitions(vec![place.partition]);
+    /// Moves a broker's replica to the log directory `path`. If the broker has no such replica yet, it will create it
+    /// there.
+    pub async fn alter_replica_log_dir(
+        &self,
+        broker: NodeId,
+        topic_partition: &TopicPartition,
+        path: &str,
+    ) -> Result<()> {
+        let topic = AlterReplicaLogDirTopic::default()
+            .with_name(text(&topic_partition.topic))
+            .with_partitions(vec![topic_partition.partition]);
         let request = AlterReplicaLogDirsRequest::default()
             .with_dirs(vec![AlterReplicaLogDir::default().with_path(text(path)).with_topics(vec![topic])]);
-        let code = single_entry(
-            single_entry(self.call(&self.find_broker_address(broker).await?, &request, 1..=2).await?.results)?
-                .partitions,
-        )?
-        .error_code;
+        let address = self.find_broker_address(broker).await?;
+        let response = self.call(&address, &request, 1..=2).await?;
+        let code = single_entry(single_entry(response.results)?.partitions)?.error_code;
+        // `ReplicaNotAvailable` means that the broker has remembered the directory for a replica that it does not have
+        // yet.
         let code = if code == ErrorCode::ReplicaNotAvailable.code() { 0 } else { code };
-        Ok(ApiError::check(code, Some(&format!("broker {broker} cannot keep {place} in {path:?}")))?)
+        Ok(ApiError::check(code, Some(&format!("broker {broker} cannot keep {topic_partition} in {path:?}")))?)
     }
 }

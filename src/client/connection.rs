@@ -1,4 +1,4 @@
-//! One connection to one broker.
+//! One connection to one broker: version negotiation, and sending requests and reading their responses.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -14,27 +14,30 @@ use crate::{ClientError, Result, check_error_code};
 
 const MAX_RESPONSE_BYTES: usize = 512 << 20;
 
+/// An open, authenticated connection to a broker.
 pub struct BrokerConnection {
     address: Address,
     client_id: String,
     frames: FrameReader,
     writer: Box<dyn SocketWriter>,
+    /// The versions that the broker supports, by API key.
     supported_versions: BTreeMap<i16, RangeInclusive<i16>>,
     last_correlation_id: i32,
-    /// Half way to the end of its login.
+    /// Halfway through the SASL session's lifetime, if it has one. The client does not reauthenticate, so it opens a
+    /// new connection after this time.
     reusable_until: Option<Instant>,
 }
 
 impl BrokerConnection {
-    /// In plain text, with no login.
+    /// Connects without TLS or SASL.
     pub async fn connect_plaintext(host: &Host, address: &Address, client_id: &str) -> Result<Self> {
         Self::connect(host, &SecureConnector::default(), address, client_id).await
     }
 
-    /// Connects, and asks which versions the broker serves.
-    pub async fn connect(host: &Host, dialer: &SecureConnector, address: &Address, client_id: &str) -> Result<Self> {
-        let OutboundConnection { mut frames, writer, session_lifetime: lifetime } =
-            dialer.connect(host, address).await.map_err(|error| match error {
+    /// Connects, and asks the broker which API versions it supports.
+    pub async fn connect(host: &Host, connector: &SecureConnector, address: &Address, client_id: &str) -> Result<Self> {
+        let OutboundConnection { mut frames, writer, session_lifetime } =
+            connector.connect(host, address).await.map_err(|error| match error {
                 ConnectError::Refused(cause) => ClientError::HandshakeFailed { address: address.clone(), cause },
                 error => unreachable_error(address, error),
             })?;
@@ -46,35 +49,37 @@ impl BrokerConnection {
             writer,
             supported_versions: BTreeMap::new(),
             last_correlation_id: 0,
-            reusable_until: lifetime.map(|lifetime| Instant::now() + lifetime / 2),
+            reusable_until: session_lifetime.map(|lifetime| Instant::now() + lifetime / 2),
         };
-        let served = connection.call(&ApiVersionsRequest::default(), 0).await?;
-        check_error_code(served.error_code)?;
+        let response = connection.call(&ApiVersionsRequest::default(), 0).await?;
+        check_error_code(response.error_code)?;
         connection.supported_versions =
-            served.api_keys.iter().map(|api| (api.api_key, api.min_version..=api.max_version)).collect();
+            response.api_keys.iter().map(|api| (api.api_key, api.min_version..=api.max_version)).collect();
         Ok(connection)
     }
 
-    /// Whether its login has long enough to run for another request.
+    /// Whether the SASL session has enough time left for another request.
     pub(crate) fn is_reusable(&self) -> bool {
-        self.reusable_until.is_none_or(|then| Instant::now() < then)
+        self.reusable_until.is_none_or(|deadline| Instant::now() < deadline)
     }
 
-    /// The newest of `wanted` that the broker serves.
+    /// Returns the newest version in `wanted` that the broker supports for the request type `R`.
     pub fn pick_version<R: Guarded>(&self, wanted: RangeInclusive<i16>) -> Result<i16> {
-        let served = self.supported_versions.get(&R::KEY);
-        wanted.clone().rev().find(|version| served.is_some_and(|served| served.contains(version))).ok_or_else(|| {
+        let supported = self.supported_versions.get(&R::KEY);
+        let is_supported = |version: &i16| supported.is_some_and(|supported| supported.contains(version));
+        wanted.clone().rev().find(is_supported).ok_or_else(|| {
             let problem = format!("{} does not serve API {} at any of the versions {wanted:?}", self.address, R::KEY);
             ApiError::new(ErrorCode::UnsupportedVersion, problem).into()
         })
     }
 
+    /// Sends a request and waits for its response, with no timeout.
     pub async fn call<R: Guarded>(&mut self, request: &R, version: i16) -> Result<R::Response> {
         let correlation_id = self.send(request, version).await?;
         self.receive::<R>(version, correlation_id).await
     }
 
-    /// Sends a request without waiting for its reply, and returns its correlation id.
+    /// Sends a request without waiting for its response, and returns its correlation id.
     pub async fn send<R: Guarded>(&mut self, request: &R, version: i16) -> Result<i32> {
         self.last_correlation_id = self.last_correlation_id.wrapping_add(1);
         let frame = encode_request(request, version, self.last_correlation_id, &self.client_id)?;
@@ -82,10 +87,11 @@ impl BrokerConnection {
         Ok(self.last_correlation_id)
     }
 
-    /// Reads the next reply, which must be the one to `correlation_id`.
+    /// Reads the next response, which must have `correlation_id`.
     pub async fn receive<R: Guarded>(&mut self, version: i16, correlation_id: i32) -> Result<R::Response> {
         let frame = self.frames.next().await.map_err(|error| match error {
-            // A listener that wants a login still answers ApiVersions.
+            // A listener that requires SASL still responds to ApiVersions (request 1), and closes the connection only
+            // at request 2.
             FrameError::Closed if correlation_id <= 2 => unreachable_error(
                 &self.address,
                 "it closed the connection at once; it may be full, or expect TLS or a login",

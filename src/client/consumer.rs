@@ -1,4 +1,6 @@
-//! Reading chosen partitions of one topic.
+//! A consumer that reads chosen partitions of one topic, without a consumer group.
+//!
+//! It detects log truncation (KIP-320), deleted records and a re-created topic, and reports each as a [`ConsumerGap`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -20,12 +22,14 @@ use crate::{
     sleep_for_throttle,
 };
 
+/// The protocol's value for an unknown leader epoch.
 pub(crate) const NO_EPOCH: i32 = -1;
 const FETCH_MAX_WAIT: Duration = Duration::from_millis(500);
 const METADATA_REFRESH_INTERVAL: Duration = Duration::from_secs(3);
 const PARTITION_FETCH_BYTES: i32 = 1 << 20;
 const MAX_DECOMPRESSED_BYTES: usize = 512 << 20;
 
+/// Where in a partition to start reading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StartAt {
     Earliest,
@@ -35,6 +39,7 @@ pub enum StartAt {
     Time(i64),
 }
 
+/// A record that was read from a partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConsumerRecord {
     pub partition: i32,
@@ -48,50 +53,60 @@ pub struct ConsumerRecord {
 /// The next offset to read, by partition.
 pub(crate) type ConsumerPositions = BTreeMap<i32, i64>;
 
-/// Why a partition cannot be read at the moment.
+/// A partition whose last fetch failed.
 #[derive(Clone, Debug)]
 pub struct StalledPartition {
     pub topic_partition: TopicPartition,
+    /// When the current series of failures began.
     pub since: Instant,
+    /// The most recent failure.
     pub error: ClientError,
 }
 
+/// Reads partitions of one topic. See [`Self::poll`].
 pub struct Consumer {
     client: Client,
     topic: TopicInfo,
-    /// The topics that had this name before. A broker with old metadata may still describe one.
+    /// The ids of deleted topics that had this name. A broker with stale metadata may still describe one of them.
     former_topic_ids: BTreeSet<TopicId>,
     positions: ConsumerPositions,
     read_epochs: BTreeMap<i32, ReadEpochs>,
-    /// The partitions whose leaders have yet to accept a fetch from their positions.
+    /// The partitions whose leaders have not yet accepted a fetch from this consumer's position.
     unvalidated_partitions: BTreeSet<i32>,
+    /// The gaps that [`Self::take_gaps`] has not yet returned.
     gaps: Vec<ConsumerGap>,
     stalls: BTreeMap<i32, StalledPartition>,
-    /// At most one for each leader, so that a quiet one never holds up a busy one.
+    /// Each fetch in flight, with the positions that it requested. Leaders are fetched from separately, so that one
+    /// with no new records never delays a busy one.
     fetches_in_flight: FuturesUnordered<BoxFuture<'static, (ConsumerPositions, Result<FetchResponse>)>>,
+    /// The partitions that `fetches_in_flight` covers. A partition is in at most one fetch at a time.
     partitions_in_flight: BTreeSet<i32>,
     /// Whether partitions that are added later are read too.
     reads_all_partitions: bool,
     next_metadata_refresh: Instant,
-    /// The most that one fetch brings, unless a single batch is larger.
+    /// The size limit of one fetch response. A single batch that is larger is still returned.
     pub max_fetch_bytes: i32,
 }
 
 impl Consumer {
-    /// Reads `partitions`, or all of them if that is `None`.
+    /// Creates a consumer of `partitions`, or of all partitions if that is `None`.
     pub async fn new(client: Client, topic: &str, partitions: Option<&[i32]>, start: StartAt) -> Result<Self> {
-        let before = client.fetch_topic_metadata(topic).await?;
-        let chosen = partitions.map_or_else(|| before.partitions.keys().copied().collect(), <[i32]>::to_vec);
-        let positions = client.resolve_offsets(topic, &chosen, start).await?;
+        let metadata = client.fetch_topic_metadata(topic).await?;
+        let indexes = partitions.map_or_else(|| metadata.partitions.keys().copied().collect(), <[i32]>::to_vec);
+        let positions = client.resolve_offsets(topic, &indexes, start).await?;
         let mut consumer =
-            Self { reads_all_partitions: partitions.is_none(), ..Self::from_positions(client, before, positions) };
-        // An election may have come between the two lookups, and the positions may then lie in its epoch.
+            Self { reads_all_partitions: partitions.is_none(), ..Self::from_positions(client, metadata, positions) };
+        // A leader may have been elected between the two lookups above, so the positions may lie in a newer epoch than
+        // `metadata` shows. Take the epochs from fresh metadata.
         consumer.read_epochs.clear();
         consumer.refresh_metadata().await?;
         Ok(consumer)
     }
 
-    /// `topic` must have been looked up after `positions`, so that its epochs are at least those of the records before them.
+    /// Creates a consumer that starts at `positions`.
+    ///
+    /// `topic` must have been fetched after `positions` were. Its leader epochs are then at least those of the records
+    /// before the positions, so the leader does not report a truncation that never happened.
     pub(crate) fn from_positions(client: Client, topic: TopicInfo, positions: ConsumerPositions) -> Self {
         let mut consumer = Self {
             client,
@@ -116,42 +131,48 @@ impl Consumer {
         &self.positions
     }
 
-    /// The gaps that have been found since this was last called.
+    /// Returns the gaps that have been found since the last call.
     pub fn take_gaps(&mut self) -> Vec<ConsumerGap> {
         std::mem::take(&mut self.gaps)
     }
 
-    /// Of the partitions whose last fetch failed, the one that has failed for longest. The others are read meanwhile.
+    /// Returns the partition whose fetches have been failing for the longest time. The other partitions are still being
+    /// read.
     pub fn longest_stall(&self) -> Option<&StalledPartition> {
         self.stalls.values().min_by_key(|stall| stall.since)
     }
 
-    /// The next records, or none after half a second of quiet or at a gap. Nothing is lost if this is cancelled.
+    /// Returns the next records. The result is empty after half a second without records, or when a gap is found.
+    ///
+    /// This is cancel-safe: fetches in flight are kept for the next call.
     pub async fn poll(&mut self) -> Result<Vec<ConsumerRecord>> {
         let mut backoff = self.client.backoff();
-        let known_gaps = self.gaps.len();
+        let gaps_before = self.gaps.len();
         loop {
             if self.next_metadata_refresh <= Instant::now()
                 && let Err(error) = self.refresh_metadata().await
             {
                 backoff.wait_or_fail(error).await?;
             }
-            if self.gaps.len() > known_gaps {
+            if self.gaps.len() > gaps_before {
                 return Ok(Vec::new());
             }
             self.start_fetches()?;
-            let Some((asked, response)) = self.fetches_in_flight.next().await else {
+            let Some((requested, response)) = self.fetches_in_flight.next().await else {
                 tokio::time::sleep(FETCH_MAX_WAIT).await;
                 return Ok(Vec::new());
             };
-            self.partitions_in_flight.retain(|partition| !asked.contains_key(partition));
-            match self.handle_fetch_response(&asked, response) {
+            self.partitions_in_flight.retain(|partition| !requested.contains_key(partition));
+            let error = match self.handle_fetch_response(&requested, response) {
                 Ok(records) => return Ok(records),
-                Err(error)
-                    if error.code() == Some(ErrorCode::OffsetOutOfRange)
-                        && self.reset_out_of_range_positions().await? => {}
-                Err(error) => backoff.wait_or_fail(error).await?,
+                Err(error) => error,
+            };
+            let is_out_of_range = error.code() == Some(ErrorCode::OffsetOutOfRange);
+            let has_recovered = is_out_of_range && self.reset_out_of_range_positions().await?;
+            if !has_recovered {
+                backoff.wait_or_fail(error).await?;
             }
+            // The error may mean that a leader has changed.
             self.next_metadata_refresh = Instant::now();
         }
     }
@@ -164,12 +185,12 @@ impl Consumer {
         self.topic.partitions.len()
     }
 
-    /// For a position that was committed with the epoch of the record before it.
+    /// Sets the leader epoch of the record before the position, as it was stored with a committed offset.
     pub(crate) fn set_last_epoch(&mut self, partition: i32, epoch: i32) {
         self.read_epochs.insert(partition, ReadEpochs::new(epoch));
     }
 
-    /// The epoch to commit with `offset`.
+    /// Returns the leader epoch to commit with `offset`: the epoch of the record before it.
     pub(crate) fn epoch_before(&self, partition: i32, offset: i64) -> i32 {
         self.read_epochs.get(&partition).map_or(NO_EPOCH, |epochs| epochs.epoch_before(offset))
     }
@@ -182,7 +203,7 @@ impl Consumer {
         self.topic.partitions.get(&partition).map_or(NO_EPOCH, |info| info.leader_epoch)
     }
 
-    /// For the partitions of which nothing has been read yet.
+    /// Uses the current leader epoch as the last read epoch of each partition that has none yet.
     fn assume_current_epochs(&mut self) {
         for &partition in self.positions.keys() {
             let current = self.current_epoch(partition);
@@ -190,7 +211,8 @@ impl Consumer {
         }
     }
 
-    /// Deals with the partitions whose leaders have called their positions out of range. Returns whether it could.
+    /// Recovers the partitions whose fetches failed with `OffsetOutOfRange`. Returns whether it changed anything that
+    /// makes another fetch worthwhile.
     async fn reset_out_of_range_positions(&mut self) -> Result<bool> {
         let is_out_of_range = |stall: &&StalledPartition| stall.error.code() == Some(ErrorCode::OffsetOutOfRange);
         let partitions =
@@ -207,7 +229,8 @@ impl Consumer {
             } else if self.read_epochs[&partition].last_epoch == self.current_epoch(partition) {
                 continue;
             }
-            // What was read says nothing of the new position, and an epoch that the leader cannot place is of no use.
+            // Either the position has moved, and the epochs read so far say nothing about the new one, or the leader
+            // cannot find the end of the last read epoch. In both cases, start again from the current epoch.
             self.read_epochs.remove(&partition);
             self.stalls.remove(&partition);
             has_changed = true;
@@ -221,18 +244,22 @@ impl Consumer {
         if self.former_topic_ids.contains(&topic.id) {
             return Err(ApiError::new(ErrorCode::InconsistentTopicId, "a broker's metadata is out of date").into());
         }
-        let former = std::mem::replace(&mut self.topic, topic);
-        if self.topic.replaces(former.id) {
-            self.restart_on_recreated_topic(former.id);
+        let former_topic = std::mem::replace(&mut self.topic, topic);
+        if self.topic.replaces(former_topic.id) {
+            self.restart_on_recreated_topic(former_topic.id);
         }
         self.next_metadata_refresh = Instant::now() + METADATA_REFRESH_INTERVAL;
-        for &partition in self.topic.partitions.keys().filter(|_| self.reads_all_partitions) {
-            self.positions.entry(partition).or_insert(0);
+        if self.reads_all_partitions {
+            // A partition that was added since the start is read from its beginning.
+            for &partition in self.topic.partitions.keys() {
+                self.positions.entry(partition).or_insert(0);
+            }
         }
         self.assume_current_epochs();
         Ok(())
     }
 
+    /// Forgets everything about the deleted topic, and reads the new one from offset 0.
     fn restart_on_recreated_topic(&mut self, former_id: TopicId) {
         self.former_topic_ids.insert(former_id);
         self.gaps.push(ConsumerGap::TopicRecreated { topic: self.topic.name.clone() });
@@ -248,6 +275,7 @@ impl Consumer {
         }
     }
 
+    /// Starts fetches, one per leader, for all partitions that are not in a fetch already.
     fn start_fetches(&mut self) -> Result<()> {
         let mut by_leader: BTreeMap<Option<NodeId>, ConsumerPositions> = BTreeMap::new();
         for (&partition, &offset) in &self.positions {
@@ -255,43 +283,48 @@ impl Consumer {
                 by_leader.entry(self.topic.partition(partition)?.leader).or_default().insert(partition, offset);
             }
         }
-        for (leader, asked) in by_leader {
-            let fetch = send_fetch(self.client.clone(), leader, self.build_fetch_request(&asked));
-            self.fetches_in_flight.push(Box::pin(async move { (asked, fetch.await) }));
+        for (leader, requested) in by_leader {
+            let fetch = send_fetch(self.client.clone(), leader, self.build_fetch_request(&requested));
+            self.fetches_in_flight.push(Box::pin(async move { (requested, fetch.await) }));
         }
         Ok(())
     }
 
-    fn build_fetch_request(&self, asked: &ConsumerPositions) -> FetchRequest {
-        let mut request = basic_fetch_request(&self.topic.name, asked, FETCH_MAX_WAIT.as_millis() as i32)
+    fn build_fetch_request(&self, requested: &ConsumerPositions) -> FetchRequest {
+        let mut request = basic_fetch_request(&self.topic.name, requested, FETCH_MAX_WAIT.as_millis() as i32)
             .with_isolation_level(self.client.options.reads_committed.into())
             .with_max_bytes(self.max_fetch_bytes);
         let topic = &mut request.topics[0];
         topic.topic_id = self.topic.id.uuid();
-        for asked in &mut topic.partitions {
-            asked.current_leader_epoch = self.current_epoch(asked.partition);
-            asked.last_fetched_epoch = self.read_epochs[&asked.partition].last_epoch;
+        for entry in &mut topic.partitions {
+            entry.current_leader_epoch = self.current_epoch(entry.partition);
+            entry.last_fetched_epoch = self.read_epochs[&entry.partition].last_epoch;
         }
         request
     }
 
-    /// A partition's error is reported once no other partition in the reply has records.
+    /// Returns the response's records, and advances the positions past them. A partition's error is returned only if no
+    /// other partition in the response has records, so that those records are not lost.
     fn handle_fetch_response(
         &mut self,
-        asked: &ConsumerPositions,
+        requested: &ConsumerPositions,
         response: Result<FetchResponse>,
     ) -> Result<Vec<ConsumerRecord>> {
-        let response = response.inspect_err(|error| {
-            for &partition in asked.keys() {
-                self.record_stall(partition, error.clone());
+        let response = match response {
+            Ok(response) => response,
+            Err(error) => {
+                for &partition in requested.keys() {
+                    self.record_stall(partition, error.clone());
+                }
+                return Err(error);
             }
-        })?;
+        };
         let mut records = Vec::new();
         let mut first_error = None;
         for data in response.responses.iter().flat_map(|topic| &topic.partitions) {
             let partition = data.partition_index;
-            let Some(&from) = asked.get(&partition) else { continue };
-            let problem = format!("cannot read {} at offset {from}", self.topic_partition(partition));
+            let Some(&position) = requested.get(&partition) else { continue };
+            let problem = format!("cannot read {} at offset {position}", self.topic_partition(partition));
             if let Err(error) = ApiError::check(data.error_code, Some(&problem)) {
                 self.record_stall(partition, error.clone().into());
                 first_error.get_or_insert(error);
@@ -299,9 +332,9 @@ impl Consumer {
             }
             self.stalls.remove(&partition);
             if data.diverging_epoch.end_offset >= 0 {
-                self.rewind_to_divergence(data, from);
+                self.rewind_to_divergence(data, position);
             } else {
-                self.collect_records(data, from, &mut records)?;
+                self.collect_records(data, position, &mut records)?;
             }
         }
         match first_error {
@@ -316,21 +349,21 @@ impl Consumer {
             .insert(partition, StalledPartition { topic_partition: self.topic_partition(partition), since, error });
     }
 
-    /// Goes back to where the leader's log parts from the one that was read.
+    /// Moves the position back to where the leader's log diverges from the log that was read.
     fn rewind_to_divergence(&mut self, data: &PartitionData, position: i64) {
         let partition = data.partition_index;
         let Some(epochs) = self.read_epochs.get_mut(&partition) else { return };
-        let shared_end = epochs.rewind(position, data.diverging_epoch.epoch, data.diverging_epoch.end_offset);
-        if shared_end < position {
+        let common_end = epochs.rewind(position, data.diverging_epoch.epoch, data.diverging_epoch.end_offset);
+        if common_end < position {
             self.gaps.push(ConsumerGap::Truncated {
                 topic_partition: self.topic_partition(partition),
-                offsets: shared_end..position,
+                offsets: common_end..position,
             });
-            self.positions.insert(partition, shared_end);
+            self.positions.insert(partition, common_end);
         }
     }
 
-    /// Adds the records from `position` on to `records`, and moves past them.
+    /// Appends the records at or after `position` to `records`, and advances the position past the fetched batches.
     fn collect_records(
         &mut self,
         data: &PartitionData,
@@ -338,19 +371,19 @@ impl Consumer {
         records: &mut Vec<ConsumerRecord>,
     ) -> Result<()> {
         let partition = data.partition_index;
-        let FetchedBatches { batches, next_offset: end, headers, .. } = FetchedBatches::from_response(data)?;
+        let FetchedBatches { batches, next_offset, headers, .. } = FetchedBatches::from_response(data)?;
         for batch in &batches {
-            records.extend(
-                ConsumerRecord::decode_batch(batch, partition)?.into_iter().filter(|record| record.offset >= position),
-            );
+            // The first batch may begin before the position.
+            let decoded = ConsumerRecord::decode_batch(batch, partition)?;
+            records.extend(decoded.into_iter().filter(|record| record.offset >= position));
         }
-        self.positions.insert(partition, position.max(end.unwrap_or(position)));
+        self.positions.insert(partition, position.max(next_offset.unwrap_or(position)));
         self.unvalidated_partitions.remove(&partition);
 
         let current_epoch = self.current_epoch(partition);
         let Some(epochs) = self.read_epochs.get_mut(&partition) else { return Ok(()) };
         for header in headers {
-            // An empty batch may stand for the offsets of several epochs.
+            // An empty batch may cover offsets from several epochs, so its own epoch is not reliable.
             if header.is_empty() || header.leader_epoch.0 < 0 {
                 epochs.last_epoch = current_epoch;
             } else {
@@ -363,10 +396,10 @@ impl Consumer {
 
 async fn send_fetch(client: Client, leader: Option<NodeId>, mut request: FetchRequest) -> Result<FetchResponse> {
     let address = client.cached_address(leader)?;
-    // Only a request by id cannot be answered by another topic of the same name.
-    let newest = if request.topics[0].topic_id.is_nil() { 12 } else { 13 };
-    let response = match client.call_with_extra_timeout(&address, &request, 12..=newest, FETCH_MAX_WAIT).await {
-        // Before 2.7, Kafka cannot be asked whether its log has diverged.
+    // Version 13 names the topic by id, so a re-created topic with the same name cannot be read by mistake.
+    let max_version = if request.topics[0].topic_id.is_nil() { 12 } else { 13 };
+    let response = match client.call_with_extra_timeout(&address, &request, 12..=max_version, FETCH_MAX_WAIT).await {
+        // Kafka before 2.7 has no `last_fetched_epoch`, so fetch without the check for divergence.
         Err(error) if error.code() == Some(ErrorCode::UnsupportedVersion) => {
             for partition in &mut request.topics[0].partitions {
                 partition.last_fetched_epoch = NO_EPOCH;
@@ -376,22 +409,27 @@ async fn send_fetch(client: Client, leader: Option<NodeId>, mut request: FetchRe
         response => response?,
     };
     sleep_for_throttle(response.throttle_time_ms).await;
-    check_error_code(response.error_code).map(|()| response)
+    check_error_code(response.error_code)?;
+    Ok(response)
 }
 
 impl ConsumerRecord {
+    /// Decompresses a batch and returns all of its records.
     pub fn decode_batch(batch: &Batch, partition: i32) -> Result<Vec<Self>> {
         let reader = batch.records(MAX_DECOMPRESSED_BYTES)?;
         let records = reader.iter().map(|record| {
-            let (record, share) = (record?, |bytes| reader.share_field(bytes));
+            let record = record?;
+            let share = |bytes| reader.share_field(bytes);
             let headers = record.headers().map(|(name, value)| (share(name), value.map(share))).collect();
-            let (key, value) = (record.key.map(share), record.value.map(share));
+            let key = record.key.map(share);
+            let value = record.value.map(share);
             Ok(Self { partition, offset: record.offset.0, timestamp: record.timestamp, key, value, headers })
         });
         records.collect()
     }
 }
 
+/// Builds a Fetch request for `positions` that has no topic id, leader epochs or isolation level.
 pub(crate) fn basic_fetch_request(topic: &str, positions: &ConsumerPositions, max_wait_ms: i32) -> FetchRequest {
     let partitions = positions.iter().map(|(&partition, &offset)| {
         FetchPartition::default()

@@ -1,4 +1,4 @@
-//! A topic as each of its replicas sees it.
+//! Describing a topic in detail, including the log end offset and high watermark of every replica.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,20 +16,23 @@ use crate::{Client, ClusterMetadata, Result, TopicInfo, check_error_code, single
 /// With this as its replica id, a client may ask a follower for the end of its log.
 const DEBUGGING_REPLICA: BrokerId = BrokerId(-2);
 
+/// A topic with its settings and partitions, as `floodmark topics describe` shows it.
 #[derive(Clone, Debug, Serialize)]
 pub struct TopicDescription {
     pub name: String,
     pub id: String,
-    /// Only those that are set on the topic itself.
+    /// The settings that are overridden on the topic itself.
     pub configs: BTreeMap<String, String>,
     pub partitions: Vec<PartitionDescription>,
 }
 
+/// One partition of a [`TopicDescription`].
 #[derive(Clone, Debug, Serialize)]
 pub struct PartitionDescription {
     pub partition: i32,
     pub leader: Option<NodeId>,
-    /// With no leader, the brokers whose return can bring one: the eligible leader replicas and the last-known ones.
+    /// If the partition has no leader, the brokers whose return would allow an election: the eligible leader replicas
+    /// and the last known ones.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub waiting_for: Vec<NodeId>,
     pub leader_epoch: i32,
@@ -39,7 +42,7 @@ pub struct PartitionDescription {
     pub logs: Vec<ReplicaDescription>,
 }
 
-/// The offsets are `None` if the broker did not answer.
+/// The offsets of one replica. They are `None` if its broker did not respond.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct ReplicaDescription {
     pub broker: NodeId,
@@ -48,12 +51,14 @@ pub struct ReplicaDescription {
 }
 
 impl Client {
+    /// Describes `topic`, asking every broker in `cluster` for the offsets of its replicas.
     pub async fn describe_topic(&self, cluster: &ClusterMetadata, topic: &TopicInfo) -> Result<TopicDescription> {
-        let ask =
+        // If a broker fails to respond, its replicas are described with unknown offsets.
+        let fetch_offsets =
             async |&broker: &NodeId| (broker, self.fetch_replica_offsets(broker, topic).await.unwrap_or_default());
-        let offsets: BTreeMap<_, _> = join_all(cluster.brokers.keys().map(ask)).await.into_iter().collect();
+        let offsets: BTreeMap<_, _> = join_all(cluster.brokers.keys().map(fetch_offsets)).await.into_iter().collect();
         let mut awaited = match self.describe_awaited_brokers(topic).await {
-            // An older Kafka cannot say.
+            // Older versions of Kafka do not support DescribeTopicPartitions.
             Err(error) if error.code() == Some(ErrorCode::UnsupportedVersion) => BTreeMap::new(),
             awaited => awaited?,
         };
@@ -73,11 +78,13 @@ impl Client {
                 logs: info.replicas.iter().map(log_of).collect(),
             }
         });
-        let (partitions, configs) = (partitions.collect(), self.describe_topic_overrides(&topic.name).await?);
+        let partitions = partitions.collect();
+        let configs = self.describe_topic_overrides(&topic.name).await?;
         Ok(TopicDescription { name: topic.name.clone(), id: topic.id.to_string(), configs, partitions })
     }
 
-    /// Whom each leaderless partition waits for (KIP-966). Each page of the reply is asked to start at one of them.
+    /// Finds the brokers that each leaderless partition is waiting for (KIP-966). The response is paginated, so each
+    /// request starts at the next leaderless partition that is not yet covered.
     async fn describe_awaited_brokers(&self, topic: &TopicInfo) -> Result<BTreeMap<i32, BTreeSet<NodeId>>> {
         let is_leaderless = |index: &i32| topic.partitions.get(index).is_some_and(|info| info.leader.is_none());
         let mut awaited = BTreeMap::new();
@@ -98,40 +105,38 @@ impl Client {
         Ok(awaited)
     }
 
-    /// A fetch at the end of a replica's log returns no records, and says where its high watermark is.
+    /// Fetches the log end offset and high watermark of each replica of `topic` on `broker`.
     async fn fetch_replica_offsets(
         &self,
         broker: NodeId,
         topic: &TopicInfo,
     ) -> Result<BTreeMap<i32, ReplicaDescription>> {
         let address = self.cached_address(Some(broker))?;
-        let held = topic.partitions.iter().filter(|(_, info)| info.replicas.contains(&broker));
-        let partitions = held.map(|(&index, _)| {
+        let hosted = topic.partitions.iter().filter(|(_, info)| info.replicas.contains(&broker));
+        let partitions = hosted.map(|(&index, _)| {
             ListOffsetsPartition::default().with_partition_index(index).with_timestamp(LATEST_TIMESTAMP)
         });
         let topics =
             vec![ListOffsetsTopic::default().with_name(text(&topic.name)).with_partitions(partitions.collect())];
         let request = ListOffsetsRequest::default().with_replica_id(DEBUGGING_REPLICA).with_topics(topics);
-        let log_ends = async || -> Result<BTreeMap<i32, i64>> {
-            let answers =
-                self.call(&address, &request, 1..=7).await?.topics.into_iter().flat_map(|topic| topic.partitions);
-            Ok(answers
-                .filter(|answer| answer.error_code == 0)
-                .map(|answer| (answer.partition_index, answer.offset))
-                .collect())
+        let fetch_log_ends = async || -> Result<BTreeMap<i32, i64>> {
+            let response = self.call(&address, &request, 1..=7).await?;
+            let results =
+                response.topics.into_iter().flat_map(|topic| topic.partitions).filter(|result| result.error_code == 0);
+            Ok(results.map(|result| (result.partition_index, result.offset)).collect())
         };
-        let fetched = self.call(&address, &basic_fetch_request(&topic.name, &log_ends().await?, 0), 11..=12).await?;
-        let answers =
-            fetched.responses.into_iter().flat_map(|topic| topic.partitions).filter(|answer| answer.error_code == 0);
+        // A fetch at the end of a replica's log returns no records, but reports the high watermark.
+        let fetch_request = basic_fetch_request(&topic.name, &fetch_log_ends().await?, 0);
+        let fetched = self.call(&address, &fetch_request, 11..=12).await?;
+        let results =
+            fetched.responses.into_iter().flat_map(|topic| topic.partitions).filter(|result| result.error_code == 0);
         let high_watermarks: BTreeMap<_, _> =
-            answers.map(|answer| (answer.partition_index, answer.high_watermark)).collect();
-        // Asked again, so that a busy log is never shown with its high watermark past its end.
-        let describe = |(index, end)| {
-            (
-                index,
-                ReplicaDescription { broker, log_end: Some(end), high_watermark: high_watermarks.get(&index).copied() },
-            )
+            results.map(|result| (result.partition_index, result.high_watermark)).collect();
+        let describe = |(index, log_end)| {
+            let high_watermark = high_watermarks.get(&index).copied();
+            (index, ReplicaDescription { broker, log_end: Some(log_end), high_watermark })
         };
-        Ok(log_ends().await?.into_iter().map(describe).collect())
+        // Fetch the log ends again, so that a busy log is never shown with its high watermark past its end.
+        Ok(fetch_log_ends().await?.into_iter().map(describe).collect())
     }
 }

@@ -1,4 +1,4 @@
-//! Asking for partitions' leaders to be elected (KIP-460). Any broker forwards this to the controller.
+//! Requesting leader elections with ElectLeaders (KIP-460). Any broker forwards the request to the controller.
 
 use floodmark_wire::ApiError;
 use kafka_protocol::messages::ElectLeadersRequest;
@@ -7,24 +7,27 @@ use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use crate::topic_partition::group_by_topic;
 use crate::{Client, Result};
 
+/// The kind of election. Each variant has its value in the ElectLeaders request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ElectionType {
-    /// Hands a partition to its first replica, if that is in sync.
+    /// Makes the partition's first replica the leader, if it is in sync.
     Preferred = 0,
-    /// Gives a leaderless partition to a live replica, even one that lacks acknowledged records.
+    /// Elects a live replica of a leaderless partition, even one that lacks acknowledged records.
     Unclean = 1,
 }
 
+/// The result of the election in one partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ElectionResult {
     pub topic: String,
     pub partition: i32,
-    /// `ElectionNotNeeded` if the partition already had the leader that was asked for.
+    /// The error is `ElectionNotNeeded` if the partition already had a suitable leader.
     pub outcome: std::result::Result<(), ApiError>,
 }
 
 impl Client {
-    /// Holds an election for the given partitions, or else for all that need one. The results come sorted.
+    /// Holds elections for `partitions`, or for all partitions that need one if that is `None`. The results are sorted
+    /// by partition.
     pub async fn elect_leaders(
         &self,
         election: ElectionType,
@@ -44,7 +47,7 @@ impl Client {
             })
         });
         let mut results: Vec<_> = results.collect();
-        results.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
+        results.sort_by(|one, other| (&one.topic, one.partition).cmp(&(&other.topic, other.partition)));
         Ok(results)
     }
 }

@@ -1,35 +1,37 @@
-//! The ways in which a partition can change under a consumer.
+//! The ways in which a consumer can miss records, or find that records it has read are gone.
 
 use std::fmt;
 use std::ops::Range;
 
 use crate::TopicPartition;
 
-/// A break in what a consumer reads. The consumer has gone on from the nearest place that loses nothing more.
+/// A discontinuity in what a consumer reads. By the time it is reported, the consumer has moved to the nearest position
+/// that skips no further records.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ConsumerGap {
     /// These offsets were deleted before they could be read.
     Deleted { topic_partition: TopicPartition, offsets: Range<i64> },
-    /// The consumer had passed these offsets, and the log no longer has what they held.
+    /// The consumer had already passed these offsets, and the log has since been truncated below them.
     Truncated { topic_partition: TopicPartition, offsets: Range<i64> },
-    /// The topic was deleted, and another has its name.
+    /// The topic was deleted, and a new one was created with the same name.
     TopicRecreated { topic: String },
 }
 
 impl fmt::Display for ConsumerGap {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Deleted { topic_partition: place, offsets } => {
+            Self::Deleted { topic_partition, offsets } => {
                 write!(
                     formatter,
-                    "offsets {} to {} of {place} were deleted before they were read",
+                    "offsets {} to {} of {topic_partition} were deleted before they were read",
                     offsets.start,
                     offsets.end - 1
                 )
             }
-            Self::Truncated { topic_partition: place, offsets } => write!(
+            Self::Truncated { topic_partition, offsets } => write!(
                 formatter,
-                "{place} has lost what it had at offsets {} to {}, as in an unclean election; going on from {0}",
+                "{topic_partition} has lost what it had at offsets {} to {}, as in an unclean election; \
+                 going on from {0}",
                 offsets.start,
                 offsets.end - 1
             ),

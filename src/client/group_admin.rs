@@ -1,4 +1,4 @@
-//! Consumer groups and their offsets, for an operator.
+//! Administering consumer groups: listing and deleting them, and reading and setting their committed offsets.
 
 use std::collections::BTreeMap;
 
@@ -11,16 +11,17 @@ use crate::group_consumer::GROUP_KEY_TYPE;
 use crate::topic_partition::group_by_topic;
 use crate::{Client, Result, TopicPartition, check_error_code, single_entry};
 
+/// One group, as ListGroups reports it.
 #[derive(Clone, Debug, Serialize)]
 pub struct GroupListing {
     pub group: String,
     pub coordinator: NodeId,
-    /// `classic` or `consumer`.
+    /// The group's type, such as `classic` or `consumer`.
     pub protocol: String,
     pub state: String,
 }
 
-/// A group's position in one partition.
+/// A group's committed offset in one partition, with the metadata string that was committed with it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct OffsetAndMetadata {
     pub offset: i64,
@@ -28,85 +29,93 @@ pub struct OffsetAndMetadata {
 }
 
 impl Client {
+    /// Collects the groups from every broker, sorted by name.
     pub async fn list_groups(&self) -> Result<Vec<GroupListing>> {
         let attempt = || async {
-            let mut all = Vec::new();
+            let mut groups = Vec::new();
             for (coordinator, address) in self.fetch_metadata(Some(&[]), false).await?.brokers {
                 let response = self.call(&address, &ListGroupsRequest::default(), 4..=5).await?;
                 check_error_code(response.error_code)?;
-                all.extend(response.groups.into_iter().map(|each| GroupListing {
-                    group: each.group_id.to_string(),
+                groups.extend(response.groups.into_iter().map(|listed| GroupListing {
+                    group: listed.group_id.to_string(),
                     coordinator,
-                    protocol: each.group_type.to_string(),
-                    state: each.group_state.to_string(),
+                    protocol: listed.group_type.to_string(),
+                    state: listed.group_state.to_string(),
                 }));
             }
-            all.sort_by(|one, other| one.group.cmp(&other.group));
-            Ok(all)
+            groups.sort_by(|one, other| one.group.cmp(&other.group));
+            Ok(groups)
         };
         self.backoff().retry(attempt).await
     }
 
+    /// Fetches all of a group's committed offsets, with retries.
     pub async fn committed_offsets(&self, group: &str) -> Result<BTreeMap<TopicPartition, i64>> {
         let commits = self.backoff().retry(|| self.fetch_group_offsets_once(group)).await?;
-        Ok(commits.into_iter().map(|(place, committed)| (place, committed.offset)).collect())
+        Ok(commits.into_iter().map(|(topic_partition, committed)| (topic_partition, committed.offset)).collect())
     }
 
-    /// It asks once.
+    /// Fetches all of a group's committed offsets with their metadata. Does not retry.
     pub async fn fetch_group_offsets_once(&self, group: &str) -> Result<BTreeMap<TopicPartition, OffsetAndMetadata>> {
         let request = OffsetFetchRequest::default().with_group_id(text(group)).with_topics(None);
-        let response = self.call(&self.find_coordinator(GROUP_KEY_TYPE, group).await?, &request, 2..=7).await?;
+        let coordinator = self.find_coordinator(GROUP_KEY_TYPE, group).await?;
+        let response = self.call(&coordinator, &request, 2..=7).await?;
         check_error_code(response.error_code)?;
         let mut commits = BTreeMap::new();
         for topic in response.topics {
-            for answer in topic.partitions {
-                check_error_code(answer.error_code)?;
-                let (offset, metadata) = (answer.committed_offset, answer.metadata.unwrap_or_default().to_string());
-                let place = TopicPartition::new(&topic.name, answer.partition_index);
-                commits.extend((offset >= 0).then_some((place, OffsetAndMetadata { offset, metadata })));
+            for result in topic.partitions {
+                check_error_code(result.error_code)?;
+                let offset = result.committed_offset;
+                if offset >= 0 {
+                    let metadata = result.metadata.unwrap_or_default().to_string();
+                    let topic_partition = TopicPartition::new(&topic.name, result.partition_index);
+                    commits.insert(topic_partition, OffsetAndMetadata { offset, metadata });
+                }
             }
         }
         Ok(commits)
     }
 
-    /// The group must have no members.
+    /// Sets a group's committed offsets, with retries. The group must have no members.
     pub async fn commit_offsets(&self, group: &str, offsets: &BTreeMap<TopicPartition, i64>) -> Result<()> {
-        let commit = |(place, &offset): (&TopicPartition, _)| {
-            (place.clone(), OffsetAndMetadata { offset, ..OffsetAndMetadata::default() })
+        let commit = |(topic_partition, &offset): (&TopicPartition, _)| {
+            (topic_partition.clone(), OffsetAndMetadata { offset, ..OffsetAndMetadata::default() })
         };
         let commits = offsets.iter().map(commit).collect();
         self.backoff().retry(|| self.commit_group_offsets_once(group, &commits)).await
     }
 
-    /// It tries once, and names no leader epoch.
+    /// Sets a group's committed offsets, without leader epochs. The group must have no members. Does not retry.
     pub async fn commit_group_offsets_once(
         &self,
         group: &str,
         commits: &BTreeMap<TopicPartition, OffsetAndMetadata>,
     ) -> Result<()> {
-        let partitions = commits.iter().map(|(place, OffsetAndMetadata { offset, metadata })| {
-            let partition = OffsetCommitRequestPartition::default().with_partition_index(place.partition);
-            (&*place.topic, partition.with_committed_offset(*offset).with_committed_metadata(Some(text(metadata))))
+        let partitions = commits.iter().map(|(topic_partition, OffsetAndMetadata { offset, metadata })| {
+            let partition = OffsetCommitRequestPartition::default().with_partition_index(topic_partition.partition);
+            (
+                &*topic_partition.topic,
+                partition.with_committed_offset(*offset).with_committed_metadata(Some(text(metadata))),
+            )
         });
         let topics = group_by_topic(partitions)
-            .map(|(name, all)| OffsetCommitRequestTopic::default().with_name(name).with_partitions(all));
+            .map(|(name, partitions)| OffsetCommitRequestTopic::default().with_name(name).with_partitions(partitions));
         let request = OffsetCommitRequest::default().with_group_id(text(group)).with_topics(topics.collect());
-        let response = self.call(&self.find_coordinator(GROUP_KEY_TYPE, group).await?, &request, 2..=8).await?;
-        response
-            .topics
-            .iter()
-            .flat_map(|topic| &topic.partitions)
-            .try_for_each(|answer| check_error_code(answer.error_code))
+        let coordinator = self.find_coordinator(GROUP_KEY_TYPE, group).await?;
+        let response = self.call(&coordinator, &request, 2..=8).await?;
+        for result in response.topics.iter().flat_map(|topic| &topic.partitions) {
+            check_error_code(result.error_code)?;
+        }
+        Ok(())
     }
 
     pub async fn delete_group(&self, group: &str) -> Result<()> {
         let request = DeleteGroupsRequest::default().with_groups_names(vec![text(group)]);
         let attempt = || async {
-            let response = self.call(&self.find_coordinator(GROUP_KEY_TYPE, group).await?, &request, 0..=2).await?;
-            Ok(ApiError::check(
-                single_entry(response.results)?.error_code,
-                Some(&format!("the group {group:?} cannot be deleted")),
-            )?)
+            let coordinator = self.find_coordinator(GROUP_KEY_TYPE, group).await?;
+            let response = self.call(&coordinator, &request, 0..=2).await?;
+            let result = single_entry(response.results)?;
+            Ok(ApiError::check(result.error_code, Some(&format!("the group {group:?} cannot be deleted")))?)
         };
         self.backoff().retry(attempt).await
     }

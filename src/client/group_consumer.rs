@@ -1,4 +1,5 @@
-//! Reading one topic as a member of a classic consumer group, beside any other client that uses the range assignor.
+//! Reading one topic as a member of a classic consumer group. The group's other members can be any Kafka clients that
+//! use the range assignor.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -22,32 +23,36 @@ use crate::{
     check_error_code,
 };
 
+/// The FindCoordinator key type of a group.
 pub(crate) const GROUP_KEY_TYPE: i8 = 0;
 const SESSION_TIMEOUT: Duration = Duration::from_secs(10);
 const REBALANCE_TIMEOUT: Duration = Duration::from_secs(60);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Each record is delivered at least once: a position is committed only after [`Self::mark_done`].
+/// A member of a consumer group. Each record is delivered at least once, because its offset is committed only after
+/// [`Self::mark_processed`].
 pub struct GroupConsumer {
     client: Client,
     group: GroupId,
     topic: String,
-    /// For partitions in which the group has no offset.
+    /// Where to start in a partition for which the group has no committed offset.
     default_start: StartAt,
+    /// The cached address of the group coordinator.
     coordinator: Option<Address>,
     member_id: StrBytes,
     generation: i32,
-    /// `None` between generations.
+    /// Reads the partitions assigned in this generation. `None` between generations.
     consumer: Option<Consumer>,
-    /// The id of the topic that all positions are in, from the first join on.
+    /// The id of the topic that all positions refer to. Set at the first join.
     topic_id: Option<TopicId>,
-    /// In this generation, the offset after the last record that is done.
+    /// The offset after the last processed record of each partition, in this generation.
     processed_offsets: ConsumerPositions,
-    /// The partitions in which that has changed since the last commit.
+    /// The partitions whose processed offset has changed since the last commit.
     uncommitted_partitions: BTreeSet<i32>,
     gaps: Vec<ConsumerGap>,
-    /// At the last join, and at the first. A partition that is added later is read from its start.
+    /// The topic's partition count at the last join. If it changes, the member joins again.
     partition_count: Option<usize>,
+    /// The topic's partition count at the first join. A partition that was added later is read from its start.
     initial_partition_count: Option<usize>,
 
     next_heartbeat: Instant,
@@ -74,17 +79,17 @@ impl GroupConsumer {
         }
     }
 
-    /// The next offset to read in each partition that this member has, once it has joined.
+    /// The next offset to read in each assigned partition, or `None` until the member has joined.
     pub fn positions(&self) -> Option<&BTreeMap<i32, i64>> {
         self.consumer.as_ref().map(Consumer::positions)
     }
 
-    /// The gaps that have been found since this was last called.
+    /// Returns the gaps that have been found since the last call.
     pub fn take_gaps(&mut self) -> Vec<ConsumerGap> {
         std::mem::take(&mut self.gaps)
     }
 
-    /// Whether the leaders have confirmed that they still have the logs in which this member's offsets were committed.
+    /// Whether every leader has confirmed that its log was not truncated below this member's starting offset.
     pub fn has_validated_positions(&self) -> bool {
         self.consumer.as_ref().is_some_and(Consumer::has_validated_positions)
     }
@@ -93,25 +98,26 @@ impl GroupConsumer {
         self.consumer.as_ref()?.longest_stall()
     }
 
+    /// Joins the group, commits and sends a heartbeat as needed, and then returns the next records. See
+    /// [`Consumer::poll`].
     pub async fn poll(&mut self) -> Result<Vec<ConsumerRecord>> {
         let mut backoff = self.client.backoff();
         loop {
-            match (self.maintain_membership().await, &mut self.consumer) {
-                (Ok(()), Some(consumer)) => {
-                    let records = consumer.poll().await?;
-                    for gap in consumer.take_gaps() {
-                        self.handle_gap(gap);
-                    }
-                    return Ok(records);
+            if let Err(error) = self.maintain_membership().await {
+                self.handle_membership_error(error, &mut backoff).await?;
+            } else if let Some(consumer) = &mut self.consumer {
+                let records = consumer.poll().await?;
+                for gap in consumer.take_gaps() {
+                    self.handle_gap(gap);
                 }
-                (Ok(()), None) => {}
-                (Err(error), _) => self.handle_membership_error(error, &mut backoff).await?,
+                return Ok(records);
             }
         }
     }
 
+    /// Allows the offset after `record` to be committed.
     pub fn mark_processed(&mut self, record: &ConsumerRecord) {
-        // With no consumer, the record is of a generation or a topic that is over.
+        // Without a consumer, the record belongs to an ended generation or a deleted topic, and must not be committed.
         if self.consumer.is_some() {
             self.set_processed_offset(record.partition, record.offset + 1);
         }
@@ -122,17 +128,22 @@ impl GroupConsumer {
         self.uncommitted_partitions.insert(partition);
     }
 
+    /// Adjusts the offsets to commit for a gap, and queues the gap for [`Self::take_gaps`].
     fn handle_gap(&mut self, gap: ConsumerGap) {
         match &gap {
-            ConsumerGap::Deleted { topic_partition: place, offsets } => {
-                self.set_processed_offset(place.partition, offsets.end)
+            ConsumerGap::Deleted { topic_partition, offsets } => {
+                self.set_processed_offset(topic_partition.partition, offsets.end)
             }
-            ConsumerGap::Truncated { topic_partition: place, offsets } => {
-                if self.processed_offsets.get(&place.partition).is_some_and(|&done| done > offsets.start) {
-                    self.set_processed_offset(place.partition, offsets.start);
+            ConsumerGap::Truncated { topic_partition, offsets } => {
+                if self
+                    .processed_offsets
+                    .get(&topic_partition.partition)
+                    .is_some_and(|&processed| processed > offsets.start)
+                {
+                    self.set_processed_offset(topic_partition.partition, offsets.start);
                 }
             }
-            // Nothing that was read may be committed to the new topic, all of which is still to be read.
+            // The old topic's offsets must not be committed to the new topic, all of which is still unread.
             ConsumerGap::TopicRecreated { .. } => {
                 self.end_generation();
                 self.topic_id = None;
@@ -148,34 +159,39 @@ impl GroupConsumer {
         self.uncommitted_partitions.clear();
     }
 
-    /// Looks the topic up, and starts over if it is not the one that has been read so far.
+    /// Fetches the topic's metadata, and starts over if the topic has been re-created.
     async fn refresh_topic(&mut self) -> Result<TopicInfo> {
         let topic = self.client.fetch_topic_metadata(&self.topic).await?;
-        if self.topic_id.is_some_and(|former| topic.replaces(former)) {
+        if self.topic_id.is_some_and(|former_id| topic.replaces(former_id)) {
             self.handle_gap(ConsumerGap::TopicRecreated { topic: self.topic.clone() });
         }
         self.topic_id = Some(topic.id);
         Ok(topic)
     }
 
-    /// Commits what is done, and leaves the group.
+    /// Commits the processed offsets and leaves the group.
     pub async fn close(&mut self) -> Result<()> {
         let mut backoff = self.client.backoff();
         while let Err(error) = self.commit().await {
             self.coordinator = None;
             backoff.wait_or_fail(error).await?;
         }
-        if let Some(coordinator) = self.coordinator.as_ref().filter(|_| !self.member_id.is_empty()) {
+        if let Some(coordinator) = &self.coordinator
+            && !self.member_id.is_empty()
+        {
             let request =
                 LeaveGroupRequest::default().with_group_id(self.group.clone()).with_member_id(self.member_id.clone());
-            // If this is lost, the session runs out instead.
+            // An error is ignored: if LeaveGroup fails, the member is removed when its session times out.
             let _ = self.client.call(coordinator, &request, 0..=2).await;
         }
         Ok(())
     }
 
+    /// Joins the group if this member is between generations, and otherwise sends a heartbeat when one is due.
     async fn maintain_membership(&mut self) -> Result<()> {
-        if self.consumer.as_ref().is_some_and(|consumer| Some(consumer.partition_count()) != self.partition_count) {
+        let has_partition_count_changed =
+            self.consumer.as_ref().is_some_and(|consumer| Some(consumer.partition_count()) != self.partition_count);
+        if has_partition_count_changed {
             self.commit().await?;
             self.consumer = None;
         }
@@ -185,26 +201,33 @@ impl GroupConsumer {
         self.heartbeat_if_due().await
     }
 
-    /// Keeps the session alive while the caller is too busy to poll. The next poll deals with whatever goes wrong.
+    /// Sends heartbeats while the caller is too busy to poll. Never returns.
     pub async fn keep_session_alive(&mut self) -> Infallible {
         loop {
             sleep(HEARTBEAT_INTERVAL).await;
+            // After an error the heartbeat stays due, so the next poll repeats it and handles the error.
             let _ = self.heartbeat_if_due().await;
         }
     }
 
+    /// Once per heartbeat interval, commits the processed offsets and then sends a heartbeat.
     async fn heartbeat_if_due(&mut self) -> Result<()> {
         if self.next_heartbeat <= Instant::now() {
             self.commit().await?;
-            let (coordinator, request) =
-                (self.coordinator_address().await?, HeartbeatRequest::default().with_group_id(self.group.clone()));
-            let request = request.with_generation_id(self.generation).with_member_id(self.member_id.clone());
-            check_error_code(self.client.call(&coordinator, &request, 0..=4).await?.error_code)?;
+            let coordinator = self.coordinator_address().await?;
+            let request = HeartbeatRequest::default()
+                .with_group_id(self.group.clone())
+                .with_generation_id(self.generation)
+                .with_member_id(self.member_id.clone());
+            let response = self.client.call(&coordinator, &request, 0..=4).await?;
+            check_error_code(response.error_code)?;
             self.next_heartbeat = Instant::now() + HEARTBEAT_INTERVAL;
         }
         Ok(())
     }
 
+    /// Ends the generation if the error asks the member to rejoin. After any other error, forgets the coordinator and
+    /// backs off.
     async fn handle_membership_error(&mut self, error: ClientError, backoff: &mut crate::Backoff) -> Result<()> {
         match error.code() {
             Some(ErrorCode::UnknownMemberId) => self.member_id = StrBytes::new(),
@@ -219,16 +242,20 @@ impl GroupConsumer {
     }
 
     async fn coordinator_address(&mut self) -> Result<Address> {
-        if let Some(known) = &self.coordinator {
-            return Ok(known.clone());
+        if let Some(address) = &self.coordinator {
+            return Ok(address.clone());
         }
-        Ok(self.coordinator.insert(self.client.find_coordinator(GROUP_KEY_TYPE, &self.group).await?).clone())
+        let address = self.client.find_coordinator(GROUP_KEY_TYPE, &self.group).await?;
+        self.coordinator = Some(address.clone());
+        Ok(address)
     }
 
+    /// Sends JoinGroup and SyncGroup, and starts reading the assigned partitions.
     async fn join(&mut self) -> Result<()> {
         let coordinator = self.coordinator_address().await?;
         let topic = self.refresh_topic().await?;
-        self.initial_partition_count.get_or_insert(*self.partition_count.insert(topic.partitions.len()));
+        self.partition_count = Some(topic.partitions.len());
+        self.initial_partition_count.get_or_insert(topic.partitions.len());
         let protocol = JoinGroupRequestProtocol::default()
             .with_name("range".into())
             .with_metadata(encode_subscription(&self.topic));
@@ -239,55 +266,67 @@ impl GroupConsumer {
             .with_member_id(self.member_id.clone())
             .with_protocol_type("consumer".into())
             .with_protocols(vec![protocol]);
-        let joined = self.client.call_with_extra_timeout(&coordinator, &request, 2..=6, REBALANCE_TIMEOUT).await?;
-        if !joined.member_id.is_empty() {
-            self.member_id = joined.member_id;
+        let join_response =
+            self.client.call_with_extra_timeout(&coordinator, &request, 2..=6, REBALANCE_TIMEOUT).await?;
+        // The member id is kept before the error is checked, because a `MemberIdRequired` response carries the id to
+        // join with.
+        if !join_response.member_id.is_empty() {
+            self.member_id = join_response.member_id;
         }
-        let is_foreign = joined.error_code == ErrorCode::InconsistentGroupProtocol.code();
+        let is_incompatible = join_response.error_code == ErrorCode::InconsistentGroupProtocol.code();
         let problem = "the group has members of another kind, or that do not use the range assignor";
-        ApiError::check(joined.error_code, is_foreign.then_some(problem))?;
-        self.generation = joined.generation_id;
+        ApiError::check(join_response.error_code, is_incompatible.then_some(problem))?;
+        self.generation = join_response.generation_id;
 
         let request = SyncGroupRequest::default()
             .with_group_id(self.group.clone())
             .with_generation_id(self.generation)
             .with_member_id(self.member_id.clone())
-            .with_assignments(self.compute_range_assignment(joined.members).await?);
-        let synced = self.client.call_with_extra_timeout(&coordinator, &request, 0..=4, REBALANCE_TIMEOUT).await?;
-        check_error_code(synced.error_code)?;
-        self.start_reading(&coordinator, decode_assignment(&synced.assignment, &self.topic)?).await
+            .with_assignments(self.compute_range_assignment(join_response.members).await?);
+        let sync_response =
+            self.client.call_with_extra_timeout(&coordinator, &request, 0..=4, REBALANCE_TIMEOUT).await?;
+        check_error_code(sync_response.error_code)?;
+        let partitions = decode_assignment(&sync_response.assignment, &self.topic)?;
+        self.start_reading(&coordinator, partitions).await
     }
 
-    /// Gives each subscriber of each topic a run of its partitions. Only the leader is told of any members.
+    /// Kafka's range assignor: gives each subscriber of a topic a consecutive range of its partitions. `members` is
+    /// empty unless this member is the group's leader.
     async fn compute_range_assignment(
         &self,
         members: Vec<JoinGroupResponseMember>,
     ) -> Result<Vec<SyncGroupRequestAssignment>> {
         let mut subscribers: BTreeMap<&str, Vec<&StrBytes>> = BTreeMap::new();
         for member in &members {
-            decode_subscription(&member.metadata)?
-                .into_iter()
-                .for_each(|topic| subscribers.entry(topic).or_default().push(&member.member_id));
+            for topic in decode_subscription(&member.metadata)? {
+                subscribers.entry(topic).or_default().push(&member.member_id);
+            }
         }
-        let mut shares: BTreeMap<&StrBytes, Vec<(&str, Vec<i32>)>> = BTreeMap::new();
-        for (topic, mut ids) in subscribers {
-            let count = match self.client.fetch_topic_metadata(topic).await {
+        let mut assignments: BTreeMap<&StrBytes, Vec<(&str, Vec<i32>)>> = BTreeMap::new();
+        for (topic, mut member_ids) in subscribers {
+            let partition_count = match self.client.fetch_topic_metadata(topic).await {
                 Err(error) if error.code() == Some(ErrorCode::UnknownTopicOrPartition) => 0,
                 found => found?.partitions.len(),
             };
-            ids.sort();
-            let (mut partitions, members) = (0.., ids.len());
-            for (rank, id) in ids.into_iter().enumerate() {
-                let share = partitions.by_ref().take(count / members + usize::from(rank < count % members));
-                shares.entry(id).or_default().push((topic, share.collect()));
+            member_ids.sort();
+            let member_count = member_ids.len();
+            let mut unassigned = 0..;
+            for (rank, id) in member_ids.into_iter().enumerate() {
+                // The first members each take one partition of the remainder.
+                let range_length = partition_count / member_count + usize::from(rank < partition_count % member_count);
+                let range = unassigned.by_ref().take(range_length);
+                assignments.entry(id).or_default().push((topic, range.collect()));
             }
         }
-        let assignment = |(id, share): (&StrBytes, Vec<_>)| {
-            SyncGroupRequestAssignment::default().with_member_id(id.clone()).with_assignment(encode_assignment(&share))
+        let assignment = |(id, assigned): (&StrBytes, Vec<_>)| {
+            SyncGroupRequestAssignment::default()
+                .with_member_id(id.clone())
+                .with_assignment(encode_assignment(&assigned))
         };
-        Ok(shares.into_iter().map(assignment).collect())
+        Ok(assignments.into_iter().map(assignment).collect())
     }
 
+    /// Creates the consumer of `partitions`, starting at the group's committed offsets where there are any.
     async fn start_reading(&mut self, coordinator: &Address, partitions: Vec<i32>) -> Result<()> {
         let topic =
             OffsetFetchRequestTopic::default().with_name(text(&self.topic)).with_partition_indexes(partitions.clone());
@@ -296,30 +335,31 @@ impl GroupConsumer {
         let mut positions = ConsumerPositions::new();
         let mut committed_epochs = BTreeMap::new();
         check_error_code(response.error_code)?;
-        for answer in response.topics.iter().flat_map(|topic| &topic.partitions) {
-            check_error_code(answer.error_code)?;
-            if answer.committed_offset >= 0 {
-                positions.insert(answer.partition_index, answer.committed_offset);
-                committed_epochs.insert(answer.partition_index, answer.committed_leader_epoch);
+        for result in response.topics.iter().flat_map(|topic| &topic.partitions) {
+            check_error_code(result.error_code)?;
+            if result.committed_offset >= 0 {
+                positions.insert(result.partition_index, result.committed_offset);
+                committed_epochs.insert(result.partition_index, result.committed_leader_epoch);
             }
         }
-        let fresh = partitions.into_iter().filter(|partition| !positions.contains_key(partition));
-        let (old, added): (Vec<_>, Vec<_>) =
-            fresh.partition(|&partition| Some(partition as usize) < self.initial_partition_count);
-        positions.extend(self.client.resolve_offsets(&self.topic, &old, self.default_start).await?);
+        let without_offset = partitions.into_iter().filter(|partition| !positions.contains_key(partition));
+        let (original, added): (Vec<_>, Vec<_>) =
+            without_offset.partition(|&partition| Some(partition as usize) < self.initial_partition_count);
+        positions.extend(self.client.resolve_offsets(&self.topic, &original, self.default_start).await?);
         positions.extend(self.client.resolve_offsets(&self.topic, &added, StartAt::Earliest).await?);
 
-        let known_gaps = self.gaps.len();
+        let gaps_before = self.gaps.len();
         let topic = self.refresh_topic().await?;
-        if self.gaps.len() > known_gaps {
-            // The positions are in a topic that has gone, so the next poll joins again.
+        if self.gaps.len() > gaps_before {
+            // The topic was re-created and the positions refer to the old one, so the next poll joins again.
             return Ok(());
         }
         let mut consumer = Consumer::from_positions(self.client.clone(), topic, positions.clone());
         for (&partition, &epoch) in committed_epochs.iter().filter(|&(_, &epoch)| epoch != NO_EPOCH) {
             consumer.set_last_epoch(partition, epoch);
         }
-        // A start that only this member knows is committed, or the next would start from a later end.
+        // Commit the starting positions that did not come from the group. Otherwise the partition's next owner would
+        // look up the end of the log again, and skip the records written in between.
         self.uncommitted_partitions =
             positions.keys().copied().filter(|index| !committed_epochs.contains_key(index)).collect();
         self.processed_offsets = positions;
@@ -327,12 +367,14 @@ impl GroupConsumer {
         Ok(())
     }
 
+    /// Commits the processed offsets that have changed since the last commit.
     async fn commit(&mut self) -> Result<()> {
         if self.uncommitted_partitions.is_empty() {
             return Ok(());
         }
         let coordinator = self.coordinator_address().await?;
-        // A commit names its topic, and would be taken for a new one that has the same name.
+        // OffsetCommit identifies the topic by name. Check first that the topic was not re-created, or the old offsets
+        // would apply to the new topic.
         self.refresh_topic().await?;
         let Some(consumer) = &self.consumer else { return Ok(()) };
         let partitions = self.uncommitted_partitions.iter().map(|&index| {
@@ -350,55 +392,66 @@ impl GroupConsumer {
                 OffsetCommitRequestTopic::default().with_name(text(&self.topic)).with_partitions(partitions.collect()),
             ]);
         let response = self.client.call(&coordinator, &request, 2..=8).await?;
-        response
-            .topics
-            .iter()
-            .flat_map(|topic| &topic.partitions)
-            .try_for_each(|answer| check_error_code(answer.error_code))?;
+        for result in response.topics.iter().flat_map(|topic| &topic.partitions) {
+            check_error_code(result.error_code)?;
+        }
         self.uncommitted_partitions.clear();
         Ok(())
     }
 }
 
-// The consumer protocol's messages, at version 0 and with no user data. Later versions only add fields at the end.
+// The functions below write the consumer protocol's subscription and assignment at version 0, with no user data.
+// They can read any version, because later versions only add fields at the end.
 
 fn encode_subscription(topic: &str) -> Bytes {
-    let mut out = Vec::new();
-    out.put_i16(0);
-    out.put_i32(1);
-    out.put_string(topic);
-    out.put_i32(-1);
-    out.into()
+    let mut buffer = Vec::new();
+    buffer.put_i16(0); // version
+    buffer.put_i32(1); // topic count
+    buffer.put_string(topic);
+    buffer.put_i32(-1); // null user data
+    buffer.into()
 }
 
 fn decode_subscription(bytes: &[u8]) -> std::result::Result<Vec<&str>, Malformed> {
     let mut cursor = Cursor(bytes);
-    let (_version, count) = (cursor.i16()?, cursor.i32()?);
-    (0..count).map(|_| cursor.string()).collect()
+    let _version = cursor.i16()?;
+    let topic_count = cursor.i32()?;
+    (0..topic_count).map(|_| cursor.string()).collect()
 }
 
-fn encode_assignment(share: &[(&str, Vec<i32>)]) -> Bytes {
-    let mut out = Vec::new();
-    out.put_i16(0);
-    out.put_i32(share.len() as i32);
-    for (topic, partitions) in share {
-        out.put_string(topic);
-        out.put_i32(partitions.len() as i32);
-        partitions.iter().for_each(|&partition| out.put_i32(partition));
-    }
-    out.put_i32(-1);
-    out.into()
-}
-
-fn decode_assignment(bytes: &[u8], topic: &str) -> std::result::Result<Vec<i32>, Malformed> {
-    let (mut cursor, mut ours) = (Cursor(bytes), Vec::new());
-    let topics = if bytes.is_empty() { 0 } else { cursor.i16().and_then(|_version| cursor.i32())? };
-    for _ in 0..topics {
-        let is_ours = cursor.string()? == topic;
-        for _ in 0..cursor.i32()? {
-            let partition = cursor.i32()?;
-            ours.extend(is_ours.then_some(partition));
+fn encode_assignment(assigned: &[(&str, Vec<i32>)]) -> Bytes {
+    let mut buffer = Vec::new();
+    buffer.put_i16(0); // version
+    buffer.put_i32(assigned.len() as i32);
+    for (topic, partitions) in assigned {
+        buffer.put_string(topic);
+        buffer.put_i32(partitions.len() as i32);
+        for &partition in partitions {
+            buffer.put_i32(partition);
         }
     }
-    Ok(ours)
+    buffer.put_i32(-1); // null user data
+    buffer.into()
+}
+
+/// Returns the partitions of `topic` in an assignment. An empty assignment has none.
+fn decode_assignment(bytes: &[u8], topic: &str) -> std::result::Result<Vec<i32>, Malformed> {
+    let mut assigned = Vec::new();
+    if bytes.is_empty() {
+        return Ok(assigned);
+    }
+    let mut cursor = Cursor(bytes);
+    let _version = cursor.i16()?;
+    let topic_count = cursor.i32()?;
+    for _ in 0..topic_count {
+        let is_wanted_topic = cursor.string()? == topic;
+        let partition_count = cursor.i32()?;
+        for _ in 0..partition_count {
+            let partition = cursor.i32()?;
+            if is_wanted_topic {
+                assigned.push(partition);
+            }
+        }
+    }
+    Ok(assigned)
 }

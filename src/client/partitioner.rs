@@ -1,16 +1,19 @@
-//! Which partition a record goes to.
+//! Choosing the partition that a record is written to.
 
+/// How a producer chooses each record's partition.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Partitioner {
-    /// By the hash of its key, as Java's producer does. Records without a key stay together for one batch.
+    /// By the hash of the record's key, as Kafka's Java producer does. Records without a key go to one partition until
+    /// the next flush.
     #[default]
     Key,
     RoundRobin,
     Random,
+    /// Always the partition with this index.
     Fixed(i32),
 }
 
-/// The partition that Java's producer picks for `key`: MurmurHash2, with Kafka's seed.
+/// Returns the partition that Kafka's Java producer picks for `key`, using MurmurHash2 with Kafka's seed.
 pub(crate) fn partition_for_key(key: &[u8], partitions: u32) -> u32 {
     const SEED: u32 = 0x9747_b28c;
     const MULTIPLIER: u32 = 0x5bd1_e995;
@@ -20,7 +23,8 @@ pub(crate) fn partition_for_key(key: &[u8], partitions: u32) -> u32 {
         hash.wrapping_mul(MULTIPLIER) ^ (mixed ^ mixed >> 24).wrapping_mul(MULTIPLIER)
     });
     if !tail.is_empty() {
-        hash = (hash ^ tail.iter().rev().fold(0, |rest, &byte| rest << 8 | u32::from(byte))).wrapping_mul(MULTIPLIER);
+        let tail_word = tail.iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte));
+        hash = (hash ^ tail_word).wrapping_mul(MULTIPLIER);
     }
     hash = (hash ^ hash >> 13).wrapping_mul(MULTIPLIER);
     ((hash ^ hash >> 15) & 0x7fff_ffff) % partitions

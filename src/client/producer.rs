@@ -1,4 +1,4 @@
-//! Writing to one topic. With acks=all the producer is idempotent, so its retries write nothing twice.
+//! A producer for one topic. With acks=all it is idempotent, so its retries never write a record twice.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -21,6 +21,7 @@ use crate::{
 /// Long enough for a topic to be created, and short enough to report soon that it will not be.
 const TOPIC_CREATION_TIMEOUT: Duration = Duration::from_secs(4);
 
+/// Kafka's `acks` setting. Each variant has its value in the Produce request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Acks {
     None = 0,
@@ -29,6 +30,7 @@ pub enum Acks {
     All = -1,
 }
 
+/// The settings of a [`Producer`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ProducerOptions {
     pub acks: Acks,
@@ -36,6 +38,7 @@ pub struct ProducerOptions {
     pub partitioner: Partitioner,
 }
 
+/// A record to write. The producer sets its timestamp.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ProducerRecord<'a> {
     pub key: Option<&'a [u8]>,
@@ -47,35 +50,44 @@ pub struct ProducerRecord<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct DeliveredBatch {
     pub partition: i32,
-    /// Of its first record. Unknown with acks=0.
+    /// The offset of the batch's first record. Unknown with acks=0.
     pub offset: Option<i64>,
     pub records: i32,
 }
 
+/// Collects records into one batch per partition with [`Self::push`], and sends them with [`Self::flush`].
 pub struct Producer {
     client: Client,
     options: ProducerOptions,
     topic: TopicInfo,
+    /// Set only with acks=all, by the first flush. A failed flush clears it.
     id_and_epoch: Option<(ProducerId, ProducerEpoch)>,
+    /// The sequence number of the next batch, by partition.
     next_sequences: BTreeMap<i32, i32>,
+    /// The records pushed since the last flush, by partition.
     open_batches: BTreeMap<i32, BatchBuilder>,
-    /// Counts records for round-robin, and flushes for records without a key.
+    /// Chooses the partition, modulo the partition count, where no key does. It advances with each record for
+    /// [`Partitioner::RoundRobin`], and with each flush for [`Partitioner::Key`].
     partition_cursor: u64,
 }
 
-/// Sealed batches and their record counts, by partition.
+/// Encoded batches with their record counts, by partition.
 type SealedBatches = BTreeMap<i32, (Bytes, i32)>;
 
 impl Producer {
-    /// Creates the topic if it is missing and the brokers allow that.
+    /// Creates a producer. If the topic does not exist and the brokers allow auto-creation, this creates it.
     pub async fn new(client: Client, topic: &str, options: ProducerOptions) -> Result<Self> {
         let names = [topic];
-        let find = || async {
-            client.reject_stale_metadata(single_entry(client.fetch_metadata(Some(&names), true).await?.topics)?)
+        let fetch_topic = || async {
+            let metadata = client.fetch_metadata(Some(&names), true).await?;
+            client.reject_stale_metadata(single_entry(metadata.topics)?)
         };
-        let topic = client.backoff().limited_to(TOPIC_CREATION_TIMEOUT).retry(find).await?;
-        topic.partition(if let Partitioner::Fixed(index) = options.partitioner { index } else { 0 })?;
-        let turn = if options.partitioner == Partitioner::RoundRobin { 0 } else { client.host.random() >> 1 };
+        let topic = client.backoff().limited_to(TOPIC_CREATION_TIMEOUT).retry(fetch_topic).await?;
+        // Fail early if the fixed partition does not exist, or the topic has no partitions at all.
+        let required_partition = if let Partitioner::Fixed(index) = options.partitioner { index } else { 0 };
+        topic.partition(required_partition)?;
+        let partition_cursor =
+            if options.partitioner == Partitioner::RoundRobin { 0 } else { client.host.random() >> 1 };
         Ok(Self {
             client,
             options,
@@ -83,7 +95,7 @@ impl Producer {
             id_and_epoch: None,
             next_sequences: BTreeMap::new(),
             open_batches: BTreeMap::new(),
-            partition_cursor: turn,
+            partition_cursor,
         })
     }
 
@@ -96,36 +108,43 @@ impl Producer {
             (Partitioner::Key | Partitioner::RoundRobin, _) => self.partition_cursor % count,
             (Partitioner::Random, _) => self.client.host.random() % count,
         };
-        self.partition_cursor += u64::from(self.options.partitioner == Partitioner::RoundRobin);
+        if self.options.partitioner == Partitioner::RoundRobin {
+            self.partition_cursor += 1;
+        }
         let now_ms = self.client.host.wall_clock_ms();
-        self.open_batches.entry(partition as i32).or_default().push_with_headers(
-            now_ms,
-            record.key,
-            record.value,
-            record.headers,
-        );
+        let batch = self.open_batches.entry(partition as i32).or_default();
+        batch.push_with_headers(now_ms, record.key, record.value, record.headers);
     }
 
-    /// Sends all that was pushed.
+    /// Sends all pushed records, and returns the batches that were written.
     pub async fn flush(&mut self) -> Result<Vec<DeliveredBatch>> {
         let mut deliveries = Vec::new();
-        self.flush_into(&mut deliveries).await.map(|()| deliveries)
+        self.flush_into(&mut deliveries).await?;
+        Ok(deliveries)
     }
 
-    /// After an error, `deliveries` has what is known to have been written, and the rest is dropped.
+    /// Like [`Self::flush`], but also reports partial success. After an error, `deliveries` has the batches that are
+    /// known to be written, and the other records are dropped.
     pub async fn flush_into(&mut self, deliveries: &mut Vec<DeliveredBatch>) -> Result<()> {
         let batches = std::mem::take(&mut self.open_batches);
         if self.options.acks == Acks::All && self.id_and_epoch.is_none() && !batches.is_empty() {
             self.id_and_epoch = Some(self.client.backoff().retry(|| init_producer_id(&self.client)).await?);
             self.next_sequences.clear();
         }
-        self.partition_cursor += u64::from(self.options.partitioner == Partitioner::Key);
+        if self.options.partitioner == Partitioner::Key {
+            self.partition_cursor += 1;
+        }
         let queues = batches.into_iter().map(|(partition, builder)| (partition, VecDeque::from([builder]))).collect();
-        // Nobody knows which sequences were used, so the next batch goes out under a new id.
-        self.deliver_in_order(queues, deliveries).await.inspect_err(|_| self.id_and_epoch = None)
+        let result = self.deliver_in_order(queues, deliveries).await;
+        if result.is_err() {
+            // It is unknown which sequence numbers the brokers accepted, so the next flush gets a new producer id.
+            self.id_and_epoch = None;
+        }
+        result
     }
 
-    /// Sends one batch of each partition at a time. One that the topic finds too large is replaced by its two halves.
+    /// Sends the queued batches, one per partition at a time. A batch that is rejected as too large is replaced by its
+    /// two halves.
     async fn deliver_in_order(
         &mut self,
         mut queues: BTreeMap<i32, VecDeque<BatchBuilder>>,
@@ -135,10 +154,13 @@ impl Producer {
             let sequences_before = self.next_sequences.clone();
             let mut sealed = SealedBatches::new();
             for (&partition, queue) in &mut queues {
-                sealed.extend(queue.pop_front().map(|builder| (partition, self.seal_batch(partition, builder))));
+                if let Some(builder) = queue.pop_front() {
+                    sealed.insert(partition, self.seal_batch(partition, builder));
+                }
             }
-            for (partition, (batch, _)) in self.deliver_with_retries(sealed, deliveries).await? {
-                // A batch that was refused has used up no sequence.
+            let too_large = self.deliver_with_retries(sealed, deliveries).await?;
+            for (partition, (batch, _)) in too_large {
+                // A rejected batch has not used up its sequence numbers.
                 self.next_sequences.insert(partition, sequences_before.get(&partition).copied().unwrap_or(0));
                 let [first, second] = split_in_two(batch, partition)?;
                 let queue = queues.entry(partition).or_default();
@@ -150,14 +172,17 @@ impl Producer {
         Ok(())
     }
 
+    /// Encodes a batch with the partition's next sequence number, and returns it with its record count.
     fn seal_batch(&mut self, partition: i32, mut builder: BatchBuilder) -> (Bytes, i32) {
-        let (count, next) = (builder.count(), self.next_sequences.entry(partition).or_default());
-        let producer = self.id_and_epoch.map(|(id, epoch)| BatchProducer { id, epoch, base_sequence: *next });
-        *next = producer.map_or(0, |producer| producer.sequence_after(count));
+        let count = builder.count();
+        let next_sequence = self.next_sequences.entry(partition).or_default();
+        let producer = self.id_and_epoch.map(|(id, epoch)| BatchProducer { id, epoch, base_sequence: *next_sequence });
+        *next_sequence = producer.map_or(0, |producer| producer.sequence_after(count));
         (builder.finish(self.options.codec, producer).to_bytes(), count)
     }
 
-    /// Returns the batches that were refused as too large, and have more than one record.
+    /// Sends the batches to their leaders, and retries those that fail. Returns the batches that were rejected as too
+    /// large and can be split.
     async fn deliver_with_retries(
         &mut self,
         mut unsent: SealedBatches,
@@ -170,25 +195,32 @@ impl Producer {
             for (&partition, batch) in &unsent {
                 by_leader.entry(self.topic.partition(partition)?.leader).or_default().insert(partition, batch.clone());
             }
-            let mut failure = None;
-            for outcomes in
-                join_all(by_leader.iter().map(|(&leader, batches)| self.send_to_leader(leader, batches))).await
-            {
-                for (partition, outcome) in outcomes {
-                    let can_split = unsent.get(&partition).is_some_and(|&(_, records)| records > 1);
-                    match outcome {
-                        Ok(delivery) => deliveries.extend(unsent.remove(&partition).map(|_| delivery)),
-                        Err(error) if can_split && is_too_large(&error) => {
-                            too_large.extend(unsent.remove_entry(&partition))
+            let mut failure: Option<ClientError> = None;
+            let sends = by_leader.iter().map(|(&leader, batches)| self.send_to_leader(leader, batches));
+            for (partition, result) in join_all(sends).await.into_iter().flatten() {
+                let can_split = unsent.get(&partition).is_some_and(|&(_, record_count)| record_count > 1);
+                match result {
+                    Ok(delivery) => {
+                        if unsent.remove(&partition).is_some() {
+                            deliveries.push(delivery);
                         }
-                        Err(error) => {
-                            failure = failure.filter(|first: &ClientError| !first.is_retriable()).or(Some(error))
+                    }
+                    Err(error) if can_split && is_too_large(&error) => {
+                        if let Some(batch) = unsent.remove(&partition) {
+                            too_large.insert(partition, batch);
+                        }
+                    }
+                    Err(error) => {
+                        // Keep the first error that is not retriable, because it must end the retries.
+                        if failure.as_ref().is_none_or(ClientError::is_retriable) {
+                            failure = Some(error);
                         }
                     }
                 }
             }
             if !unsent.is_empty() {
                 backoff.wait_or_fail(failure.unwrap_or(ErrorCode::UnknownServerError.into())).await?;
+                // If the refresh fails, the next attempt uses the leaders that are already known.
                 if let Ok(topic) = self.client.fetch_topic_metadata(&self.topic.name).await {
                     self.topic = topic;
                 }
@@ -197,7 +229,8 @@ impl Producer {
         Ok(too_large)
     }
 
-    /// Returns each partition's outcome.
+    /// Sends one Produce request and returns each partition's result. If the whole request fails, every partition gets
+    /// that error.
     async fn send_to_leader(
         &self,
         leader: Option<NodeId>,
@@ -221,11 +254,12 @@ impl Producer {
             .with_acks(self.options.acks as i16)
             .with_timeout_ms(self.client.broker_timeout_ms())
             .with_topic_data(vec![topic]);
-        let (address, versions) = (self.client.cached_address(leader)?, 7..=12);
+        let address = self.client.cached_address(leader)?;
+        let versions = 7..=12;
         let delivery = |partition, offset| DeliveredBatch {
             partition,
             offset,
-            records: batches.get(&partition).map_or(0, |batch| batch.1),
+            records: batches.get(&partition).map_or(0, |&(_, record_count)| record_count),
         };
         if self.options.acks == Acks::None {
             let mut connection = self.client.take_connection(&address).await?;
@@ -236,21 +270,22 @@ impl Producer {
         }
         let response = self.client.call(&address, &request, versions).await?;
         sleep_for_throttle(response.throttle_time_ms).await;
-        let answers = single_entry(response.responses)?.partition_responses;
-        let outcomes = answers.iter().map(|answer| {
-            let outcome = check_error_with_message(answer.error_code, &answer.error_message);
-            (answer.index, outcome.map(|()| delivery(answer.index, Some(answer.base_offset))))
+        let results = single_entry(response.responses)?.partition_responses;
+        let outcomes = results.iter().map(|result| {
+            let outcome = check_error_with_message(result.error_code, &result.error_message);
+            (result.index, outcome.map(|()| delivery(result.index, Some(result.base_offset))))
         });
         Ok(outcomes.collect())
     }
 
-    /// With acks=0 a broker refuses records by closing the connection, which only another request can find out.
+    /// Checks that the broker has not closed the connection. With acks=0, closing it is how a broker rejects records,
+    /// and only another request reveals that.
     async fn require_still_open(&self, connection: &mut BrokerConnection) -> Result<()> {
         let request = ApiVersionsRequest::default();
         if let Ok(Ok(_)) = timeout(self.client.options.retry_timeout, connection.call(&request, 0)).await {
             return Ok(());
         }
-        // Its code is not retriable, since some of the records may have been written.
+        // The error code must not be retriable, because some of the records may have been written.
         let problem = "the broker has refused records, or has gone; with acks=1 it would say why";
         Err(ApiError::new(ErrorCode::UnknownServerError, problem).into())
     }
@@ -276,6 +311,6 @@ fn split_in_two(mut batch: Bytes, partition: i32) -> Result<[BatchBuilder; 2]> {
 
 async fn init_producer_id(client: &Client) -> Result<(ProducerId, ProducerEpoch)> {
     let response = client.call_any_broker(&InitProducerIdRequest::default().with_transactional_id(None), 0..=4).await?;
-    check_error_code(response.error_code)
-        .map(|()| (ProducerId(response.producer_id.0), ProducerEpoch(response.producer_epoch)))
+    check_error_code(response.error_code)?;
+    Ok((ProducerId(response.producer_id.0), ProducerEpoch(response.producer_epoch)))
 }

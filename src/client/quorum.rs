@@ -1,4 +1,5 @@
-//! The metadata quorum: how its leader sees it, who votes in it, and its format level. Any broker forwards these.
+//! Administering the metadata quorum: describing it, changing its voters, and raising the cluster's format level. These
+//! requests can be sent to any broker.
 
 use floodmark_wire::{ApiError, DirectoryId, FormatLevel, NodeId, text};
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
@@ -10,9 +11,10 @@ use kafka_protocol::messages::{
 
 use crate::{Client, Result, check_error_with_message, single_entry};
 
-/// The protocol names the metadata log as partition 0 of this topic.
+/// In Kafka's protocol, the metadata log is partition 0 of this topic.
 const METADATA_TOPIC: &str = "__cluster_metadata";
 
+/// The metadata quorum as its leader sees it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct QuorumDescription {
     pub leader: NodeId,
@@ -23,13 +25,14 @@ pub struct QuorumDescription {
     pub observers: Vec<QuorumReplica>,
 }
 
+/// One voter or observer of the metadata quorum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QuorumReplica {
     pub node: NodeId,
-    /// `None` until the leader has heard from the node.
+    /// The end of the node's metadata log, or `None` until the leader has heard from the node.
     pub log_end: Option<i64>,
     pub directory_id: DirectoryId,
-    /// How much longer ago than the leader it was last heard, in milliseconds.
+    /// How long ago the leader last heard from the node, in milliseconds, or `None` if it never has.
     pub silence_ms: Option<i64>,
 }
 
@@ -41,6 +44,7 @@ impl Client {
         ApiError::check(response.error_code, response.error_message.as_deref())?;
         let log = single_entry(single_entry(response.topics)?.partitions)?;
         ApiError::check(log.error_code, log.error_message.as_deref())?;
+        // The leader reports its current time as its own last fetch. Using that avoids comparing two machines' clocks.
         let now_ms = log.current_voters.iter().map(|voter| voter.last_fetch_timestamp).max().unwrap_or(0);
         Ok(QuorumDescription {
             leader: NodeId(log.leader_id.0),
@@ -51,7 +55,7 @@ impl Client {
         })
     }
 
-    /// Gives a vote to an observer with the controller role.
+    /// Makes an observer a voter. The node must have the controller role.
     pub async fn add_voter(&self, node: NodeId) -> Result<()> {
         let request = AddRaftVoterRequest::default()
             .with_cluster_id(None)
@@ -61,14 +65,15 @@ impl Client {
         check_error_with_message(response.error_code, &response.error_message)
     }
 
+    /// Removes a node from the voters.
     pub async fn remove_voter(&self, node: NodeId) -> Result<()> {
-        let response = self
-            .call_any_broker(&RemoveRaftVoterRequest::default().with_cluster_id(None).with_voter_id(node.0), 0..=0)
-            .await?;
+        let request = RemoveRaftVoterRequest::default().with_cluster_id(None).with_voter_id(node.0);
+        let response = self.call_any_broker(&request, 0..=0).await?;
         check_error_with_message(response.error_code, &response.error_message)
     }
 
-    /// The cluster's, and the highest that the broker which answers understands. Apache Kafka has none.
+    /// Returns the cluster's format level, and the highest level that the responding broker supports. Returns `None`
+    /// for Apache Kafka, which has no format level.
     pub async fn fetch_format_levels(&self) -> Result<Option<(FormatLevel, FormatLevel)>> {
         let request = ApiVersionsRequest::default()
             .with_client_software_name(text("floodmark"))
@@ -76,11 +81,11 @@ impl Client {
         let response = self.call_any_broker(&request, 3..=4).await?;
         let in_use = response.finalized_features.iter().find(|feature| feature.name.as_str() == FormatLevel::FEATURE);
         let newest = response.supported_features.iter().find(|feature| feature.name.as_str() == FormatLevel::FEATURE);
-        Ok(in_use
-            .zip(newest)
-            .map(|(in_use, newest)| (FormatLevel(in_use.max_version_level), FormatLevel(newest.max_version))))
+        let (Some(in_use), Some(newest)) = (in_use, newest) else { return Ok(None) };
+        Ok(Some((FormatLevel(in_use.max_version_level), FormatLevel(newest.max_version))))
     }
 
+    /// Raises the cluster's format level, or with `validate_only` just checks that it could be raised.
     pub async fn raise_format_level(&self, level: FormatLevel, validate_only: bool) -> Result<()> {
         let update =
             FeatureUpdateKey::default().with_feature(text(FormatLevel::FEATURE)).with_max_version_level(level.0);

@@ -7,6 +7,7 @@ use kafka_protocol::messages::{AlterClientQuotasRequest, DescribeClientQuotasReq
 
 use crate::{Client, Result, check_error_with_message, single_entry};
 
+/// One quota of one entity, such as a user's `producer_byte_rate`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct QuotaDescription {
     pub entity: QuotaEntity,
@@ -15,23 +16,27 @@ pub struct QuotaDescription {
 }
 
 impl Client {
-    /// In order of entity.
+    /// Lists all quotas, sorted by entity and name.
     pub async fn describe_quotas(&self) -> Result<Vec<QuotaDescription>> {
-        let (response, mut all) =
-            (self.call_any_broker(&DescribeClientQuotasRequest::default(), 0..=1).await?, Vec::new());
+        let response = self.call_any_broker(&DescribeClientQuotasRequest::default(), 0..=1).await?;
         check_error_with_message(response.error_code, &response.error_message)?;
+        let mut quotas = Vec::new();
         for entry in response.entries.iter().flatten() {
             let parts = entry.entity.iter().map(|part| (&*part.entity_type, part.entity_name.as_deref()));
             let entity = QuotaEntity::from_wire(parts)?;
             for value in &entry.values {
-                all.push(QuotaDescription { entity: entity.clone(), name: value.key.to_string(), rate: value.value });
+                quotas.push(QuotaDescription {
+                    entity: entity.clone(),
+                    name: value.key.to_string(),
+                    rate: value.value,
+                });
             }
         }
-        all.sort_by(|one, other| (&one.entity, &one.name).cmp(&(&other.entity, &other.name)));
-        Ok(all)
+        quotas.sort_by(|one, other| (&one.entity, &one.name).cmp(&(&other.entity, &other.name)));
+        Ok(quotas)
     }
 
-    /// Sets each quota to its rate, or deletes it if that is `None`: all of them or none.
+    /// Sets each quota to its rate, or deletes it if the rate is `None`. The changes apply atomically.
     pub async fn alter_quotas(&self, entity: &QuotaEntity, changes: &[(&str, Option<f64>)]) -> Result<()> {
         let parts = entity.0.iter().map(|(kind, name)| {
             EntityData::default().with_entity_type(kind.name().into()).with_entity_name(name.as_deref().map(text))

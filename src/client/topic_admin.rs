@@ -1,4 +1,4 @@
-//! Creating, growing and deleting topics. Any broker forwards these to the controller.
+//! Creating topics, adding partitions and deleting topics. Any broker forwards these requests to the controller.
 
 use floodmark_wire::{ApiError, NodeId, text};
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
@@ -9,13 +9,13 @@ use kafka_protocol::messages::{BrokerId, CreatePartitionsRequest, CreateTopicsRe
 
 use crate::{Client, Result, single_entry};
 
-/// What is left unset comes from the broker's defaults.
+/// A topic to create. The broker's defaults apply to the fields that are left unset.
 #[derive(Clone, Debug, Default)]
 pub struct NewTopic {
     pub name: String,
     pub partitions: Option<i32>,
     pub replication_factor: Option<i16>,
-    /// The replicas of each partition, in place of the two counts.
+    /// The replicas of each partition. An alternative to `partitions` and `replication_factor`.
     pub assignment: Vec<Vec<NodeId>>,
     pub settings: Vec<(String, String)>,
 }
@@ -43,7 +43,7 @@ impl Client {
         Ok(ApiError::check(result.error_code, result.error_message.as_deref())?)
     }
 
-    /// Grows a topic to `count` partitions.
+    /// Adds partitions to a topic, so that it has `count` in total.
     pub async fn create_partitions(&self, name: &str, count: i32) -> Result<()> {
         let topic = CreatePartitionsTopic::default().with_name(text(name)).with_count(count).with_assignments(None);
         let request =
@@ -59,7 +59,8 @@ impl Client {
         Ok(ApiError::check(result.error_code, result.error_message.as_deref())?)
     }
 
-    /// Shorter than the client's own, so that the broker gets to say what went wrong.
+    /// The timeout to put into a request. It is shorter than the client's own timeout, so that the broker's error
+    /// arrives before the client gives up.
     pub(crate) fn broker_timeout_ms(&self) -> i32 {
         (self.options.request_timeout * 4 / 5).as_millis().try_into().unwrap_or(i32::MAX)
     }

@@ -1,4 +1,4 @@
-//! A partition, by its topic's name.
+//! [`TopicPartition`], and grouping a request's partitions by topic.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,6 +7,7 @@ use floodmark_wire::text;
 use kafka_protocol::messages::TopicName;
 use serde::Serialize;
 
+/// A partition, identified by its topic's name and its index. Displayed as `orders-3`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct TopicPartition {
     pub topic: String,
@@ -25,11 +26,13 @@ impl fmt::Display for TopicPartition {
     }
 }
 
-/// As requests list them.
+/// Groups per-partition entries by topic name, which is how Kafka's requests list them.
 pub(crate) fn group_by_topic<'a, T>(
     entries: impl Iterator<Item = (&'a str, T)>,
 ) -> impl Iterator<Item = (TopicName, Vec<T>)> {
     let mut topics = BTreeMap::<_, Vec<_>>::new();
-    entries.for_each(|(topic, entry)| topics.entry(topic).or_default().push(entry));
+    for (topic, entry) in entries {
+        topics.entry(topic).or_default().push(entry);
+    }
     topics.into_iter().map(|(topic, entries)| (text(topic), entries))
 }

@@ -1,4 +1,4 @@
-//! The users that log in by SCRAM. A password is salted here, and never sent.
+//! Managing the SCRAM credentials of users. A password is salted and hashed here, and is never sent to a broker.
 
 use floodmark_config::{ScramHash, Secret};
 use floodmark_security::sasl::scram::SaltedPassword;
@@ -10,6 +10,7 @@ use kafka_protocol::messages::{AlterUserScramCredentialsRequest, DescribeUserScr
 
 use crate::{Client, Result, check_error_with_message, single_entry};
 
+/// What a broker reveals about one stored SCRAM credential.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ScramCredentialInfo {
     pub user: String,
@@ -18,26 +19,31 @@ pub struct ScramCredentialInfo {
 }
 
 impl Client {
-    /// In order of user.
+    /// Lists all stored credentials, sorted by user.
     pub async fn describe_credentials(&self) -> Result<Vec<ScramCredentialInfo>> {
         let response =
             self.call_any_broker(&DescribeUserScramCredentialsRequest::default().with_users(None), 0..=0).await?;
         check_error_with_message(response.error_code, &response.error_message)?;
-        let mut all = Vec::new();
+        let mut credentials = Vec::new();
         for result in &response.results {
             for info in &result.credential_infos {
                 let hash =
                     ScramHash::from_wire(info.mechanism).ok_or(Malformed::new("it names an unknown mechanism"))?;
-                all.push(ScramCredentialInfo { user: result.user.to_string(), hash, iterations: info.iterations });
+                credentials.push(ScramCredentialInfo {
+                    user: result.user.to_string(),
+                    hash,
+                    iterations: info.iterations,
+                });
             }
         }
-        all.sort();
-        Ok(all)
+        credentials.sort();
+        Ok(credentials)
     }
 
+    /// Creates or replaces the user's credential for one SCRAM mechanism.
     pub async fn set_password(&self, user: &str, hash: ScramHash, password: &Secret, iterations: u16) -> Result<()> {
-        let salted =
-            SaltedPassword::new(hash, password, self.host.random_u128().to_be_bytes().into(), iterations.into());
+        let salt = self.host.random_u128().to_be_bytes();
+        let salted = SaltedPassword::new(hash, password, salt.into(), iterations.into());
         let upsertion = ScramCredentialUpsertion::default()
             .with_name(text(user))
             .with_mechanism(hash as i8)
