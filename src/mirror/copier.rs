@@ -1,4 +1,7 @@
-//! Moving the records. The partitions with the same two leaders share a lane, which has one request under way at a time.
+//! Copying records: fetching batches from the source and appending them to the target.
+//!
+//! Partitions that have the same source leader and the same target leader form a route. Each route has one loop, with
+//! one request in flight at a time.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -17,15 +20,16 @@ use crate::{Mirror, MirrorError, batches};
 
 const FETCH_MAX_WAIT: Duration = Duration::from_millis(500);
 
+/// Copies the records of all partitions in `copies`.
 pub struct RecordCopier<'a> {
     pub mirror: &'a Mirror,
     pub copies: &'a PartitionCopies,
     pub fetch_bytes: i32,
-    /// Takes the topic's name.
+    /// Called with a topic's name when its copy may have missed tombstones.
     pub on_missed_tombstones: &'a dyn Fn(&str),
 }
 
-/// What is on its way to one copy.
+/// An append that is in flight to one target partition, with what to record when it succeeds.
 struct PendingCopyAppend<'a> {
     copy: &'a Rc<PartitionCopy>,
     end_offset: i64,
@@ -34,132 +38,155 @@ struct PendingCopyAppend<'a> {
 }
 
 impl RecordCopier<'_> {
-    /// Keeps a lane going for each route that has a partition.
+    /// Keeps one copy loop running for each route that has a partition.
     pub async fn run(&self) -> ! {
-        let (mut lanes, mut routes) = (FuturesUnordered::new(), BTreeSet::new());
+        let mut route_loops = FuturesUnordered::new();
+        let mut running_routes = BTreeSet::new();
         loop {
             tokio::select! {
                 biased;
-                Some(route) = lanes.next() => drop(routes.remove(&route)),
+                Some(ended_route) = route_loops.next() => {
+                    running_routes.remove(&ended_route);
+                }
                 () = self.copies.copy_started.notified() => {
-                    let new = self.copies.routes().into_iter().filter(|&route| routes.insert(route));
-                    lanes.extend(new.map(|route| self.copy_route(route)));
+                    for route in self.copies.routes() {
+                        if running_routes.insert(route) {
+                            route_loops.push(self.copy_route(route));
+                        }
+                    }
                 }
             }
         }
     }
 
+    /// Copies the partitions of one route until none is active on it, and then returns the route.
     async fn copy_route(&self, route: LeaderRoute) -> LeaderRoute {
-        for turn in 0.. {
-            let mut flows = self.copies.active_on_route(route);
-            // The first may fill a whole fetch, so each has its turn at that.
-            let Some(first) = usize::checked_rem(turn, flows.len()) else { break };
-            flows.rotate_left(first);
-            // Batches that are each within the target's limits can be over them together.
-            for (flow, _) in self.fetch_and_append(&flows, self.fetch_bytes).await {
-                if let Some((flow, refusal)) = self.fetch_and_append(&[flow], 1).await.pop() {
-                    let (place, offset) = (&flow.pair.source.topic_partition, flow.position.get().next_fetch_offset());
-                    self.copies
-                        .fail(&flow, Conflict(format!("the target refuses offset {offset} of {place}: {refusal}")));
+        for iteration in 0.. {
+            let mut copies = self.copies.active_on_route(route);
+            // The first partition may fill a whole fetch, so rotate the order to keep it from starving the others.
+            let Some(first) = usize::checked_rem(iteration, copies.len()) else { break };
+            copies.rotate_left(first);
+            // Batches that are each within the target's limits can exceed them together. So a rejected partition is
+            // tried again with a single batch, and only a second rejection is a conflict.
+            for (copy, _) in self.fetch_and_append(&copies, self.fetch_bytes).await {
+                if let Some((copy, error)) = self.fetch_and_append(&[copy], 1).await.pop() {
+                    let topic_partition = &copy.pair.source.topic_partition;
+                    let offset = copy.position.get().next_fetch_offset();
+                    self.copies.fail(
+                        &copy,
+                        Conflict(format!("the target refuses offset {offset} of {topic_partition}: {error}")),
+                    );
                 }
             }
-            self.advance_target_log_starts(&flows).await;
+            self.advance_target_log_starts(&copies).await;
         }
         route
     }
 
-    /// Returns those whose batches the target has found fault with.
+    /// Sends one fetch to the source and one append to the target. Returns the partitions whose batches the target
+    /// rejected as invalid. Any other error fails its partition.
     async fn fetch_and_append(
         &self,
-        flows: &[Rc<PartitionCopy>],
+        copies: &[Rc<PartitionCopy>],
         max_bytes: i32,
     ) -> Vec<(Rc<PartitionCopy>, ClientError)> {
-        let asked =
-            Vec::from_iter(flows.iter().map(|flow| (&flow.pair.source, flow.position.get().next_fetch_offset())));
-        let asked_at_ms = self.mirror.source.wall_clock_ms();
-        let stretches = self.mirror.source.fetch_batches(&asked, max_bytes, FETCH_MAX_WAIT).await;
-        let (mut shipments, mut appends, mut refused) = (Vec::new(), Vec::new(), Vec::new());
-        for (flow, stretch) in flows.iter().zip(per_partition_results(stretches, flows.len())) {
-            if let Ok(stretch) = &stretch {
-                self.check_for_missed_tombstones(flow, stretch, asked_at_ms);
+        let requested =
+            Vec::from_iter(copies.iter().map(|copy| (&copy.pair.source, copy.position.get().next_fetch_offset())));
+        let sent_at_ms = self.mirror.source.wall_clock_ms();
+        let fetch_results = self.mirror.source.fetch_batches(&requested, max_bytes, FETCH_MAX_WAIT).await;
+        let mut pending_appends = Vec::new();
+        let mut appends = Vec::new();
+        for (copy, fetched) in copies.iter().zip(per_partition_results(fetch_results, copies.len())) {
+            if let Ok(fetched) = &fetched {
+                self.check_for_missed_tombstones(copy, fetched, sent_at_ms);
             }
-            match stretch.map_err(Source).and_then(|stretch| prepare_append(flow, stretch)) {
-                Ok(Some((shipment, copies))) => {
-                    shipments.push(shipment);
-                    appends.push((&flow.pair.target, copies));
+            match fetched.map_err(Source).and_then(|fetched| prepare_append(copy, fetched)) {
+                Ok(Some((pending, batches))) => {
+                    pending_appends.push(pending);
+                    appends.push((&copy.pair.target, batches));
                 }
                 Ok(None) => {}
-                Err(trouble) => self.copies.fail(flow, trouble),
+                Err(error) => self.copies.fail(copy, error),
             }
         }
-        let outcomes = per_partition_results(self.mirror.target.append_mirrored_batches(&appends).await, appends.len());
-        for (PendingCopyAppend { copy: flow, end_offset: end, records, bytes }, outcome) in
-            shipments.into_iter().zip(outcomes)
+        let response = self.mirror.target.append_mirrored_batches(&appends).await;
+        let outcomes = per_partition_results(response, appends.len());
+        let mut rejected = Vec::new();
+        for (PendingCopyAppend { copy, end_offset, records, bytes }, outcome) in
+            pending_appends.into_iter().zip(outcomes)
         {
             match outcome {
                 Ok(()) => {
-                    flow.position.update(|seam| CopyPosition { target_end: end, ..seam });
+                    copy.position.update(|position| CopyPosition { target_end: end_offset, ..position });
                     self.copies.copied_records.update(|count| count + records);
                     self.copies.copied_bytes.update(|count| count + bytes);
                 }
                 Err(error) if matches!(error.code(), Some(ErrorCode::CorruptMessage | ErrorCode::InvalidRecord)) => {
-                    refused.push((flow.clone(), error))
+                    rejected.push((copy.clone(), error))
                 }
-                Err(error) => self.copies.fail(flow, Target(error)),
+                Err(error) => self.copies.fail(copy, Target(error)),
             }
         }
-        refused
+        rejected
     }
 
-    /// A tombstone can have been missed only where the source has left out an offset, and the copy is far enough behind.
-    fn check_for_missed_tombstones(&self, flow: &PartitionCopy, stretch: &FetchedBatches, asked_at_ms: i64) {
-        let from = flow.position.get().next_fetch_offset();
-        let read_end = batches::covered_end_offset(&flow.position.get(), stretch, flow.pair.is_compacted);
-        let records: i64 = stretch.headers.iter().map(|header| i64::from(header.record_count)).sum();
-        let age_ms = flow.staleness.get().age_ms(self.mirror.source.wall_clock_ms());
-        if flow.pair.is_compacted && records < read_end - from && age_ms > flow.pair.delete_retention_ms {
-            (self.on_missed_tombstones)(&flow.pair.source.topic_partition.topic);
+    /// Reports that the copy may have missed a tombstone, and updates its staleness. A tombstone can have been missed
+    /// only where the source has no record at some offset, and the copy is more than `delete.retention.ms` behind.
+    fn check_for_missed_tombstones(&self, copy: &PartitionCopy, fetched: &FetchedBatches, sent_at_ms: i64) {
+        let from = copy.position.get().next_fetch_offset();
+        let read_end = batches::covered_end_offset(&copy.position.get(), fetched, copy.pair.is_compacted);
+        let records: i64 = fetched.headers.iter().map(|header| i64::from(header.record_count)).sum();
+        let age_ms = copy.staleness.get().age_ms(self.mirror.source.wall_clock_ms());
+        let has_offsets_without_records = records < read_end - from;
+        if copy.pair.is_compacted && has_offsets_without_records && age_ms > copy.pair.delete_retention_ms {
+            (self.on_missed_tombstones)(&copy.pair.source.topic_partition.topic);
         }
-        flow.staleness.update(|staleness| staleness.after_fetch(asked_at_ms, read_end, stretch.last_stable_offset));
+        copy.staleness.update(|staleness| staleness.after_fetch(sent_at_ms, read_end, fetched.last_stable_offset));
     }
 
-    async fn advance_target_log_starts(&self, flows: &[Rc<PartitionCopy>]) {
-        let new_start = |flow: &PartitionCopy| {
-            let CopyPosition { target_start: start, target_end: end, source_start, .. } = flow.position.get();
-            Some(source_start.min(end)).filter(|&wanted| wanted > start && flow.error.get().is_none())
+    /// Deletes from the target the records that the source has deleted from the start of its log.
+    async fn advance_target_log_starts(&self, copies: &[Rc<PartitionCopy>]) {
+        let new_start = |copy: &PartitionCopy| {
+            let CopyPosition { target_start, target_end, source_start, .. } = copy.position.get();
+            let wanted_start = source_start.min(target_end);
+            (wanted_start > target_start && copy.error.get().is_none()).then_some(wanted_start)
         };
-        let due = Vec::from_iter(flows.iter().filter_map(|flow| Some((flow, new_start(flow)?))));
-        let asked = Vec::from_iter(due.iter().map(|&(flow, start)| (&flow.pair.target, start)));
-        let outcomes = per_partition_results(self.mirror.target.delete_records(&asked).await, asked.len());
-        for ((flow, start), outcome) in due.into_iter().zip(outcomes) {
+        let to_advance = Vec::from_iter(copies.iter().filter_map(|copy| Some((copy, new_start(copy)?))));
+        let requested = Vec::from_iter(to_advance.iter().map(|&(copy, start)| (&copy.pair.target, start)));
+        let outcomes = per_partition_results(self.mirror.target.delete_records(&requested).await, requested.len());
+        for ((copy, start), outcome) in to_advance.into_iter().zip(outcomes) {
             match outcome {
-                // A topic that is only compacted cannot be given a start.
-                Err(error) if error.code() != Some(ErrorCode::PolicyViolation) => self.copies.fail(flow, Target(error)),
-                _ => flow.position.update(|seam| CopyPosition { target_start: start, ..seam }),
+                // A topic whose `cleanup.policy` is only `compact` rejects DeleteRecords with `PolicyViolation`. That
+                // counts as done, so that it is not repeated.
+                Err(error) if error.code() != Some(ErrorCode::PolicyViolation) => self.copies.fail(copy, Target(error)),
+                _ => copy.position.update(|position| CopyPosition { target_start: start, ..position }),
             }
         }
     }
 }
 
+/// Updates the copy's view of the source from a fetch, and builds the append that follows. Returns `None` if there is
+/// nothing to append.
 fn prepare_append(
-    flow: &Rc<PartitionCopy>,
-    stretch: FetchedBatches,
+    copy: &Rc<PartitionCopy>,
+    fetched: FetchedBatches,
 ) -> Result<Option<(PendingCopyAppend<'_>, MirroredBatches)>, MirrorError> {
-    let seam = flow.position.get();
-    // A start that has passed the fetch is left for the next to be refused by, so that the loss is reported.
-    let source_start = seam.source_start.max(stretch.log_start_offset.min(seam.next_fetch_offset()));
-    flow.position.set(CopyPosition { source_start, source_end: stretch.high_watermark, ..seam });
-    let batches = batches::batches_to_append(&seam, stretch, flow.pair.is_compacted).map_err(|base| {
-        divergence_error(&flow.pair, format!("has a batch from offset {base} that its copy has only part of"))
+    let position = copy.position.get();
+    // Do not accept a log start that is beyond the fetched offset. The next fetch then fails as out of range, and
+    // restarting the partition reports the lost records.
+    let source_start = position.source_start.max(fetched.log_start_offset.min(position.next_fetch_offset()));
+    copy.position.set(CopyPosition { source_start, source_end: fetched.high_watermark, ..position });
+    let batches = batches::batches_to_append(&position, fetched, copy.pair.is_compacted).map_err(|base_offset| {
+        divergence_error(&copy.pair, format!("has a batch from offset {base_offset} that its copy has only part of"))
     })?;
     let Some(end) = batches.last().map(|last| last.header().end_offset().0) else { return Ok(None) };
     let records = Vec::from_iter(batches.iter().flat_map(Batch::parts).map(|part| &part[..])).concat();
     let count = batches.iter().map(|batch| batch.header().record_count.max(0) as u64).sum();
-    let shipment = PendingCopyAppend { copy: flow, end_offset: end, records: count, bytes: records.len() as u64 };
-    Ok(Some((shipment, MirroredBatches { source_topic_id: flow.pair.source.topic_id, records: records.into() })))
+    let pending = PendingCopyAppend { copy, end_offset: end, records: count, bytes: records.len() as u64 };
+    Ok(Some((pending, MirroredBatches { source_topic_id: copy.pair.source.topic_id, records: records.into() })))
 }
 
-/// A request's failure is that of each of its partitions.
+/// Returns one result per partition. If the whole request failed, each of the `count` partitions gets that error.
 fn per_partition_results<T>(
     outcome: Result<Vec<Result<T, ClientError>>, ClientError>,
     count: usize,

@@ -1,6 +1,7 @@
-//! Copying the offsets of consumer groups.
+//! Copying the committed offsets of consumer groups.
 //!
-//! They name no leader epoch at the target. The source's mean nothing there, and would make a consumer wait or rewind.
+//! Offsets are committed at the target without a leader epoch. The source's epochs mean nothing there, and would make a
+//! consumer wait or rewind.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -12,42 +13,50 @@ use futures_util::{StreamExt, stream};
 use crate::MirrorError::{Source, Target};
 use crate::{MAX_CONCURRENT_LOOKUPS, Mirror, Result};
 
+/// One group's committed offsets.
 pub type GroupOffsets = BTreeMap<TopicPartition, OffsetAndMetadata>;
 
-/// The source's offsets as this process has last dealt with them, by group.
+/// Each group's offsets at the source, as of the last time that this process copied them.
 #[derive(Default)]
 pub struct CopiedGroupOffsets(RefCell<BTreeMap<String, GroupOffsets>>);
 
 impl Mirror {
+    /// Lists the source's groups that match the pattern, sorted by name. Share groups are left out.
     pub(crate) async fn list_selected_groups(&self) -> Result<Vec<GroupListing>> {
-        let mut all = self.source.list_groups().await.map_err(Source)?;
-        all.retain(|each| self.groups.matches(&each.group) && !each.protocol.eq_ignore_ascii_case("share"));
-        Ok(all)
+        let mut listings = self.source.list_groups().await.map_err(Source)?;
+        listings
+            .retain(|listing| self.groups.matches(&listing.group) && !listing.protocol.eq_ignore_ascii_case("share"));
+        Ok(listings)
     }
 
-    /// The group's offsets at the source in the partitions of `ends`, none of them past its end.
+    /// Fetches a group's offsets at the source for the partitions in `ends`. Each offset is limited to its partition's
+    /// end, so that it is never out of range at the target.
     pub(crate) async fn fetch_clamped_source_offsets(
         &self,
         group: &str,
         ends: &BTreeMap<TopicPartition, i64>,
     ) -> Result<GroupOffsets> {
-        let within = |(place, committed): (TopicPartition, OffsetAndMetadata)| {
-            let offset = committed.offset.min(*ends.get(&place)?);
-            Some((place, OffsetAndMetadata { offset, ..committed }))
+        let clamp = |(topic_partition, committed): (TopicPartition, OffsetAndMetadata)| {
+            let offset = committed.offset.min(*ends.get(&topic_partition)?);
+            Some((topic_partition, OffsetAndMetadata { offset, ..committed }))
         };
-        Ok(self.source.fetch_group_offsets_once(group).await.map_err(Source)?.into_iter().filter_map(within).collect())
+        let offsets = self.source.fetch_group_offsets_once(group).await.map_err(Source)?;
+        Ok(offsets.into_iter().filter_map(clamp).collect())
     }
 
-    /// One group's trouble does not keep the others from their turn.
+    /// Copies the offsets of all selected groups. If a group fails, the others are still copied, and the first error is
+    /// returned.
     pub(crate) async fn copy_all_group_offsets(
         &self,
         ends: &BTreeMap<TopicPartition, i64>,
         copied: &CopiedGroupOffsets,
     ) -> Result<()> {
         let groups = self.list_selected_groups().await?;
-        copied.0.borrow_mut().retain(|name, _| groups.binary_search_by(|each| each.group.cmp(name)).is_ok());
-        let outcomes = stream::iter(&groups).map(|each| self.copy_group_offsets(&each.group, ends, copied));
-        outcomes.buffer_unordered(MAX_CONCURRENT_LOOKUPS).fold(Ok(()), async |first, next| first.and(next)).await
+        // Forget the groups that no longer exist.
+        copied.0.borrow_mut().retain(|name, _| groups.binary_search_by(|listing| listing.group.cmp(name)).is_ok());
+        let outcomes = stream::iter(&groups).map(|listing| self.copy_group_offsets(&listing.group, ends, copied));
+        let outcomes: Vec<_> = outcomes.buffer_unordered(MAX_CONCURRENT_LOOKUPS).collect().await;
+        outcomes.into_iter().collect()
     }
 
     async fn copy_group_offsets(
@@ -56,34 +65,40 @@ impl Mirror {
         ends: &BTreeMap<TopicPartition, i64>,
         copied: &CopiedGroupOffsets,
     ) -> Result<()> {
-        let wanted = self.fetch_clamped_source_offsets(group, ends).await?;
-        let before = copied.0.borrow().get(group).cloned().unwrap_or_default();
-        if wanted.is_empty() {
+        let at_source = self.fetch_clamped_source_offsets(group, ends).await?;
+        let last_copied = copied.0.borrow().get(group).cloned().unwrap_or_default();
+        if at_source.is_empty() {
             return Ok(());
         }
-        let present = self.target.fetch_group_offsets_once(group).await.map_err(Target)?;
-        let is_due = |(place, wanted): &(TopicPartition, OffsetAndMetadata)| {
-            should_copy_offset(wanted, present.get(place), before.get(place))
+        let at_target = self.target.fetch_group_offsets_once(group).await.map_err(Target)?;
+        let should_copy = |(topic_partition, at_source): &(TopicPartition, OffsetAndMetadata)| {
+            should_copy_offset(at_source, at_target.get(topic_partition), last_copied.get(topic_partition))
         };
-        let due = GroupOffsets::from_iter(wanted.clone().into_iter().filter(is_due));
-        if !due.is_empty() {
-            match self.target.commit_group_offsets_once(group, &due).await {
-                // The group has members at the target, and its offsets are theirs.
+        let to_commit = GroupOffsets::from_iter(at_source.clone().into_iter().filter(should_copy));
+        if !to_commit.is_empty() {
+            match self.target.commit_group_offsets_once(group, &to_commit).await {
+                // The group has members at the target, and only they may commit its offsets.
                 Err(error) if error.code() == Some(ErrorCode::UnknownMemberId) => {}
                 outcome => outcome.map_err(Target)?,
             }
         }
-        copied.0.borrow_mut().insert(group.to_owned(), wanted);
+        copied.0.borrow_mut().insert(group.to_owned(), at_source);
         Ok(())
     }
 }
 
-/// A group that has moved to the target goes on, or is reset, there. So only a change at the source is copied, and it takes
-/// an offset back only if that is the one copied `before`.
+/// Whether to commit the source's offset at the target.
+///
+/// A group that has moved to the target advances or is reset there, and the mirror must not undo that. So an offset is
+/// copied only if it has changed at the source. It may move the target's offset backwards only if that is still the one
+/// that was last copied.
 fn should_copy_offset(
-    wanted: &OffsetAndMetadata,
-    present: Option<&OffsetAndMetadata>,
-    before: Option<&OffsetAndMetadata>,
+    at_source: &OffsetAndMetadata,
+    at_target: Option<&OffsetAndMetadata>,
+    last_copied: Option<&OffsetAndMetadata>,
 ) -> bool {
-    present.is_none_or(|present| before != Some(wanted) && (wanted.offset > present.offset || before == Some(present)))
+    let Some(at_target) = at_target else { return true };
+    let has_changed_at_source = last_copied != Some(at_source);
+    let is_unchanged_at_target = last_copied == Some(at_target);
+    has_changed_at_source && (at_source.offset > at_target.offset || is_unchanged_at_target)
 }

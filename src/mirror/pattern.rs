@@ -1,22 +1,27 @@
-//! Choosing topics and groups by name.
+//! Selecting topics and groups by name.
 
 use std::fmt;
 use std::str::FromStr;
 
 use regex_lite::Regex;
 
-/// Regular expressions separated by commas, as MirrorMaker takes them. One must match all of a name.
+/// Regular expressions separated by commas, as MirrorMaker takes them. A name is selected if one of them matches the
+/// whole name.
 #[derive(Clone, Debug)]
-pub struct NamePattern(Vec<Regex>, String);
+pub struct NamePattern {
+    /// One expression for each comma-separated part of `text`.
+    regexes: Vec<Regex>,
+    text: String,
+}
 
 impl NamePattern {
     pub fn matches(&self, name: &str) -> bool {
-        self.0.iter().any(|each| each.is_match(name))
+        self.regexes.iter().any(|regex| regex.is_match(name))
     }
 
-    /// The parts that match none of `names`.
+    /// Returns the expressions that match none of `names`.
     pub fn unmatched_parts(&self, names: &[&str]) -> Vec<&str> {
-        let parts = floodmark_config::split_list(&self.1).zip(&self.0);
+        let parts = floodmark_config::split_list(&self.text).zip(&self.regexes);
         parts.filter(|(_, regex)| !names.iter().any(|name| regex.is_match(name))).map(|(part, _)| part).collect()
     }
 }
@@ -26,16 +31,18 @@ impl FromStr for NamePattern {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let compile = |part: &str| {
-            let whole = Regex::new(part).and_then(|_| Regex::new(&format!("^(?:{part})$")));
-            whole.map_err(|problem| format!("{part:?} is no regular expression ({problem}); .* matches any text"))
+            // Compile the part alone first, because a part such as `a)(b` would become valid inside the anchors.
+            let anchored = Regex::new(part).and_then(|_| Regex::new(&format!("^(?:{part})$")));
+            anchored.map_err(|problem| format!("{part:?} is not a regular expression ({problem}); .* matches any text"))
         };
-        Ok(Self(floodmark_config::split_list(text).map(compile).collect::<Result<_, _>>()?, text.to_owned()))
+        let regexes = floodmark_config::split_list(text).map(compile).collect::<Result<_, _>>()?;
+        Ok(Self { regexes, text: text.to_owned() })
     }
 }
 
 impl fmt::Display for NamePattern {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{:?}", self.1)
+        write!(formatter, "{:?}", self.text)
     }
 }
 

@@ -1,4 +1,7 @@
-//! A running mirror. Each round looks at both clusters, and sets going the partitions that are not being copied.
+//! A running mirror. It has four loops, which run concurrently in one task:
+//!
+//! Rounds compare the two clusters, create and update the target's topics, and start copying each partition that is not
+//! being copied. The [`RecordCopier`] moves the records. The other two loops copy group offsets and report progress.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,15 +26,18 @@ use crate::{MAX_CONCURRENT_LOOKUPS, Mirror, MirrorError, Result};
 
 const INITIAL_BACKOFF: Duration = Duration::from_millis(20);
 
+/// The settings of [`Mirror::run`].
 #[derive(Clone, Copy, Debug)]
 pub struct RunOptions {
-    /// Between looks at the topics, copies of the groups' offsets, and reports.
+    /// The time between rounds, between copies of the group offsets, and between progress reports.
     pub interval: Duration,
+    /// The size limit of one fetch from the source.
     pub fetch_bytes: i32,
-    /// For the topics that it creates. With none, the target's default.
+    /// The replication factor of the topics that the mirror creates. `None` means the target's default.
     pub replication_factor: Option<i16>,
 }
 
+/// Something that a running mirror reports to its user. `--json` prints each event in its serialized form.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum MirrorEvent {
@@ -42,33 +48,39 @@ pub enum MirrorEvent {
     Progress(MirrorProgress),
 }
 
+/// A periodic summary of a running mirror.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct MirrorProgress {
-    /// Those that are being copied at this moment.
+    /// The number of partitions that are being copied at the moment.
     pub partitions: usize,
     pub stopped_topics: usize,
-    /// Since this process began.
+    /// The number of records copied since this process started.
     pub records: u64,
+    /// The number of bytes copied since this process started.
     pub bytes: u64,
-    /// In offsets, as of the last fetch.
+    /// The number of offsets still to copy, as of each partition's last fetch.
     pub lag: i64,
-    /// Something that has failed lately, and is being tried again.
+    /// A recent failure that is being retried.
     pub problem: Option<String>,
 }
 
+/// The state that the loops of [`Mirror::run`] share.
 struct RunningMirror<'a> {
     mirror: &'a Mirror,
     options: RunOptions,
     on_event: &'a dyn Fn(MirrorEvent),
     copies: PartitionCopies,
-    /// These topics stay stopped for as long as they have these ids. Later writes or a compaction could hide the evidence.
+    /// The topics that were stopped by a conflict, with the source's and the target's topic id. A topic stays stopped
+    /// while it has these ids, because later writes or compaction could hide the difference from a new comparison.
     conflicts: RefCell<BTreeMap<String, [TopicId; 2]>>,
-    /// What has been said of each topic as it stands.
+    /// For each topic, its last reported state and the warnings reported since. These are not reported again.
     reported_events: RefCell<BTreeMap<String, BTreeSet<MirrorEvent>>>,
-    /// The topics that may have missed tombstones, until their copies' settings say so.
+    /// The topics that may have missed tombstones, until a round has recorded that in the copy's settings.
     missed_tombstones: RefCell<BTreeSet<String>>,
-    /// Those of the last round, and of the last copy of offsets.
-    problems: [RefCell<Option<String>>; 2],
+    /// The first failure of the last round.
+    round_problem: RefCell<Option<String>>,
+    /// The failure of the last attempt to copy group offsets.
+    group_offsets_problem: RefCell<Option<String>>,
 }
 
 /// What one round has found.
@@ -76,195 +88,218 @@ struct RunningMirror<'a> {
 struct MirrorRound {
     mirrored_topics: BTreeMap<String, TopicPair>,
     first_problem: Option<String>,
-    /// Whether it has left work for the next.
+    /// Whether the round has left work undone, so that the next one should not wait a whole interval.
     is_unfinished: bool,
 }
 
 impl Mirror {
-    /// Dropping this at any point does no harm.
-    pub async fn run(&self, options: RunOptions, report: &dyn Fn(MirrorEvent)) -> ! {
+    /// Mirrors forever. To stop, drop the future, which is safe at any point.
+    pub async fn run(&self, options: RunOptions, on_event: &dyn Fn(MirrorEvent)) -> ! {
         let run = RunningMirror {
             mirror: self,
             options,
-            on_event: report,
+            on_event,
             copies: PartitionCopies::default(),
             conflicts: RefCell::default(),
             reported_events: RefCell::default(),
             missed_tombstones: RefCell::default(),
-            problems: Default::default(),
+            round_problem: RefCell::default(),
+            group_offsets_problem: RefCell::default(),
         };
         let on_missed_tombstones = &|topic: &str| run.warn_of_missed_tombstones(topic);
-        let lanes =
+        let copier =
             RecordCopier { mirror: self, copies: &run.copies, fetch_bytes: options.fetch_bytes, on_missed_tombstones };
-        tokio::join!(biased; run.run_rounds(), run.copy_group_offsets_periodically(), run.report_progress_periodically(), lanes.run()).0
+        let (never, ..) = tokio::join!(
+            biased;
+            run.run_rounds(),
+            run.copy_group_offsets_periodically(),
+            run.report_progress_periodically(),
+            copier.run(),
+        );
+        never
     }
 }
 
 impl RunningMirror<'_> {
+    /// Runs a round every interval. After an unfinished round or a failed partition, the next round comes sooner, with
+    /// exponential backoff.
     async fn run_rounds(&self) -> ! {
-        let mut pause = INITIAL_BACKOFF;
+        let mut backoff = INITIAL_BACKOFF;
         loop {
             let mut round = MirrorRound::default();
             match self.mirror.pair_topics().await {
                 Ok(topics) => self.run_round(&mut round, topics).await,
-                Err(trouble) => round.record_problem(trouble),
+                Err(error) => round.record_problem(error),
             }
-            self.problems[0].replace(round.first_problem);
-            if !round.is_unfinished
-                && timeout(self.options.interval, self.copies.round_needed.notified()).await.is_err()
-            {
-                pause = INITIAL_BACKOFF;
-                continue;
+            self.round_problem.replace(round.first_problem);
+            let is_needed_early = round.is_unfinished
+                || timeout(self.options.interval, self.copies.round_needed.notified()).await.is_ok();
+            if is_needed_early {
+                sleep(backoff).await;
+                backoff = self.options.interval.min(2 * backoff);
+            } else {
+                backoff = INITIAL_BACKOFF;
             }
-            sleep(pause).await;
-            pause = self.options.interval.min(2 * pause);
         }
     }
 
+    /// Prepares each topic, starts its idle partitions, and stops copying the topics that are no longer mirrored.
     async fn run_round(&self, round: &mut MirrorRound, topics: BTreeMap<String, TopicPairing>) {
         self.reported_events.borrow_mut().retain(|name, _| topics.contains_key(name));
-        for (name, standing) in topics {
-            if let Err(trouble) = self.prepare_topic(round, &name, standing).await {
-                round.record_problem(format_args!("{name}: {trouble}"));
+        for (name, pairing) in topics {
+            if let Err(error) = self.prepare_topic(round, &name, pairing).await {
+                round.record_problem(format_args!("{name}: {error}"));
             }
         }
         let by_route = self.find_idle_partitions(round);
-        for (place, trouble) in
-            join_all(by_route.into_values().map(|pairs| self.resume_partitions(pairs))).await.concat()
-        {
-            self.handle_partition_error(round, &place, trouble);
+        let errors_by_route = join_all(by_route.into_values().map(|pairs| self.resume_partitions(pairs))).await;
+        for (topic_partition, error) in errors_by_route.into_iter().flatten() {
+            self.handle_partition_error(round, &topic_partition, error);
         }
-        let is_mirrored = |place: &TopicPartition| round.mirrored_topics.contains_key(&place.topic);
-        self.copies.by_partition.borrow_mut().retain(|place, _| is_mirrored(place));
+        let is_mirrored = |topic_partition: &TopicPartition| round.mirrored_topics.contains_key(&topic_partition.topic);
+        self.copies.by_partition.borrow_mut().retain(|topic_partition, _| is_mirrored(topic_partition));
     }
 
-    async fn prepare_topic(&self, round: &mut MirrorRound, name: &str, standing: TopicPairing) -> Result<()> {
-        let (mirror, topic) = (self.mirror, name.to_owned());
-        match standing {
+    /// Takes the next step towards mirroring one topic. A topic that is ready is added to `round.mirrored_topics`.
+    async fn prepare_topic(&self, round: &mut MirrorRound, name: &str, pairing: TopicPairing) -> Result<()> {
+        let mirror = self.mirror;
+        let topic = name.to_owned();
+        match pairing {
             TopicPairing::Promoted => self.report_topic_state(name, MirrorEvent::Promoted { topic }),
             TopicPairing::Stopped(reason) => self.report_topic_state(name, MirrorEvent::Stopped { topic, reason }),
-            TopicPairing::Mirrored(twins) if self.is_in_conflict(name, &twins) => {}
+            TopicPairing::Mirrored(topic_pair) if self.is_in_conflict(name, &topic_pair) => {}
             TopicPairing::Missing(source) => {
                 self.missed_tombstones.borrow_mut().remove(name);
                 round.is_unfinished = true;
                 mirror.create_target_topic(&source, self.options.replication_factor).await?;
             }
-            TopicPairing::Unclaimed(twins) => match mirror.require_empty(&twins.target).await {
-                // It is not held against the topic, since another mirror may have claimed that meanwhile.
+            TopicPairing::Unclaimed(topic_pair) => match mirror.require_empty(&topic_pair.target).await {
+                // This is not recorded in `conflicts`: another mirror may have claimed the topic and written to it
+                // since the round began.
                 Err(Conflict(reason)) => self.report_topic_state(name, MirrorEvent::Stopped { topic, reason }),
-                empty => {
+                result => {
                     round.is_unfinished = true;
-                    empty?;
-                    set_mirror_source(&mirror.target, name, Mirroring::From(twins.source.info.id)).await?;
+                    result?;
+                    set_mirror_source(&mirror.target, name, Mirroring::From(topic_pair.source.info.id)).await?;
                 }
             },
-            TopicPairing::Mirrored(twins) => {
-                self.report_topic_state(
-                    name,
-                    MirrorEvent::Mirroring { topic, partitions: twins.source.info.partitions.len() },
-                );
-                twins
-                    .source
-                    .settings
-                    .uncopyable_reasons()
-                    .for_each(|why| self.warn_once(name, format!("a setting is left out: {why}")));
+            TopicPairing::Mirrored(topic_pair) => {
+                let partitions = topic_pair.source.info.partitions.len();
+                self.report_topic_state(name, MirrorEvent::Mirroring { topic, partitions });
+                for reason in topic_pair.source.settings.uncopyable_reasons() {
+                    self.warn_once(name, format!("a setting is left out: {reason}"));
+                }
                 if self.missed_tombstones.borrow().contains(name) {
-                    if !twins.target.settings.has_missed_tombstones() {
+                    if !topic_pair.target.settings.has_missed_tombstones() {
                         record_missed_tombstones(&mirror.target, name).await?;
                     }
                     self.missed_tombstones.borrow_mut().remove(name);
                 }
-                round.is_unfinished |= mirror.update_target_topic(&twins).await?;
-                round.mirrored_topics.insert(name.to_owned(), twins);
+                round.is_unfinished |= mirror.update_target_topic(&topic_pair).await?;
+                round.mirrored_topics.insert(name.to_owned(), topic_pair);
             }
         }
         Ok(())
     }
 
-    /// Those that have not begun, have met trouble, or have a new leader.
+    /// Returns the partitions that need to be started: those that were never started, have failed, or whose leaders or
+    /// settings have changed. Also handles the errors of the failed ones.
     fn find_idle_partitions(&self, round: &mut MirrorRound) -> BTreeMap<LeaderRoute, Vec<PartitionPair>> {
-        let (mut idle, mut troubles) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
-        for (name, twins) in &round.mirrored_topics {
-            for place in twins.partition_indexes().map(|index| TopicPartition::new(name, index)) {
-                let flow = self.copies.get(&place);
-                let trouble = flow.as_ref().and_then(|flow| flow.error.get().cloned());
-                match twins.partition_pair(place.partition) {
-                    Ok(pair) if trouble.is_none() && flow.is_some_and(|flow| flow.pair == pair) => {}
+        let mut idle = BTreeMap::<_, Vec<_>>::new();
+        let mut errors = Vec::new();
+        for (name, topic_pair) in &round.mirrored_topics {
+            for topic_partition in topic_pair.partition_indexes().map(|index| TopicPartition::new(name, index)) {
+                let copy = self.copies.get(&topic_partition);
+                let error = copy.as_ref().and_then(|copy| copy.error.get().cloned());
+                match topic_pair.partition_pair(topic_partition.partition) {
+                    Ok(pair) if error.is_none() && copy.is_some_and(|copy| copy.pair == pair) => {}
                     Ok(pair) => idle.entry(pair.route()).or_default().push(pair),
-                    Err(trouble) => troubles.push((place.clone(), trouble)),
+                    Err(error) => errors.push((topic_partition.clone(), error)),
                 }
-                troubles.extend(trouble.map(|trouble| (place, trouble)));
+                if let Some(error) = error {
+                    errors.push((topic_partition, error));
+                }
             }
         }
-        troubles.into_iter().for_each(|(place, trouble)| self.handle_partition_error(round, &place, trouble));
-        idle.values_mut().for_each(|pairs| {
-            pairs.retain(|pair| round.mirrored_topics.contains_key(&pair.source.topic_partition.topic))
-        });
+        for (topic_partition, error) in errors {
+            self.handle_partition_error(round, &topic_partition, error);
+        }
+        // A conflict in one partition has stopped its whole topic.
+        for pairs in idle.values_mut() {
+            pairs.retain(|pair| round.mirrored_topics.contains_key(&pair.source.topic_partition.topic));
+        }
         idle
     }
 
-    /// It gives up at a broker that does not answer, since each of the rest would wait as long.
+    /// Starts copying the partitions of one route, and returns their errors. Gives up as soon as a broker is
+    /// unreachable, because each remaining partition would wait for the same timeout.
     async fn resume_partitions(&self, pairs: Vec<PartitionPair>) -> Vec<(TopicPartition, MirrorError)> {
-        let troubles = RefCell::new(Vec::new());
+        let errors = RefCell::new(Vec::new());
         let resume = async |pair: PartitionPair| {
-            let place = pair.source.topic_partition.clone();
-            let Err(trouble) = self.resume_partition(pair).await else { return Ok(()) };
-            let is_silent =
-                matches!(trouble, Source(ClientError::Unreachable { .. }) | Target(ClientError::Unreachable { .. }));
-            troubles.borrow_mut().push((place, trouble));
-            if is_silent { Err(()) } else { Ok(()) }
+            let topic_partition = pair.source.topic_partition.clone();
+            let Err(error) = self.resume_partition(pair).await else { return Ok(()) };
+            let is_unreachable =
+                matches!(error, Source(ClientError::Unreachable { .. }) | Target(ClientError::Unreachable { .. }));
+            errors.borrow_mut().push((topic_partition, error));
+            if is_unreachable { Err(()) } else { Ok(()) }
         };
+        // The result only says whether the loop ended early. The errors themselves are in `errors`.
         let _ = stream::iter(pairs.into_iter().map(Ok)).try_for_each_concurrent(MAX_CONCURRENT_LOOKUPS, resume).await;
-        troubles.into_inner()
+        errors.into_inner()
     }
 
     async fn resume_partition(&self, pair: PartitionPair) -> Result<()> {
-        let seam = self.mirror.find_copy_position(&pair).await?;
+        let position = self.mirror.find_copy_position(&pair).await?;
         let now_ms = self.mirror.source.wall_clock_ms();
-        if let Some(loss) = seam.describe_loss(&pair) {
+        if let Some(loss) = position.describe_loss(&pair) {
             self.warn_once(&pair.source.topic_partition.topic, loss);
         }
-        self.copies.start(pair, seam, now_ms);
+        self.copies.start(pair, position, now_ms);
         Ok(())
     }
 
-    fn handle_partition_error(&self, round: &mut MirrorRound, place: &TopicPartition, trouble: MirrorError) {
-        match trouble {
+    /// Stops the partition's topic if the error is permanent, and otherwise records the error so that the next round
+    /// retries.
+    fn handle_partition_error(&self, round: &mut MirrorRound, topic_partition: &TopicPartition, error: MirrorError) {
+        match error {
             Source(error) if error.code() == Some(ErrorCode::UnsupportedForMessageFormat) => {
-                self.handle_partition_error(round, place, Conflict(format!("in {place}, {error}")))
+                self.handle_partition_error(round, topic_partition, Conflict(format!("in {topic_partition}, {error}")))
             }
             Conflict(reason) => {
-                round
-                    .mirrored_topics
-                    .remove(&place.topic)
-                    .inspect(|twins| self.stop_topic(&place.topic, twins, reason));
+                if let Some(topic_pair) = round.mirrored_topics.remove(&topic_partition.topic) {
+                    self.stop_topic(&topic_partition.topic, &topic_pair, reason);
+                }
             }
-            Target(error) if error.code() == Some(ErrorCode::OffsetOutOfRange) => round
-                .record_problem(format_args!("{place}: its copy has grown unexpectedly; is another mirror running?")),
-            trouble => round.record_problem(format_args!("{place}: {trouble}")),
+            Target(error) if error.code() == Some(ErrorCode::OffsetOutOfRange) => round.record_problem(format_args!(
+                "{topic_partition}: its copy has grown unexpectedly; is another mirror running?"
+            )),
+            error => round.record_problem(format_args!("{topic_partition}: {error}")),
         }
     }
 
-    fn stop_topic(&self, name: &str, twins: &TopicPair, reason: String) {
-        self.conflicts.borrow_mut().insert(name.to_owned(), twins.topic_ids());
+    fn stop_topic(&self, name: &str, topic_pair: &TopicPair, reason: String) {
+        self.conflicts.borrow_mut().insert(name.to_owned(), topic_pair.topic_ids());
         self.report_topic_state(name, MirrorEvent::Stopped { topic: name.to_owned(), reason });
     }
 
-    fn is_in_conflict(&self, name: &str, twins: &TopicPair) -> bool {
-        self.conflicts.borrow().get(name) == Some(&twins.topic_ids())
+    fn is_in_conflict(&self, name: &str, topic_pair: &TopicPair) -> bool {
+        self.conflicts.borrow().get(name) == Some(&topic_pair.topic_ids())
     }
 
-    /// Says how a topic stands, if that is news.
-    fn report_topic_state(&self, name: &str, standing: MirrorEvent) {
-        if !self.reported_events.borrow().get(name).is_some_and(|said| said.contains(&standing)) {
-            self.reported_events.borrow_mut().insert(name.to_owned(), BTreeSet::from([standing.clone()]));
-            (self.on_event)(standing);
+    /// Reports a topic's state, unless it is the one last reported. A new state lets the topic's warnings be reported
+    /// again.
+    fn report_topic_state(&self, name: &str, state: MirrorEvent) {
+        let is_already_reported = self.reported_events.borrow().get(name).is_some_and(|events| events.contains(&state));
+        if !is_already_reported {
+            self.reported_events.borrow_mut().insert(name.to_owned(), BTreeSet::from([state.clone()]));
+            (self.on_event)(state);
         }
     }
 
     fn warn_once(&self, name: &str, message: String) {
         let warning = MirrorEvent::Warning { topic: name.to_owned(), message };
-        if self.reported_events.borrow_mut().entry(name.to_owned()).or_default().insert(warning.clone()) {
+        let is_new = self.reported_events.borrow_mut().entry(name.to_owned()).or_default().insert(warning.clone());
+        if is_new {
             (self.on_event)(warning);
         }
     }
@@ -272,7 +307,8 @@ impl RunningMirror<'_> {
     fn warn_of_missed_tombstones(&self, name: &str) {
         self.warn_once(name, MISSED_TOMBSTONES_WARNING.to_owned());
         self.missed_tombstones.borrow_mut().insert(name.to_owned());
-        // The next round notes it at the target, and should not wait until the copy has caught up and been promoted.
+        // The next round records this at the target. Start it now, before the copy can catch up and be promoted without
+        // the warning.
         self.copies.round_needed.notify_one();
     }
 
@@ -280,37 +316,40 @@ impl RunningMirror<'_> {
         let copied = CopiedGroupOffsets::default();
         loop {
             sleep(self.options.interval).await;
-            let ends = self.copies.target_ends();
-            let outcome =
-                if ends.is_empty() { Ok(()) } else { self.mirror.copy_all_group_offsets(&ends, &copied).await };
-            self.problems[1].replace(outcome.err().map(|trouble| format!("the offsets of groups: {trouble}")));
+            let target_ends = self.copies.target_ends();
+            let outcome = if target_ends.is_empty() {
+                Ok(())
+            } else {
+                self.mirror.copy_all_group_offsets(&target_ends, &copied).await
+            };
+            self.group_offsets_problem.replace(outcome.err().map(|error| format!("the offsets of groups: {error}")));
         }
     }
 
+    /// Reports the progress every interval, if it has changed.
     async fn report_progress_periodically(&self) -> ! {
-        let mut last = None;
+        let mut last_reported = None;
         loop {
             sleep(self.options.interval).await;
             let progress = self.progress();
-            if last.replace(progress.clone()).as_ref() != Some(&progress) {
+            if last_reported.as_ref() != Some(&progress) {
+                last_reported = Some(progress.clone());
                 (self.on_event)(MirrorEvent::Progress(progress));
             }
         }
     }
 
     fn progress(&self) -> MirrorProgress {
-        let (flows, said) = (self.copies.by_partition.borrow(), self.reported_events.borrow());
+        let copies = self.copies.by_partition.borrow();
+        let reported = self.reported_events.borrow();
+        let stop_events = reported.values().flatten().filter(|event| matches!(event, MirrorEvent::Stopped { .. }));
         MirrorProgress {
-            partitions: flows.values().filter(|flow| flow.error.get().is_none()).count(),
-            stopped_topics: said
-                .values()
-                .flatten()
-                .filter(|event| matches!(event, MirrorEvent::Stopped { .. }))
-                .count(),
+            partitions: copies.values().filter(|copy| copy.error.get().is_none()).count(),
+            stopped_topics: stop_events.count(),
             records: self.copies.copied_records.get(),
             bytes: self.copies.copied_bytes.get(),
-            lag: flows.values().map(|flow| flow.position.get().lag()).sum(),
-            problem: self.problems.iter().find_map(|problem| problem.borrow().clone()),
+            lag: copies.values().map(|copy| copy.position.get().lag()).sum(),
+            problem: self.round_problem.borrow().clone().or_else(|| self.group_offsets_problem.borrow().clone()),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Which of a topic's settings its copy takes over.
+//! Deciding which of a source topic's settings are applied to its copy.
 
 use std::collections::BTreeMap;
 
@@ -6,8 +6,8 @@ use floodmark_client::SettingDescription;
 use floodmark_config::table::*;
 use floodmark_config::{Mirroring, Overridable, OverrideScope, split_list};
 
-/// These decide what is kept and accepted. They are matched even where the source's brokers set them, or a copy under
-/// the target's defaults could delete what the source keeps.
+/// The settings that decide which records are kept and accepted. They are copied even if the source topic only inherits
+/// them from its brokers. Otherwise the target's defaults could delete records that the source keeps.
 const ALWAYS_COPIED: [&Overridable; 11] = [
     &CLEANUP_POLICY,
     &COMPRESSION_TYPE,
@@ -21,7 +21,7 @@ const ALWAYS_COPIED: [&Overridable; 11] = [
     &TIMESTAMP_BEFORE_MAX_MS,
     &TIMESTAMP_TYPE,
 ];
-/// These belong to their cluster.
+/// The settings that only make sense in their own cluster.
 const NEVER_COPIED: [&Overridable; 6] = [
     &FOLLOWER_THROTTLED_REPLICAS,
     &LEADER_THROTTLED_REPLICAS,
@@ -31,12 +31,13 @@ const NEVER_COPIED: [&Overridable; 6] = [
     &WRITE_CACHING,
 ];
 
-/// Those of one topic, by name.
+/// The effective settings of one topic, by name.
 pub struct DescribedSettings(BTreeMap<String, DescribedValue>);
 
+/// The effective value of one setting.
 struct DescribedValue {
     text: String,
-    /// Whether it is set on the topic itself.
+    /// Whether the value is set on the topic itself, rather than inherited.
     is_topic_override: bool,
 }
 
@@ -48,6 +49,7 @@ impl DescribedSettings {
         Self(described.into_iter().filter_map(entry).collect())
     }
 
+    /// The topic's `floodmark.mirror.source`. A Kafka topic has no such setting, and counts as never mirrored.
     pub fn mirroring(&self) -> Mirroring {
         self.0.get(MIRROR_SOURCE.setting.name).and_then(|value| value.text.parse().ok()).unwrap_or_default()
     }
@@ -59,22 +61,26 @@ impl DescribedSettings {
     pub fn is_compacted(&self) -> bool {
         self.0
             .get(CLEANUP_POLICY.setting.name)
-            .is_some_and(|value| split_list(&value.text).any(|each| each == "compact"))
+            .is_some_and(|value| split_list(&value.text).any(|policy| policy == "compact"))
     }
 
     pub fn delete_retention_ms(&self) -> i64 {
         self.0.get(DELETE_RETENTION_MS.setting.name).and_then(|value| value.text.parse().ok()).unwrap_or(0)
     }
 
-    /// What to set on `copy`, or with no value to delete.
+    /// Returns the changes that make `copy` match these source settings. `None` deletes the copy's override.
     pub fn changes_for(&self, copy: &Self) -> Vec<(&'static str, Option<String>)> {
         let change = |name: &'static str| {
-            let (ours, theirs) = (self.0.get(name)?, copy.0.get(name)?);
-            let wanted = OverrideScope::Topic.check(name, &ours.text).ok()?;
-            match ours.is_topic_override || is_among(name, &ALWAYS_COPIED) {
-                true => (wanted != theirs.text || ours.is_topic_override && !theirs.is_topic_override)
-                    .then_some((name, Some(wanted))),
-                false => theirs.is_topic_override.then_some((name, None)),
+            let at_source = self.0.get(name)?;
+            let at_target = copy.0.get(name)?;
+            // A value that Floodmark rejects is skipped here, and reported by `uncopyable_reasons` if the topic itself
+            // sets it.
+            let wanted = OverrideScope::Topic.check(name, &at_source.text).ok()?;
+            if at_source.is_topic_override || is_among(name, &ALWAYS_COPIED) {
+                let lacks_override = at_source.is_topic_override && !at_target.is_topic_override;
+                (wanted != at_target.text || lacks_override).then_some((name, Some(wanted)))
+            } else {
+                at_target.is_topic_override.then_some((name, None))
             }
         };
         OverrideScope::Topic
@@ -85,28 +91,28 @@ impl DescribedSettings {
             .collect()
     }
 
-    /// Why each that is set on the topic cannot be copied, if it cannot.
+    /// Returns a message for each of the topic's overrides that Floodmark would reject.
     pub fn uncopyable_reasons(&self) -> impl Iterator<Item = String> {
-        let own = self.0.iter().filter(|(_, value)| value.is_topic_override);
-        own.filter_map(|(name, value)| Some(OverrideScope::Topic.check(name, &value.text).err()?.0))
+        let overrides = self.0.iter().filter(|(_, value)| value.is_topic_override);
+        overrides.filter_map(|(name, value)| Some(OverrideScope::Topic.check(name, &value.text).err()?.0))
     }
 }
 
 fn is_among(name: &str, settings: &[&Overridable]) -> bool {
-    settings.iter().any(|each| each.setting.name == name)
+    settings.iter().any(|overridable| overridable.setting.name == name)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn settings(all: &[(&str, &str, &'static str)]) -> DescribedSettings {
+    fn settings(entries: &[(&str, &str, &'static str)]) -> DescribedSettings {
         let described = |&(name, value, source): &(&str, &str, _)| SettingDescription {
             name: name.to_owned(),
             value: Some(value.to_owned()),
             source,
         };
-        DescribedSettings::new(all.iter().map(described).collect())
+        DescribedSettings::new(entries.iter().map(described).collect())
     }
 
     #[test]
