@@ -1,4 +1,4 @@
-//! The `floodmark` command.
+//! The `floodmark` binary: sets up the allocator and the panic hook, runs a subcommand, and chooses the exit code.
 
 #![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "the command line runs only on a real machine")]
 
@@ -9,24 +9,27 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// It gives memory back to the system soon after a burst of load, which the system's allocator does not.
+/// jemalloc returns memory to the system soon after a burst of load, which the system allocator does not.
 #[global_allocator]
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
-/// Large zeroed blocks, of which sled reserves 27 MB, stay untouched; and freed memory is given back within seconds.
+/// The first option leaves large zeroed allocations untouched, so that the 27 MB which sled reserves do not become
+/// resident. The second returns freed memory to the system within seconds.
 #[allow(unsafe_code, reason = "jemalloc reads its options from this symbol, a pointer to a C string")]
 #[unsafe(export_name = "_rjem_malloc_conf")]
 static ALLOCATOR_OPTIONS: &[u8; 52] = b"calloc_madvise_threshold:524288,dirty_decay_ms:4000\0";
 
 fn main() -> ExitCode {
-    // A broken invariant ends the process, not merely its task: we hold people's data.
+    // A panic means that an invariant is broken. It aborts the whole process, not just its task, because continuing
+    // could damage users' data.
     std::panic::set_hook(Box::new(|panic| {
         let backtrace = Backtrace::capture();
-        let calls =
+        let stack_trace =
             if backtrace.status() == BacktraceStatus::Captured { format!("\n{backtrace}") } else { String::new() };
         let thread = std::thread::current();
-        // Not by the usual hook, which would wait on a full pipe, and leave the process running with its invariant broken.
-        cli::flush_before_exit(Some(&format!("thread '{}' {panic}{calls}", thread.name().unwrap_or("unnamed"))));
+        // The default hook is not used to print this. It would block on a full pipe, and leave the process running with
+        // its invariant broken.
+        cli::flush_before_exit(Some(&format!("thread '{}' {panic}{stack_trace}", thread.name().unwrap_or("unnamed"))));
         std::process::abort();
     }));
 

@@ -1,4 +1,4 @@
-//! `floodmark acls`.
+//! `floodmark acls`: lists, adds and removes ACLs.
 
 use anyhow::{Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -11,37 +11,38 @@ use super::connect::ConnectionArgs;
 use super::output::{format_count, format_table};
 use super::{Confirmation, print_stderr};
 
-/// Show and change who may do what.
+/// Show and change the ACLs that say which principal may do what.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark acls allow User:shop write --topic orders\n  floodmark acls list")]
 pub struct AclsCommand {
     #[command(subcommand)]
     action: AclsAction,
     #[command(flatten)]
-    connect: ConnectionArgs,
+    connection: ConnectionArgs,
 }
 
 #[derive(Subcommand)]
 enum AclsAction {
-    /// Show ACLs. For a resource, that is all that bear on it, with prefixes and wildcards
+    /// List ACLs. If a resource is given, lists all that apply to it, including prefixed and wildcard ones
     #[command(after_help = "Example:\n  floodmark acls list --topic orders")]
     List(AclFilterArgs),
     /// Allow operations
     #[command(after_help = "Example:\n  floodmark acls allow User:billing read --topic orders --group billing")]
     Allow(AclRuleArgs),
-    /// Deny operations, whatever is allowed
+    /// Deny operations, even if another ACL allows them
     #[command(after_help = "Example:\n  floodmark acls deny User:guest all --topic payments- --prefixed")]
     Deny(AclRuleArgs),
-    /// Remove ACLs. For a resource, that is only those with this very name
+    /// Remove ACLs. If a resource is given, removes only those with exactly that name
     #[command(after_help = "Example:\n  floodmark acls remove --principal User:billing --topic orders")]
     Remove {
         #[command(flatten)]
-        choice: AclFilterArgs,
+        filter: AclFilterArgs,
         #[command(flatten)]
-        consent: Confirmation,
+        confirmation: Confirmation,
     },
 }
 
+// The resources that ACLs are created for, or searched by.
 #[derive(Args)]
 #[command(group = ArgGroup::new("named").args(["topic", "group", "transactional_id"]).multiple(true))]
 struct AclResourceArgs {
@@ -57,67 +58,70 @@ struct AclResourceArgs {
     /// The cluster itself
     #[arg(long)]
     cluster: bool,
-    /// The names are prefixes
+    /// Treat the names as prefixes
     #[arg(long, requires = "named")]
     prefixed: bool,
 }
 
+// The ACLs to create: one for each combination of resource and operation.
 #[derive(Args)]
 struct AclRuleArgs {
     /// User:NAME, or User:* for everybody
     #[arg(value_parser = parse_principal)]
     principal: String,
-    /// Separated by commas
+    /// The operations, separated by commas
     #[arg(required = true, value_delimiter = ',', num_args = 1, value_parser = operations())]
     operations: Vec<Operation>,
     #[command(flatten)]
     resources: AclResourceArgs,
-    /// Only from this IP address, or this range in CIDR notation
+    /// Apply only to clients at this IP address, or in this CIDR range
     #[arg(long, default_value = "*")]
     host: String,
 }
 
+// Selects existing ACLs.
 #[derive(Args)]
 struct AclFilterArgs {
     #[command(flatten)]
     resources: AclResourceArgs,
-    /// Only those of this principal
+    /// Only ACLs for this principal
     #[arg(long, value_name = "User:NAME")]
     principal: Option<String>,
-    /// Only those for this operation
+    /// Only ACLs for this operation
     #[arg(long, value_parser = operations())]
     operation: Option<Operation>,
-    /// Only those with this host
+    /// Only ACLs with this host
     #[arg(long)]
     host: Option<String>,
-    /// Only those that allow
+    /// Only ACLs that allow
     #[arg(long, conflicts_with = "deny")]
     allow: bool,
-    /// Only those that deny
+    /// Only ACLs that deny
     #[arg(long)]
     deny: bool,
 }
 
 impl AclsCommand {
     pub async fn run(self) -> Result<()> {
-        let client = self.connect.connect().await?;
+        let client = self.connection.connect().await?;
         match &self.action {
-            AclsAction::List(choice) => {
-                let acls = choice.find_matching(&client, true).await?;
-                self.connect.print_result(&acls_to_json(&acls), format_acls(&acls))
+            AclsAction::List(filter) => {
+                let acls = filter.find_matching(&client, true).await?;
+                self.connection.print_result(&acls_to_json(&acls), format_acls(&acls))
             }
             AclsAction::Allow(rule) | AclsAction::Deny(rule) => {
                 let acls = rule.to_acls(matches!(self.action, AclsAction::Allow(_)))?;
                 client.create_acls(&acls).await?;
-                self.connect.print_result(&acls_to_json(&acls), format_acls(&acls))
+                self.connection.print_result(&acls_to_json(&acls), format_acls(&acls))
             }
-            AclsAction::Remove { choice, consent } => {
-                let acls = choice.find_matching(&client, false).await?;
-                ensure!(!acls.is_empty(), "no ACL is like that");
-                self.connect.print_preview(&format_acls(&acls))?;
-                consent.require(&format!("Remove {}?", format_count(acls.len(), "ACL")))?;
+            AclsAction::Remove { filter, confirmation } => {
+                let acls = filter.find_matching(&client, false).await?;
+                ensure!(!acls.is_empty(), "no ACL matches");
+                self.connection.print_preview(&format_acls(&acls))?;
+                confirmation.require(&format!("Remove {}?", format_count(acls.len(), "ACL")))?;
                 client.delete_acls(&acls).await?;
-                self.connect.print_result(&acls_to_json(&acls), format!("Removed {}.", format_count(acls.len(), "ACL")))
+                self.connection
+                    .print_result(&acls_to_json(&acls), format!("Removed {}.", format_count(acls.len(), "ACL")))
             }
         }
     }
@@ -125,13 +129,14 @@ impl AclsCommand {
 
 impl AclResourceArgs {
     fn patterns(&self) -> Vec<(ResourceKind, &str, PatternType)> {
-        let matching = if self.prefixed { PatternType::Prefixed } else { PatternType::Literal };
+        let pattern_type = if self.prefixed { PatternType::Prefixed } else { PatternType::Literal };
         let named = [
             (ResourceKind::Topic, &self.topic),
             (ResourceKind::Group, &self.group),
             (ResourceKind::TransactionalId, &self.transactional_id),
         ];
-        let named = named.into_iter().flat_map(|(kind, names)| names.iter().map(move |name| (kind, &**name, matching)));
+        let named =
+            named.into_iter().flat_map(|(kind, names)| names.iter().map(move |name| (kind, &**name, pattern_type)));
         named.chain(self.cluster.then_some((ResourceKind::Cluster, Acl::CLUSTER_NAME, PatternType::Literal))).collect()
     }
 }
@@ -139,16 +144,23 @@ impl AclResourceArgs {
 impl AclRuleArgs {
     fn to_acls(&self, allows: bool) -> Result<Vec<Acl>> {
         let mut acls = Vec::new();
-        for (kind, name, matching) in self.resources.patterns() {
-            if name.contains('*') && (name != "*" || matching == PatternType::Prefixed) {
+        for (kind, name, pattern_type) in self.resources.patterns() {
+            if name.contains('*') && (name != "*" || pattern_type == PatternType::Prefixed) {
                 print_stderr(format_args!(
                     "note: the * in {name:?} stands only for itself; for a prefix, use --prefixed"
                 ));
             }
             for &operation in &self.operations {
-                let (name, principal, host) = (name.to_owned(), self.principal.clone(), self.host.clone());
-                let acl = Acl { kind, name, pattern_type: matching, principal, host, operation, allows };
-                ensure!(acl.can_match_a_host(), "--host {:?} is no IP address, and no range of them", self.host);
+                let acl = Acl {
+                    kind,
+                    name: name.to_owned(),
+                    pattern_type,
+                    principal: self.principal.clone(),
+                    host: self.host.clone(),
+                    operation,
+                    allows,
+                };
+                ensure!(acl.can_match_a_host(), "--host {:?} is not an IP address or a CIDR range", self.host);
                 ensure!(kind.supports(operation), "there is no operation {} on a {}", operation.name(), kind.name());
                 acls.push(acl);
             }
@@ -159,6 +171,8 @@ impl AclRuleArgs {
 }
 
 impl AclFilterArgs {
+    /// Returns the ACLs that match the flags. With `finds_covering`, a resource name also matches the prefixed and
+    /// wildcard ACLs that apply to it.
     async fn find_matching(&self, client: &Client, finds_covering: bool) -> Result<Vec<Acl>> {
         let filter = AclFilter {
             principal: self.principal.clone(),
@@ -168,13 +182,14 @@ impl AclFilterArgs {
             ..AclFilter::default()
         };
         let finds_covering = finds_covering && !self.resources.prefixed;
-        let filters = Vec::from_iter(self.resources.patterns().into_iter().map(|(kind, name, matching)| AclFilter {
-            kind: Some(kind),
-            name: Some(name.to_owned()),
-            pattern_type: (!finds_covering).then_some(matching),
-            finds_covering,
-            ..AclFilter::default()
-        }));
+        let filters =
+            Vec::from_iter(self.resources.patterns().into_iter().map(|(kind, name, pattern_type)| AclFilter {
+                kind: Some(kind),
+                name: Some(name.to_owned()),
+                pattern_type: (!finds_covering).then_some(pattern_type),
+                finds_covering,
+                ..AclFilter::default()
+            }));
         let mut acls = client.describe_acls(&filter).await?;
         acls.retain(|acl| filters.is_empty() || filters.iter().any(|filter| filter.matches(acl)));
         Ok(acls)
@@ -183,13 +198,14 @@ impl AclFilterArgs {
 
 fn operations() -> impl TypedValueParser<Value = Operation> {
     let names = PossibleValuesParser::new(Operation::ALL.iter().map(|(.., name)| name));
-    names.try_map(|name| Operation::from_name(&name).ok_or("it is no operation"))
+    names.try_map(|name| Operation::from_name(&name).ok_or("unknown operation"))
 }
 
 fn parse_principal(text: &str) -> Result<String, &'static str> {
     text.strip_prefix("User:").filter(|name| !name.is_empty()).map(|_| text.to_owned()).ok_or("expected User:NAME")
 }
 
+/// The table's headings. In lower case, they are also the JSON keys.
 const COLUMNS: [&str; 7] = ["RESOURCE", "NAME", "PATTERN", "PRINCIPAL", "HOST", "PERMISSION", "OPERATION"];
 
 fn column_values(acl: &Acl) -> [&str; 7] {

@@ -1,4 +1,4 @@
-//! `floodmark configs`.
+//! `floodmark configs`: describes, sets and deletes dynamic settings.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +22,7 @@ pub struct ConfigsCommand {
     #[command(subcommand)]
     action: ConfigsAction,
     #[command(flatten)]
-    connect: ConnectionArgs,
+    connection: ConnectionArgs,
 }
 
 #[derive(Subcommand)]
@@ -31,31 +31,32 @@ enum ConfigsAction {
     #[command(after_help = "Example:\n  floodmark configs describe --broker 1 --all")]
     Describe {
         #[command(flatten)]
-        owner: ConfigResourceArgs,
+        resource: ConfigResourceArgs,
         /// Show the defaults too
         #[arg(long)]
         all: bool,
     },
-    /// Set some: all of them, or none
+    /// Change settings. If one is invalid, none is changed
     #[command(after_help = "Example:\n  floodmark configs set --cluster log.retention.ms=86400000")]
     Set {
         #[command(flatten)]
-        owner: ConfigResourceArgs,
+        resource: ConfigResourceArgs,
         /// The settings, with their new values
         #[arg(required = true, value_name = "KEY=VALUE", value_parser = parse_key_value)]
         settings: Vec<KeyValue>,
     },
-    /// Take back what was set, so that the next source applies again
+    /// Delete overrides, so that the inherited values apply again
     #[command(after_help = "Example:\n  floodmark configs delete --topic orders retention.ms")]
     Delete {
         #[command(flatten)]
-        owner: ConfigResourceArgs,
+        resource: ConfigResourceArgs,
         /// The names of the settings
         #[arg(required = true)]
         keys: Vec<String>,
     },
 }
 
+// Whose settings to show or change.
 #[derive(Args)]
 #[group(required = true, multiple = false)]
 struct ConfigResourceArgs {
@@ -71,7 +72,7 @@ struct ConfigResourceArgs {
     /// This broker's log levels, which last until it restarts
     #[arg(long, value_name = "ID", value_parser = parse_node_id)]
     loggers: Option<NodeId>,
-    /// The defaults of every broker
+    /// The cluster-wide defaults of all brokers
     #[arg(long)]
     cluster: bool,
 }
@@ -89,40 +90,41 @@ impl ConfigResourceArgs {
 
 impl ConfigsCommand {
     pub async fn run(self) -> Result<()> {
-        let client = self.connect.connect().await?;
+        let client = self.connection.connect().await?;
         match &self.action {
-            ConfigsAction::Describe { owner, all } => {
-                let mut settings = client.describe_settings(owner.to_resource()).await?;
+            ConfigsAction::Describe { resource, all } => {
+                let mut settings = client.describe_settings(resource.to_resource()).await?;
                 settings.retain(|setting| *all || setting.source != "default");
                 let row = |SettingDescription { name, value, source }: &SettingDescription| {
                     [name.clone(), value.as_deref().unwrap_or("-").escape_debug().to_string(), source.to_string()]
                 };
-                self.connect
+                self.connection
                     .print_result(&settings, format_table(["NAME", "VALUE", "SOURCE"], settings.iter().map(row)))
             }
-            ConfigsAction::Set { owner, settings } => {
+            ConfigsAction::Set { resource, settings } => {
                 let changes = Vec::from_iter(settings.iter().map(|(key, value)| (&**key, Some(&**value))));
-                client.alter_settings(owner.to_resource(), &changes).await?;
+                client.alter_settings(resource.to_resource(), &changes).await?;
                 let lines = settings.iter().map(|(key, value)| format!("Set {key}={}.", value.escape_debug()));
                 let report = json!({ "configs": BTreeMap::from_iter(changes) });
-                self.connect.print_result(&report, Vec::from_iter(lines).join("\n"))
+                self.connection.print_result(&report, Vec::from_iter(lines).join("\n"))
             }
-            ConfigsAction::Delete { owner, keys } => {
-                require_known_settings(&client, owner.to_resource(), keys).await?;
-                client
-                    .alter_settings(owner.to_resource(), &Vec::from_iter(keys.iter().map(|key| (&**key, None))))
-                    .await?;
-                self.connect.print_result(&json!({ "deleted_configs": keys }), format!("Deleted {}.", keys.join(", ")))
+            ConfigsAction::Delete { resource, keys } => {
+                require_known_settings(&client, resource.to_resource(), keys).await?;
+                let deletions = Vec::from_iter(keys.iter().map(|key| (&**key, None)));
+                client.alter_settings(resource.to_resource(), &deletions).await?;
+                self.connection
+                    .print_result(&json!({ "deleted_configs": keys }), format!("Deleted {}.", keys.join(", ")))
             }
         }
     }
 }
 
-/// A broker takes the deletion of any name, and a misspelt one would seem to have worked.
-pub async fn require_known_settings(client: &Client, owner: ConfigResource<'_>, keys: &[String]) -> Result<()> {
-    let known = client.describe_settings(owner).await?;
+/// Fails if one of `keys` is not among the resource's settings. A broker accepts the deletion of any name, so deleting
+/// a misspelt one would seem to have worked.
+pub async fn require_known_settings(client: &Client, resource: ConfigResource<'_>, keys: &[String]) -> Result<()> {
+    let known = client.describe_settings(resource).await?;
     if let Some(key) = keys.iter().find(|key| known.iter().all(|setting| setting.name != **key)) {
-        bail!("{key:?} is not set there, or is no setting");
+        bail!("{key:?} is not set there, or is not a known setting");
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The flags of every command that talks to a cluster.
+//! The flags shared by all commands that connect to a cluster, and building a client from them.
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
@@ -19,9 +19,10 @@ use super::{print, print_json, print_stderr};
 pub const READ_UNCOMMITTED: &str = "read_uncommitted";
 pub const READ_COMMITTED: &str = "read_committed";
 
+// How to connect to the cluster, and whether to print JSON.
 #[derive(Args)]
 pub struct ConnectionArgs {
-    /// Brokers to ask first, separated by commas [default: localhost:9092]
+    /// The brokers to connect to first, separated by commas [default: localhost:9092]
     #[arg(long, short, global = true, value_name = "HOST:PORT", value_delimiter = ',')]
     bootstrap_server: Vec<Address>,
     /// A Kafka client's properties file, for TLS and SASL
@@ -33,12 +34,13 @@ pub struct ConnectionArgs {
 }
 
 impl ConnectionArgs {
-    /// Prints one or the other.
+    /// Prints `value` as JSON if `--json` was given, and `text` otherwise.
     pub fn print_result(&self, value: &impl Serialize, text: impl Display) -> Result<()> {
         if self.json { print_json(value) } else { print(text) }
     }
 
-    /// What a command is about to do. With `--json` it goes to standard error, so that whoever is asked has seen it.
+    /// Prints what a command is about to do. With `--json` this goes to standard error, so that standard output stays
+    /// valid JSON and the user still sees what they are asked to confirm.
     pub fn print_preview(&self, text: &str) -> Result<()> {
         if self.json {
             print_stderr(format_args!("{text}"));
@@ -47,28 +49,30 @@ impl ConnectionArgs {
         print(text)
     }
 
-    /// A client that has reached a broker. A wrong address fails here, at once, and not after many retries.
+    /// Creates a client and checks that it can reach a broker, so that a wrong address fails immediately rather than
+    /// after many retries.
     pub async fn connect(&self) -> Result<Client> {
         self.connect_with(|_| ()).await
     }
 
-    /// The same, where a command's own flags have the last word.
-    pub async fn connect_with(&self, change: impl FnOnce(&mut ClientOptions)) -> Result<Client> {
+    /// Like [`Self::connect`], but lets a command's own flags override the client options.
+    pub async fn connect_with(&self, adjust_options: impl FnOnce(&mut ClientOptions)) -> Result<Client> {
         let mut options = client_options(&self.bootstrap_server, self.command_config.as_deref())?;
-        change(&mut options);
+        adjust_options(&mut options);
         let client = Client::new(os::current(), options);
         client.fetch_metadata(Some(&[]), false).await?;
         Ok(client)
     }
 }
 
-/// `servers`, if there are any, win over those of the file.
+/// Builds client options from a Kafka client properties file. If `servers` is not empty, it overrides the file's
+/// `bootstrap.servers`.
 pub fn client_options(servers: &[Address], file: Option<&Path>) -> Result<ClientOptions> {
     let mut options = ClientOptions::new(vec![Address::new("localhost", 9092)]);
     let properties = file.map(read_properties).transpose()?.unwrap_or_default();
-    let (security, others) = ClientSecurity::from_client_properties(&properties)?;
+    let (security, other_properties) = ClientSecurity::from_client_properties(&properties)?;
     options.dialer = Arc::new(SecureConnector::open(&security).map_err(|problem| anyhow!(problem))?);
-    for property in others {
+    for property in other_properties {
         apply_property(&mut options, property).map_err(|problem| property.error(problem))?;
     }
     if !servers.is_empty() {
@@ -77,6 +81,7 @@ pub fn client_options(servers: &[Address], file: Option<&Path>) -> Result<Client
     Ok(options)
 }
 
+/// Applies one client property that is not about TLS or SASL.
 fn apply_property(options: &mut ClientOptions, Property { key, value, origin }: &Property) -> Result<()> {
     let millis = || {
         value.parse::<u32>().map(|ms| Duration::from_millis(ms.into())).map_err(|_| anyhow!("expected milliseconds"))

@@ -1,4 +1,4 @@
-//! Whether a listing that every coordinator contributes to is complete.
+//! Checking that a listing of groups or transactions, which is collected from all coordinators, is complete.
 
 use anyhow::{Result, ensure};
 use floodmark_client::Client;
@@ -6,17 +6,18 @@ use floodmark_wire::ErrorCode;
 
 use super::output::format_count;
 
-/// Fails if a partition of the internal `topic` has no leader, since no broker then lists the `items` that it holds.
+/// Fails if a partition of the internal `topic` has no leader, because no broker then lists the groups or transactions
+/// stored in it. `items` names those in the error message.
 pub async fn require_all_available(client: &Client, topic: &str, items: &str) -> Result<()> {
-    let partitions = match client.backoff().retry(|| count_leaderless_partitions(client, topic)).await {
-        // A user who may not look at the topic cannot be told more than the brokers have said.
+    let leaderless_count = match client.backoff().retry(|| count_leaderless_partitions(client, topic)).await {
+        // The check cannot be made for a user who may not describe the topic, so the listing is accepted as it is.
         Err(error) if error.code() == Some(ErrorCode::TopicAuthorizationFailed) => 0,
         count => count?,
     };
     ensure!(
-        partitions == 0,
+        leaderless_count == 0,
         "some {items} may be missing: {topic} has {} without a leader",
-        format_count(partitions, "partition")
+        format_count(leaderless_count, "partition")
     );
     Ok(())
 }

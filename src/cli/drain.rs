@@ -1,4 +1,4 @@
-//! `floodmark drain`.
+//! `floodmark drain`: moves all replicas off a broker and unregisters it.
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -10,7 +10,7 @@ use super::reassignment::{self, PartitionMove, ReassignmentArgs, ReplicaLayout};
 use super::snapshot::ClusterSnapshot;
 use super::{parse_node_id, print_stderr};
 
-/// Move every replica off a broker, alive or not, and unregister it.
+/// Move every replica off a broker, whether it is running or not, and unregister it.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark drain 4 --throttle 50MB")]
 pub struct DrainCommand {
@@ -18,66 +18,78 @@ pub struct DrainCommand {
     #[arg(value_parser = parse_node_id)]
     node: NodeId,
     #[command(flatten)]
-    moving: ReassignmentArgs,
+    reassignment_args: ReassignmentArgs,
     #[command(flatten)]
-    connect: ConnectionArgs,
+    connection: ConnectionArgs,
 }
 
 impl DrainCommand {
     pub async fn run(self) -> Result<()> {
-        let (Self { node, moving, connect }, client) = (&self, self.connect.connect().await?);
-        let survey = ClusterSnapshot::fetch(&client).await?;
-        let is_registered = survey.brokers.contains_key(node);
-        let mut plan = self.plan_moves(&survey)?;
+        let Self { node, reassignment_args, connection } = &self;
+        let client = connection.connect().await?;
+        let snapshot = ClusterSnapshot::fetch(&client).await?;
+        let is_registered = snapshot.brokers.contains_key(node);
+        let mut plan = self.plan_moves(&snapshot)?;
         ensure!(is_registered || !plan.is_empty(), "there is no broker {node}");
-        reassignment::print_plan(connect, &plan)?;
-        for PartitionMove { topic_partition: place, .. } in
-            plan.iter().filter(|each| survey.is_leaderless(&each.topic_partition))
+        reassignment::print_plan(connection, &plan)?;
+        for PartitionMove { topic_partition, .. } in
+            plan.iter().filter(|planned| snapshot.is_leaderless(&planned.topic_partition))
         {
             print_stderr(format_args!(
-                "{place} has no leader, so it cannot move until a replica with its records is back."
+                "{topic_partition} has no leader, so it cannot move until a replica with its records is back."
             ));
         }
-        if moving.dry_run {
-            return moving.print_outcome(connect, &plan, "");
+        if reassignment_args.dry_run {
+            return reassignment_args.print_outcome(connection, &plan, "");
         }
-        moving.confirmation.require(&format!("Move these, and unregister broker {node}?"))?;
+        reassignment_args.confirmation.require(&format!("Move these, and unregister broker {node}?"))?;
         self.move_until_empty(&client, &mut plan, 0).await?;
         if is_registered {
             client.unregister_broker(*node).await?;
-            // Until then a new topic could still be placed on it.
-            let (done, late) = (plan.len(), self.plan_moves(&ClusterSnapshot::fetch(&client).await?)?);
-            plan.extend(late);
-            self.move_until_empty(&client, &mut plan, done).await?;
+            // A new topic may have been placed on the broker just before it was unregistered, so check once more.
+            let executed_count = plan.len();
+            plan.extend(self.plan_moves(&ClusterSnapshot::fetch(&client).await?)?);
+            self.move_until_empty(&client, &mut plan, executed_count).await?;
         }
-        let is_voter =
-            client.backoff().retry(|| client.describe_quorum()).await?.voters.iter().any(|voter| voter.node == *node);
-        let next = if is_voter {
-            format!("It still has a vote, which `floodmark quorum remove {node}` takes.")
+        let quorum = client.backoff().retry(|| client.describe_quorum()).await?;
+        let is_voter = quorum.voters.iter().any(|voter| voter.node == *node);
+        let next_step = if is_voter {
+            format!("It is still a voter; remove it with `floodmark quorum remove {node}`.")
         } else {
             "It can be stopped.".to_owned()
         };
-        moving.print_outcome(connect, &plan, &format!("Broker {node} is empty and unregistered. {next}"))
+        reassignment_args.print_outcome(
+            connection,
+            &plan,
+            &format!("Broker {node} is empty and unregistered. {next_step}"),
+        )
     }
 
-    /// Carries out `plan` from the move at `done` on, and whatever else has come to the broker meanwhile.
-    async fn move_until_empty(&self, client: &Client, plan: &mut Vec<PartitionMove>, mut done: usize) -> Result<()> {
-        while done < plan.len() {
-            self.moving.execute_and_wait(client, &plan[done..]).await?;
-            done = plan.len();
+    /// Carries out the moves of `plan` after the first `executed_count`. Replicas that arrive on the broker in the
+    /// meantime are added to `plan` and moved too.
+    async fn move_until_empty(
+        &self,
+        client: &Client,
+        plan: &mut Vec<PartitionMove>,
+        mut executed_count: usize,
+    ) -> Result<()> {
+        while executed_count < plan.len() {
+            self.reassignment_args.execute_and_wait(client, &plan[executed_count..]).await?;
+            executed_count = plan.len();
             plan.extend(self.plan_moves(&ClusterSnapshot::fetch(client).await?)?);
         }
         Ok(())
     }
 
-    /// It includes the moves off this broker that are under way already, so that a second run picks up after the first.
-    fn plan_moves(&self, survey: &ClusterSnapshot) -> Result<Vec<PartitionMove>> {
-        let mut layout = ReplicaLayout::from_snapshot(survey);
+    /// Plans the moves off this broker. Includes those already in progress, so that a second run resumes an interrupted
+    /// one.
+    fn plan_moves(&self, snapshot: &ClusterSnapshot) -> Result<Vec<PartitionMove>> {
+        let mut layout = ReplicaLayout::from_snapshot(snapshot);
         layout.shrink_internal_topics(self.node);
         layout.evacuate(&[self.node])?;
         let mut plan = layout.into_plan();
-        let leaving = survey.reassignments.values().filter(|each| each.removing_replicas.contains(&self.node));
-        plan.extend(leaving.filter_map(|each| PartitionMove::current(&each.topic_partition, survey)));
+        let leaving = snapshot.reassignments.values().filter(|ongoing| ongoing.removing_replicas.contains(&self.node));
+        plan.extend(leaving.filter_map(|ongoing| PartitionMove::current(&ongoing.topic_partition, snapshot)));
         Ok(plan)
     }
 }

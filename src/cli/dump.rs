@@ -1,4 +1,4 @@
-//! `floodmark dump`.
+//! `floodmark dump`: prints the contents of a log segment or of the metadata, straight from the files.
 
 use std::fs::File;
 use std::io::{BufReader, Read};
@@ -16,12 +16,12 @@ use serde_json::{Value, json};
 use super::consume;
 use super::output::print_or_fail_if_closed;
 
-/// Print a segment or the metadata straight from the disk. It needs no running node, and changes nothing.
+/// Print a segment or the metadata straight from the disk. This needs no running node, and changes nothing.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark dump metadata floodmark-data/node-1")]
 pub struct DumpCommand {
     #[command(subcommand)]
-    what: DumpAction,
+    action: DumpAction,
     /// Print a JSON object on each line, for scripts
     #[arg(long, global = true)]
     json: bool,
@@ -30,11 +30,10 @@ pub struct DumpCommand {
 #[derive(Subcommand)]
 enum DumpAction {
     /// Print the batches of a .log file, and check their checksums
-    #[command(
-        after_help = "Example:\n  floodmark dump segment floodmark-data/node-1/orders-0/00000000000000000000.log --records"
-    )]
+    #[command(after_help = "Example:\n  \
+            floodmark dump segment floodmark-data/node-1/orders-0/00000000000000000000.log --records")]
     Segment {
-        /// The segment
+        /// The segment's .log file
         file: PathBuf,
         /// Print each batch's records too
         #[arg(long)]
@@ -43,14 +42,14 @@ enum DumpAction {
     /// Print the brokers, topics, partitions and settings
     #[command(after_help = "Example:\n  floodmark dump metadata metadata.backup --json")]
     Metadata {
-        /// A backup, or a controller's metadata.log.dir or else the first of its log.dirs
+        /// A backup file, or a controller's metadata.log.dir (by default, the first of its log.dirs)
         path: PathBuf,
     },
 }
 
 impl DumpCommand {
     pub fn run(self) -> Result<()> {
-        match &self.what {
+        match &self.action {
             DumpAction::Segment { file, records } => self.print_segment(file, *records),
             DumpAction::Metadata { path } => self.print_metadata(&MetadataBackup::read(&OsDisk, path)?.image),
         }
@@ -58,9 +57,10 @@ impl DumpCommand {
 
     fn print_segment(&self, path: &Path, with_records: bool) -> Result<()> {
         let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let (mut file, mut position) = (BufReader::new(file), 0);
-        let at = |position| format!("{}, at byte {position}", path.display());
-        while let Some(batch) = read_next_batch(&mut file).with_context(|| at(position))? {
+        let mut file = BufReader::new(file);
+        let mut position = 0;
+        let location = |position| format!("{}, at byte {position}", path.display());
+        while let Some(batch) = read_next_batch(&mut file).with_context(|| location(position))? {
             let header = batch.header();
             let marker = batch.marker().map(|marker| format!("{:?}", marker.result).to_lowercase());
             self.print_line(
@@ -73,7 +73,10 @@ impl DumpCommand {
                     ("records", json!(header.record_count)),
                     ("leader_epoch", json!(header.leader_epoch)),
                     ("max_timestamp", json!(header.max_timestamp)),
-                    ("codec", json!(format!("{:?}", header.codec().with_context(|| at(position))?).to_lowercase())),
+                    (
+                        "codec",
+                        json!(format!("{:?}", header.codec().with_context(|| location(position))?).to_lowercase()),
+                    ),
                     ("producer_id", json!(header.producer.map(|producer| producer.id))),
                     ("producer_epoch", json!(header.producer.map(|producer| producer.epoch))),
                     ("base_sequence", json!(header.producer.map(|producer| producer.base_sequence))),
@@ -82,11 +85,9 @@ impl DumpCommand {
                 ],
             )?;
             if with_records && !header.is_control() {
-                for record in ConsumerRecord::decode_batch(&batch, 0)
-                    .with_context(|| at(position))?
-                    .iter()
-                    .map(consume::record_to_json)
-                {
+                // The partition number is not printed, so any will do.
+                let records = ConsumerRecord::decode_batch(&batch, 0).with_context(|| location(position))?;
+                for record in records.iter().map(consume::record_to_json) {
                     self.print_line(
                         "record",
                         &["offset", "timestamp", "key", "value", "headers"].map(|name| (name, record[name].clone())),
@@ -123,20 +124,20 @@ impl DumpCommand {
             )?;
         }
         for owner in image.owners_of_overrides() {
-            let whose = match owner {
+            let owner_field = match owner {
                 OverridesOwner::Broker(id) => ("broker", json!(id)),
                 OverridesOwner::Group(id) => ("group", json!(id)),
             };
-            self.print_line("configs", &[whose, ("configs", json!(image.overrides(owner)))])?;
+            self.print_line("configs", &[owner_field, ("configs", json!(image.overrides(owner)))])?;
         }
         for Topic { id, name, overrides, .. } in image.topics().map(|topic| &**topic) {
             self.print_line(
                 "topic",
                 &[("name", json!(name)), ("id", json!(id.to_string())), ("configs", json!(overrides))],
             )?;
-            image
-                .partitions_of(*id, 0)
-                .try_for_each(|(index, partition)| self.print_partition(name, index, partition))?;
+            for (index, partition) in image.partitions_of(*id, 0) {
+                self.print_partition(name, index, partition)?;
+            }
         }
         Ok(())
     }
@@ -161,7 +162,8 @@ impl DumpCommand {
         )
     }
 
-    /// For people it leaves out the fields that hold nothing.
+    /// Prints one item, as a JSON object or as `kind name=value …`. The text form leaves out fields that are null,
+    /// false or empty.
     fn print_line(&self, kind: &str, fields: &[(&str, Value)]) -> Result<()> {
         if self.json {
             return print_or_fail_if_closed(Value::from_iter(fields.iter().cloned().chain([("kind", json!(kind))])));
@@ -172,7 +174,8 @@ impl DumpCommand {
     }
 }
 
-/// It takes no more memory than the file has bytes, whatever length a batch claims.
+/// Reads and verifies the next batch, or returns `None` at the end of the file. The buffer grows only as bytes are
+/// read, so a damaged length cannot cause a huge allocation.
 fn read_next_batch(file: &mut impl Read) -> Result<Option<Batch>> {
     let mut bytes = Vec::new();
     if file.take(HEADER_BYTES as u64).read_to_end(&mut bytes)? == 0 {

@@ -1,4 +1,4 @@
-//! `floodmark health`.
+//! `floodmark health`: reports what is wrong with a cluster, or whether one node can safely be restarted.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -22,26 +22,30 @@ use super::reassignment::throttle::find_topics_throttled_for_reassignment;
 use super::snapshot::ClusterSnapshot;
 use super::{NegativeAnswer, parse_node_id};
 
-/// A controller that has not answered in this long is taken to be missing.
+/// If the controller does not respond within this time, the cluster is reported as having none.
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(5);
+/// A voter that the quorum's leader has not heard from for longer than this is reported as silent.
 const MAX_VOTER_SILENCE_MS: i64 = 1000;
 const MIN_FREE_DISK_PERCENT: u64 = 5;
-/// How many partitions a sentence names.
+/// How many partitions a problem's message lists as examples.
 const MAX_PARTITIONS_NAMED: usize = 5;
 
-/// Say what is wrong with a cluster, or whether a node can be restarted. Exits with 0 for healthy or safe, and 3 if not.
+/// Report what is wrong with a cluster, or whether a node can be restarted. Exits with 0 if healthy or safe, and 3 if
+/// not.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark health\n  floodmark health --restart 2 && systemctl restart floodmark")]
 pub struct HealthCommand {
-    /// Ask only whether writes and the quorum would go on without this node
+    /// Check only whether writes and the quorum would keep working without this node
     #[arg(long, value_name = "NODE", value_parser = parse_node_id)]
     restart: Option<NodeId>,
     #[command(flatten)]
-    connect: ConnectionArgs,
+    connection: ConnectionArgs,
 }
 
+/// One problem found. `--json` prints it in its serialized form.
 #[derive(Serialize)]
 struct HealthProblem {
+    /// A stable identifier for scripts, such as `broker_down`.
     kind: String,
     message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -50,20 +54,24 @@ struct HealthProblem {
     partitions: Vec<TopicPartition>,
 }
 
+/// What is known about the cluster, and the problems found so far.
 struct HealthCheck {
     snapshot: ClusterSnapshot,
+    /// `None` if no controller responded.
     quorum: Option<QuorumDescription>,
+    /// Each topic's `min.insync.replicas`. A topic that is missing here uses the default for each partition's replica
+    /// count.
     min_isr_by_topic: BTreeMap<String, usize>,
     problems: Vec<HealthProblem>,
 }
 
 impl HealthCommand {
     pub async fn run(self) -> Result<()> {
-        let client = self.connect.connect().await?;
-        let mut examination = HealthCheck::start(&client).await?;
-        let (answer, yes, no) = match self.restart {
+        let client = self.connection.connect().await?;
+        let mut check = HealthCheck::start(&client).await?;
+        let (json_key, success_text, failure_heading) = match self.restart {
             Some(node) => {
-                examination.check_restart(node)?;
+                check.check_restart(node)?;
                 (
                     "safe_to_restart",
                     format!("Node {node} is safe to restart."),
@@ -71,15 +79,15 @@ impl HealthCommand {
                 )
             }
             None => {
-                examination.check_nodes();
-                examination.check_partitions();
-                examination.check_storage(&client).await;
-                examination.check_internal_topics();
-                examination.check_throttles(&client).await?;
-                let ClusterSnapshot { brokers, partitions, .. } = &examination.snapshot;
-                let moving = PartitionMove::all_in_progress(&examination.snapshot);
-                let [brokers, partitions] =
-                    [format_count(brokers.len(), "broker"), format_count(partitions.len(), "partition")];
+                check.check_nodes();
+                check.check_partitions();
+                check.check_storage(&client).await;
+                check.check_internal_topics();
+                check.check_throttles(&client).await?;
+                let ClusterSnapshot { brokers, partitions, .. } = &check.snapshot;
+                let moving = PartitionMove::all_in_progress(&check.snapshot);
+                let brokers = format_count(brokers.len(), "broker");
+                let partitions = format_count(partitions.len(), "partition");
                 (
                     "healthy",
                     format!("Healthy: {brokers} and {partitions}, of which {} are moving.", moving.len()),
@@ -87,13 +95,13 @@ impl HealthCommand {
                 )
             }
         };
-        let problems = examination.problems;
+        let problems = check.problems;
         let text = if problems.is_empty() {
-            yes
+            success_text
         } else {
-            problems.iter().fold(no, |text, problem| text + "\n- " + &problem.message)
+            problems.iter().fold(failure_heading, |text, problem| text + "\n- " + &problem.message)
         };
-        self.connect.print_result(&json!({ answer: problems.is_empty(), "problems": problems }), text)?;
+        self.connection.print_result(&json!({ json_key: problems.is_empty(), "problems": problems }), text)?;
         ensure!(problems.is_empty(), NegativeAnswer);
         Ok(())
     }
@@ -101,31 +109,34 @@ impl HealthCommand {
 
 impl HealthCheck {
     async fn start(client: &Client) -> Result<Self> {
+        // Any failure here is reported below as a missing controller.
         let quorum = timeout(CONTROLLER_TIMEOUT, client.describe_quorum()).await.ok().and_then(Result::ok);
-        let survey = if quorum.is_some() {
+        let snapshot = if quorum.is_some() {
             ClusterSnapshot::fetch(client).await?
         } else {
             ClusterSnapshot::fetch_without_reassignments(client).await?
         };
         let settings =
-            client.describe_topic_settings(&survey.topic_names(), &[MIN_INSYNC_REPLICAS.setting.name]).await?;
-        // A default that is described as 2 is that of the topic's largest partitions. Each of the rest has its own.
+            client.describe_topic_settings(&snapshot.topic_names(), &[MIN_INSYNC_REPLICAS.setting.name]).await?;
+        // The default of `min.insync.replicas` depends on a partition's replica count. A topic describes it as 2 if
+        // that holds for its largest partitions, so such topics are left out, and `min_isr` computes the value for each
+        // partition.
         let min_isr = settings
             .into_iter()
-            .filter(|(_, found)| {
-                !found.iter().any(|each| each.source == "default" && each.value.as_deref() == Some("2"))
+            .filter(|(_, described)| {
+                !described.iter().any(|setting| setting.source == "default" && setting.value.as_deref() == Some("2"))
             })
-            .filter_map(|(topic, found)| Some((topic, found.first()?.value.as_ref()?.parse().ok()?)));
-        let mut examination =
-            Self { min_isr_by_topic: min_isr.collect(), snapshot: survey, quorum, problems: Vec::new() };
-        if examination.quorum.is_none() {
+            .filter_map(|(topic, described)| Some((topic, described.first()?.value.as_ref()?.parse().ok()?)));
+        let mut check = Self { min_isr_by_topic: min_isr.collect(), snapshot, quorum, problems: Vec::new() };
+        if check.quorum.is_none() {
             let message =
-                "No controller answers, so nothing can fail over. It takes a majority of the voters.".to_owned();
-            examination.problems.push(HealthProblem::new("no_controller", None, message));
+                "No controller answers, so nothing can fail over. A majority of the voters must be running.".to_owned();
+            check.problems.push(HealthProblem::new("no_controller", None, message));
         }
-        Ok(examination)
+        Ok(check)
     }
 
+    /// Reports brokers that are down, silent voters, and log directories that have failed or are nearly full.
     fn check_nodes(&mut self) {
         let mut report = |kind, node, message| self.problems.push(HealthProblem::new(kind, Some(node), message));
         for &id in self.snapshot.brokers.keys().filter(|&&id| self.snapshot.is_down(id)) {
@@ -137,7 +148,7 @@ impl HealthCheck {
             report("voter_silent", node, format!("Voter {node} does not answer the controller."));
         }
         for (&id, directory) in
-            self.snapshot.log_dirs.iter().flat_map(|(id, all)| all.iter().map(move |each| (id, each)))
+            self.snapshot.log_dirs.iter().flat_map(|(id, dirs)| dirs.iter().map(move |dir| (id, dir)))
         {
             let path = directory.path.escape_debug();
             if directory.has_failed {
@@ -154,31 +165,41 @@ impl HealthCheck {
         }
     }
 
+    /// Reports partitions that have no leader, are under `min.insync.replicas`, or are under-replicated. Each is
+    /// reported only under the worst of these that applies.
     fn check_partitions(&mut self) {
-        let stage = |this: &Self, place: &TopicPartition, info: &PartitionInfo| {
-            let added = this.snapshot.reassignments.get(place).map_or(0, |moving| moving.adding_replicas.len());
-            let is_whole = info.in_sync_replicas.len() + added >= info.replicas.len();
-            [info.leader.is_none(), info.in_sync_replicas.len() < this.min_isr(place, info), !is_whole]
-                .iter()
-                .position(|&is_so| is_so)
+        let worst_problem = |check: &Self, topic_partition: &TopicPartition, info: &PartitionInfo| {
+            let in_sync = info.in_sync_replicas.len();
+            if info.leader.is_none() {
+                Some("no_leader")
+            } else if in_sync < check.min_isr(topic_partition, info) {
+                Some("under_min_isr")
+            } else if in_sync + check.adding_replica_count(topic_partition) < info.replicas.len() {
+                Some("under_replicated")
+            } else {
+                None
+            }
         };
-        let stages = [
-            ("no_leader", "without a leader (`floodmark topics describe` says whom each waits for)"),
+        let kinds = [
+            ("no_leader", "without a leader (`floodmark topics describe` shows which brokers each waits for)"),
             ("under_min_isr", "under min.insync.replicas, refusing acks=all"),
             ("under_replicated", "with a replica out of sync"),
         ];
-        for (at, (kind, what)) in stages.into_iter().enumerate() {
-            self.report_partitions(kind, what, |this, place, info| stage(this, place, info) == Some(at));
+        for (kind, description) in kinds {
+            self.report_partitions(kind, description, |check, topic_partition, info| {
+                worst_problem(check, topic_partition, info) == Some(kind)
+            });
         }
     }
 
+    /// Reports the problems that each live broker has found in its stored data.
     async fn check_storage(&mut self, client: &Client) {
-        let ask = async |&broker: &NodeId| (broker, client.fetch_storage_findings(broker).await);
-        for (broker, answer) in join_all(self.snapshot.log_dirs.keys().map(ask)).await {
-            let findings = match answer {
+        let fetch_findings = async |&broker: &NodeId| (broker, client.fetch_storage_findings(broker).await);
+        for (broker, result) in join_all(self.snapshot.log_dirs.keys().map(fetch_findings)).await {
+            let findings = match result {
                 Ok(findings) => findings,
                 Err(error) => {
-                    let message = format!("Broker {broker} does not say how its stored data is: {error}.");
+                    let message = format!("Broker {broker} did not report the state of its stored data: {error}.");
                     self.problems.push(HealthProblem::new("storage_unknown", Some(broker), message));
                     continue;
                 }
@@ -190,79 +211,96 @@ impl HealthCheck {
         }
     }
 
-    /// Every group or every transaction depends on these, so one lost disk must not take a partition of them.
+    /// Reports internal topics with too few replicas. All groups and transactions depend on them, so the loss of one
+    /// disk must not lose one of their partitions.
     fn check_internal_topics(&mut self) {
         let wanted = default_replication_factor(self.snapshot.brokers.len());
         for topic in [OFFSETS_TOPIC, TRANSACTIONS_TOPIC] {
-            let remedy = match self.snapshot.reassignments.keys().any(|place| place.topic == topic) {
-                true => "more are being copied".to_owned(),
-                false => format!("`floodmark topics alter {topic} --replication-factor {wanted}` adds them"),
+            let is_being_reassigned =
+                self.snapshot.reassignments.keys().any(|topic_partition| topic_partition.topic == topic);
+            let remedy = if is_being_reassigned {
+                "more are being copied".to_owned()
+            } else {
+                format!("`floodmark topics alter {topic} --replication-factor {wanted}` adds them")
             };
-            let what = format!("of {topic} with fewer than {wanted} replicas ({remedy})");
-            self.report_partitions("internal_topic_short_of_replicas", &what, |this, place, info| {
-                let added = this.snapshot.reassignments.get(place).map_or(0, |moving| moving.adding_replicas.len());
-                place.topic == topic && info.replicas.len() < wanted + added
+            let description = format!("of {topic} with fewer than {wanted} replicas ({remedy})");
+            self.report_partitions("internal_topic_short_of_replicas", &description, |check, topic_partition, info| {
+                topic_partition.topic == topic
+                    && info.replicas.len() < wanted + check.adding_replica_count(topic_partition)
             });
         }
     }
 
-    /// One that was left behind slows every later recovery.
+    /// Reports throttles left behind by a finished reassignment. They would slow down every later recovery.
     async fn check_throttles(&mut self, client: &Client) -> Result<()> {
         if self.quorum.is_some() && self.snapshot.is_nothing_moving() {
             for topic in find_topics_throttled_for_reassignment(client, &self.snapshot).await? {
-                let message = format!("The topic {topic} is still throttled; verifying its move's plan lifts that.");
+                let message = format!(
+                    "The topic {topic} is still throttled; `floodmark reassign verify` with its plan removes that."
+                );
                 self.problems.push(HealthProblem::new("throttle_left", None, message));
             }
         }
         Ok(())
     }
 
+    /// Reports whether stopping `node` would cost the quorum its majority, or stop acks=all writes to a partition.
     fn check_restart(&mut self, node: NodeId) -> Result<()> {
         if let Some(QuorumDescription { voters, observers, .. }) = &self.quorum {
             let is_known = self.snapshot.brokers.contains_key(&node)
                 || voters.iter().chain(observers).any(|member| member.node == node);
             ensure!(is_known, "there is no node {node}");
-            let left = voters.iter().filter(|voter| voter.node != node && is_responsive(voter)).count();
-            if 2 * left <= voters.len() {
+            let remaining = voters.iter().filter(|voter| voter.node != node && is_responsive(voter)).count();
+            if 2 * remaining <= voters.len() {
                 let message = format!(
-                    "The quorum would have {left} of {}, which is no majority.",
+                    "The quorum would have {remaining} of {}, which is not a majority.",
                     format_count(voters.len(), "voter")
                 );
                 self.problems.push(HealthProblem::new("would_lose_quorum", Some(node), message));
             }
         }
-        let what = "would have fewer replicas in sync than min.insync.replicas, or none";
-        self.report_partitions("would_stop_writes", what, |this, place, info| {
-            let others = info.in_sync_replicas.iter().filter(|&&id| id != node && !this.snapshot.is_down(id));
-            info.in_sync_replicas.contains(&node) && others.count() < this.min_isr(place, info)
+        let description = "would have fewer replicas in sync than min.insync.replicas, or none";
+        self.report_partitions("would_stop_writes", description, |check, topic_partition, info| {
+            let others = info.in_sync_replicas.iter().filter(|&&id| id != node && !check.snapshot.is_down(id));
+            info.in_sync_replicas.contains(&node) && others.count() < check.min_isr(topic_partition, info)
         });
         Ok(())
     }
 
-    fn min_isr(&self, place: &TopicPartition, info: &PartitionInfo) -> usize {
-        let added = self.snapshot.reassignments.get(place).map_or(0, |moving| moving.adding_replicas.len());
-        let replicas = info.replicas.len().saturating_sub(added);
-        self.min_isr_by_topic.get(&place.topic).copied().unwrap_or(default_min_isr(replicas) as usize).min(replicas)
+    /// How many replicas a reassignment is adding to the partition. They are not expected to be in sync yet.
+    fn adding_replica_count(&self, topic_partition: &TopicPartition) -> usize {
+        self.snapshot.reassignments.get(topic_partition).map_or(0, |ongoing| ongoing.adding_replicas.len())
     }
 
+    /// The partition's effective `min.insync.replicas`, which is never more than its replica count.
+    fn min_isr(&self, topic_partition: &TopicPartition, info: &PartitionInfo) -> usize {
+        let replicas = info.replicas.len().saturating_sub(self.adding_replica_count(topic_partition));
+        self.min_isr_by_topic
+            .get(&topic_partition.topic)
+            .copied()
+            .unwrap_or(default_min_isr(replicas) as usize)
+            .min(replicas)
+    }
+
+    /// Reports one problem for all partitions that are affected, if there are any. In the message, `description`
+    /// follows the number of partitions.
     fn report_partitions(
         &mut self,
         kind: &'static str,
-        what: &str,
-        is_meant: impl Fn(&Self, &TopicPartition, &PartitionInfo) -> bool,
+        description: &str,
+        is_affected: impl Fn(&Self, &TopicPartition, &PartitionInfo) -> bool,
     ) {
-        let meant = self.snapshot.partitions.iter().filter(|(place, info)| is_meant(self, place, info));
-        let partitions = Vec::from_iter(meant.map(|(place, _)| place.clone()));
+        let affected =
+            self.snapshot.partitions.iter().filter(|(topic_partition, info)| is_affected(self, topic_partition, info));
+        let partitions = Vec::from_iter(affected.map(|(topic_partition, _)| topic_partition.clone()));
         if !partitions.is_empty() {
-            let (examples, more) = (
-                Vec::from_iter(partitions.iter().take(MAX_PARTITIONS_NAMED).map(TopicPartition::to_string)),
-                partitions.len() > MAX_PARTITIONS_NAMED,
-            );
+            let examples = Vec::from_iter(partitions.iter().take(MAX_PARTITIONS_NAMED).map(TopicPartition::to_string));
+            let has_more = partitions.len() > MAX_PARTITIONS_NAMED;
             let message = format!(
-                "{} {what}: {}{}.",
+                "{} {description}: {}{}.",
                 format_count(partitions.len(), "partition"),
                 examples.join(", "),
-                if more { " and more" } else { "" }
+                if has_more { " and more" } else { "" }
             );
             self.problems.push(HealthProblem { partitions, ..HealthProblem::new(kind, None, message) });
         }

@@ -1,7 +1,7 @@
-//! Output that nobody waits for.
+//! Output that never blocks the thread that prints.
 //!
-//! A pipe whose reader has stopped blocks its writer for good. A node's threads would then stop one by one, each at its
-//! next log line. So lines go into a queue, and a thread that does nothing else writes them.
+//! Writing to a pipe whose reader has stopped blocks indefinitely. A node's threads would then stop one by one, each at
+//! its next log line. So lines go into a bounded queue, and a dedicated thread writes them.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Write};
@@ -10,18 +10,19 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-/// Lines that would take the queue past this are dropped, and counted.
+/// Lines that would take the queue past this size are dropped and counted.
 const MAX_QUEUED_BYTES: usize = 4 << 20;
-/// At exit, an output that takes no line for this long is given up.
+/// At exit, flushing gives up if the output accepts no line for this long.
 const FLUSH_STALL_TIMEOUT: Duration = Duration::from_secs(1);
-/// At exit, an output that merely trickles is given up after this long.
+/// At exit, flushing gives up after this long in total, even if the output is still slowly accepting lines.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 const WOULD_BLOCK_RETRY_DELAY: Duration = Duration::from_millis(10);
 
-/// Clones share one queue.
+/// A bounded queue of lines with its own writer thread. Clones share one queue.
 #[derive(Clone)]
 pub struct LineQueue(Arc<SharedLineQueue>);
 
+/// The part of a [`LineQueue`] that its handles share with the writer thread.
 #[derive(Default)]
 struct SharedLineQueue {
     state: Mutex<LineQueueState>,
@@ -33,17 +34,18 @@ struct SharedLineQueue {
 struct LineQueueState {
     entries: VecDeque<LineQueueEntry>,
     queued_bytes: usize,
+    /// Whether the writer thread has taken an entry that it has not finished writing.
     is_writing: bool,
 }
 
 enum LineQueueEntry {
     Line(Vec<u8>),
-    /// So many lines are missing at this place.
+    /// This many lines were dropped at this point.
     Dropped(u64),
 }
 
 impl LineQueue {
-    /// `describe_dropped` makes the line that stands for so many dropped ones.
+    /// Starts the writer thread. `describe_dropped` builds the line that replaces a given number of dropped lines.
     pub fn start(
         output: impl Write + Send + 'static,
         describe_dropped: impl Fn(u64) -> String + Send + 'static,
@@ -61,7 +63,7 @@ impl LineQueue {
         self.push_bytes(format!("{text}\n").into_bytes(), MAX_QUEUED_BYTES);
     }
 
-    /// Queues the last thing that a process has to say, however full the queue is.
+    /// Queues the process's final message, even if the queue is full.
     pub fn push_last(&self, text: impl std::fmt::Display) {
         self.push_bytes(format!("{text}\n").into_bytes(), usize::MAX);
     }
@@ -79,7 +81,7 @@ impl LineQueue {
         self.0.entry_queued.notify_one();
     }
 
-    /// Waits until every line has been written, unless the output does not take them.
+    /// Waits until every queued line has been written, or until one of the flush timeouts expires.
     pub fn flush(&self) {
         let deadline = std::time::Instant::now() + FLUSH_TIMEOUT;
         let mut state = self.0.state.lock();
@@ -92,7 +94,7 @@ impl LineQueue {
     }
 }
 
-/// For `tracing`, which writes each line in one call.
+/// Lets `tracing` write to the queue. It writes each line in a single call.
 impl Write for LineQueue {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         self.push_bytes(line.to_vec(), MAX_QUEUED_BYTES);
@@ -106,25 +108,28 @@ impl Write for LineQueue {
 
 impl SharedLineQueue {
     fn run_writer(&self, mut output: impl Write, describe_dropped: impl Fn(u64) -> String) -> ! {
-        // The lines that the output has refused, as a full disk does, and that it has yet to be told of.
-        let mut lost = 0;
+        // The number of lines that were dropped, or that failed to be written (to a full disk, for example), and that
+        // the output does not mention yet.
+        let mut unreported_lost = 0;
         loop {
             let entry = self.next_entry();
             if let LineQueueEntry::Dropped(count) = entry {
-                lost += count;
+                unreported_lost += count;
             }
-            if lost > 0 && write_line(&mut output, format!("{}\n", describe_dropped(lost)).as_bytes()).is_ok() {
-                lost = 0;
+            if unreported_lost > 0
+                && write_line(&mut output, format!("{}\n", describe_dropped(unreported_lost)).as_bytes()).is_ok()
+            {
+                unreported_lost = 0;
             }
             if let LineQueueEntry::Line(line) = entry
                 && write_line(&mut output, &line).is_err()
             {
-                lost += 1;
+                unreported_lost += 1;
             }
         }
     }
 
-    /// Also says that the entry before has been dealt with.
+    /// Marks the previous entry as written, and then waits for the next one.
     fn next_entry(&self) -> LineQueueEntry {
         let mut state = self.state.lock();
         state.is_writing = false;
@@ -142,7 +147,7 @@ impl SharedLineQueue {
     }
 }
 
-/// Waits for room also where whoever started this process has made its output non-blocking.
+/// Writes a whole line. Unlike `write_all`, this also waits if the parent process has made the output non-blocking.
 fn write_line(output: &mut impl Write, mut line: &[u8]) -> io::Result<()> {
     while !line.is_empty() {
         match output.write(line) {
@@ -156,7 +161,7 @@ fn write_line(output: &mut impl Write, mut line: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-/// What stands for dropped lines in plain text.
+/// The plain-text line that replaces dropped lines.
 pub fn describe_dropped(count: u64) -> String {
     format!("{count} line(s) were dropped here, because the output did not take them")
 }

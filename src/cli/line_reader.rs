@@ -1,19 +1,20 @@
-//! Lines of input as Kafka's console producer reads them: each ends with LF, CR LF, or a lone CR.
+//! Reading lines of input as Kafka's console producer does: a line ends with LF, CR LF, or a lone CR.
 
 use anyhow::{Context, Result, ensure};
 use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
 
-/// A bound on memory, for input that has no line ends.
+/// Bounds the memory used for input that has no line endings.
 const MAX_LINE_BYTES: usize = 128 << 20;
 const BUFFER_BYTES: usize = 1 << 20;
 const UTF_8_BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 const UTF_16_BYTE_ORDER_MARKS: [&[u8]; 2] = [b"\xff\xfe", b"\xfe\xff"];
 
+/// Splits a stream of bytes into lines. The lines need not be UTF-8.
 pub struct LineReader<R> {
     input: BufReader<R>,
     line: Vec<u8>,
     line_number: u64,
-    /// Whether the last line ended with CR, so that an LF which follows belongs to it.
+    /// Whether the previous line ended with CR. An LF that follows is then part of the same line ending.
     is_after_carriage_return: bool,
 }
 
@@ -23,14 +24,14 @@ impl<R: AsyncRead + Unpin> LineReader<R> {
         Self { input, line: Vec::new(), line_number: 0, is_after_carriage_return: false }
     }
 
-    /// Whether the next line can be had without waiting for more input.
+    /// Whether a complete line is buffered, so that [`Self::next_line`] will not wait for input.
     pub fn has_next_ready(&self) -> bool {
         let buffer = self.input.buffer();
         let skipped = usize::from(self.is_after_carriage_return && buffer.starts_with(b"\n"));
         buffer[skipped..].iter().any(is_line_end)
     }
 
-    /// The next line, without its end.
+    /// Returns the next line without its line ending, or `None` at the end of the input.
     pub async fn next_line(&mut self) -> Result<Option<&[u8]>> {
         self.line_number += 1;
         let has_end = self.read_line().await?;
@@ -38,13 +39,14 @@ impl<R: AsyncRead + Unpin> LineReader<R> {
         if self.line_number == 1 {
             let is_utf_16 = UTF_16_BYTE_ORDER_MARKS.iter().any(|mark| line.starts_with(mark));
             ensure!(!is_utf_16, "the input is UTF-16, whose lines cannot be told apart as bytes; save it as UTF-8");
-            // The mark belongs to the file. In the first key it would send that record to another partition.
+            // The byte order mark is not part of the first line. In the first key, it would send that record to a
+            // different partition.
             line = line.strip_prefix(UTF_8_BYTE_ORDER_MARK).unwrap_or(line);
         }
         Ok((has_end || !line.is_empty()).then_some(line))
     }
 
-    /// Returns whether the line has an end, which the last one need not.
+    /// Reads one line into `self.line`. Returns whether it had a line ending, which the last line may lack.
     async fn read_line(&mut self) -> Result<bool> {
         self.line.clear();
         loop {

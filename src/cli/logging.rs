@@ -1,4 +1,4 @@
-//! A node's log, on standard error.
+//! Setting up a node's log, which goes to standard error as text or as JSON.
 
 use std::io::{self, IsTerminal};
 
@@ -12,31 +12,41 @@ use tracing_subscriber::{fmt, reload};
 use super::line_queue::describe_dropped;
 use super::output::queue_standard_error;
 
+/// Installs the global `tracing` subscriber, and returns the handle through which log levels are changed at run time.
 pub fn start(as_json: bool) -> Result<Loggers> {
-    let queue = queue_standard_error(move |count| match as_json {
-        true => json_line("WARN", &describe_dropped(count)),
-        false => format!("{:.6}  WARN {}", jiff::Timestamp::now(), describe_dropped(count)),
+    let queue = queue_standard_error(move |count| {
+        if as_json {
+            json_line("WARN", &describe_dropped(count))
+        } else {
+            format!("{:.6}  WARN {}", jiff::Timestamp::now(), describe_dropped(count))
+        }
     })?;
-    // openraft reports each missed heartbeat as an error. What matters to an operator, we say ourselves.
-    let quiet = Targets::new().with_target("floodmark", LevelFilter::INFO);
+    // Libraries are silent by default, because openraft logs each missed heartbeat as an error. Floodmark itself logs
+    // what matters to an operator.
+    let default_filter = Targets::new().with_target("floodmark", LevelFilter::INFO);
     let wanted: Targets = match std::env::var("RUST_LOG").ok().filter(|wanted| !wanted.is_empty()) {
         Some(wanted) => wanted.parse().map_err(|error| anyhow!("RUST_LOG={wanted}: {error}"))?,
-        None => quiet,
+        None => default_filter,
     };
     let mut levels = LogLevels::from_iter(wanted.iter().map(|(target, level)| (target.to_owned(), level)));
-    levels.extend(wanted.default_level().map(|level| (String::new(), level)));
+    if let Some(level) = wanted.default_level() {
+        levels.insert(String::new(), level);
+    }
     let (filter, handle) = reload::Layer::new(Targets::from_iter(levels.clone()));
-    let lines = fmt::layer().with_writer(move || queue.clone()).log_internal_errors(false);
-    let lines = match as_json {
-        true => lines.json().flatten_event(true).with_current_span(false).with_span_list(false).boxed(),
-        false => lines.with_target(false).with_ansi(io::stderr().is_terminal()).boxed(),
+    let layer = fmt::layer().with_writer(move || queue.clone()).log_internal_errors(false);
+    let layer = if as_json {
+        layer.json().flatten_event(true).with_current_span(false).with_span_list(false).boxed()
+    } else {
+        layer.with_target(false).with_ansi(io::stderr().is_terminal()).boxed()
     };
-    tracing_subscriber::registry().with(filter).with(lines).init();
-    // It fails only once the subscriber is gone, and that lasts as long as the process.
-    Ok(Loggers::new(levels, move |levels| drop(handle.reload(Targets::from_iter(levels.clone())))))
+    tracing_subscriber::registry().with(filter).with(layer).init();
+    Ok(Loggers::new(levels, move |levels| {
+        // Reloading fails only once the subscriber is gone, and the subscriber lasts as long as the process.
+        let _ = handle.reload(Targets::from_iter(levels.clone()));
+    }))
 }
 
-/// A line of a JSON log that no level turns off.
+/// Formats a JSON log line by hand, for messages that must appear whatever the log levels are.
 pub fn json_line(level: &str, message: &str) -> String {
     let timestamp = format!("{:.6}", jiff::Timestamp::now());
     serde_json::json!({ "timestamp": timestamp, "level": level, "message": message, "target": "floodmark" }).to_string()

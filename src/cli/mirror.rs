@@ -1,4 +1,5 @@
-//! `floodmark mirror`.
+//! `floodmark mirror`: runs a mirror, shows its status, and promotes its copies. The work is done by
+//! `floodmark_mirror`.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -21,7 +22,7 @@ use super::{Confirmation, NegativeAnswer, print, print_json, print_stderr};
 
 const MAX_FETCH_BYTES: u64 = 50_000_000;
 
-/// Copy topics and their groups' offsets from Kafka or Floodmark to Floodmark, with every offset kept, until Ctrl-C.
+/// Copy topics and their groups' offsets from Kafka or Floodmark to Floodmark, keeping every offset, until Ctrl-C.
 #[derive(Args)]
 #[command(
     after_help = "Example:\n  floodmark mirror --from kafka:9092 --to localhost:9092 --topics orders,payments-.*"
@@ -31,62 +32,65 @@ pub struct MirrorCommand {
     #[command(subcommand)]
     action: Option<MirrorAction>,
     #[command(flatten)]
-    choice: MirrorArgs,
-    /// For the topics that it creates [default: the target's default.replication.factor]
+    args: MirrorArgs,
+    /// The replication factor of the topics that the mirror creates [default: the target's default.replication.factor]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(i16).range(1..))]
     replication_factor: Option<i16>,
-    /// The time between looks at the topics, copies of the groups' offsets, and lines of progress
+    /// How often to check the topics, copy the groups' offsets, and print progress
     #[arg(long, value_name = "MS", default_value_t = 2000, value_parser = clap::value_parser!(u32).range(50..))]
     interval_ms: u32,
-    /// The most to read at a time for each pair of leaders. A distant source is faster with more
+    /// The size of one fetch, for each pair of source and target leaders. Raise it if the source is far away
     #[arg(long, value_name = "SIZE", default_value = "1MB", value_parser = parse_size)]
     fetch_size: u64,
 }
 
 #[derive(Subcommand)]
 enum MirrorAction {
-    /// Show each topic's lag and each group's offsets. Exits with 0 if all has been copied, and 3 if not.
+    /// Show each topic's lag and each group's offsets. Exits with 0 if everything has been copied, and 3 if not.
     #[command(after_help = "Example:\n  floodmark mirror status --from kafka:9092 --to localhost:9092 --topics orders")]
     Status {
         #[command(flatten)]
-        choice: MirrorArgs,
-        /// Exit with 0 as soon as this group has no members at the source, and the same offsets on both sides
+        args: MirrorArgs,
+        /// Check only whether this group can move: exit with 0 if it has no members at the source, and the same offsets
+        /// on both sides
         #[arg(long, value_name = "GROUP")]
         may_move: Option<String>,
     },
-    /// Open the copies to producers, if all have caught up and their sources are quiet. Exits with 3 if not.
+    /// Open the copies to producers, if all have caught up and nothing is writing to their sources. Exits with 3 if
+    /// not.
     #[command(
         after_help = "Example:\n  floodmark mirror promote --from kafka:9092 --to localhost:9092 --topics orders"
     )]
     Promote {
         #[command(flatten)]
-        choice: MirrorArgs,
-        /// Do not ask the source, which may be gone. What has not been copied never will be
+        args: MirrorArgs,
+        /// Promote without checking the source, which may be gone. Records that have not been copied never will be
         #[arg(long)]
         force: bool,
         #[command(flatten)]
-        consent: Confirmation,
+        confirmation: Confirmation,
     },
 }
 
+// The two clusters, and what to copy between them.
 #[derive(Args)]
 struct MirrorArgs {
     /// The source's brokers, separated by commas
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
     from: Vec<Address>,
-    /// The target's brokers
+    /// The target's brokers, separated by commas
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', required = true)]
     to: Vec<Address>,
-    /// Regular expressions, separated by commas, of which one must match all of a name
+    /// The topics to copy, as regular expressions separated by commas. One of them must match the whole name
     #[arg(long, value_name = "PATTERN", required = true)]
     topics: Option<NamePattern>,
-    /// The groups whose offsets are copied, in the same form. An empty pattern chooses none
+    /// The groups whose offsets are copied, in the same form as --topics. An empty pattern selects none
     #[arg(long, value_name = "PATTERN", default_value = ".*")]
     groups: NamePattern,
     /// A Kafka client's properties file for the source, for TLS and SASL
     #[arg(long, value_name = "FILE")]
     from_config: Option<PathBuf>,
-    /// The same for the target
+    /// A Kafka client's properties file for the target, for TLS and SASL
     #[arg(long, value_name = "FILE")]
     to_config: Option<PathBuf>,
     /// Print JSON, for scripts
@@ -97,28 +101,35 @@ struct MirrorArgs {
 impl MirrorCommand {
     pub async fn run(self) -> Result<()> {
         match self.action {
-            Some(MirrorAction::Status { choice, may_move }) => choice.print_status(may_move.as_deref()).await,
-            Some(MirrorAction::Promote { choice, force: false, .. }) => choice.promote().await,
-            Some(MirrorAction::Promote { choice, force: true, consent }) => choice.promote_by_force(consent).await,
+            Some(MirrorAction::Status { args, may_move }) => args.print_status(may_move.as_deref()).await,
+            Some(MirrorAction::Promote { args, force: false, .. }) => args.promote().await,
+            Some(MirrorAction::Promote { args, force: true, confirmation }) => {
+                args.promote_by_force(confirmation).await
+            }
             None => self.copy().await,
         }
     }
 
     async fn copy(self) -> Result<()> {
-        let Self { choice, replication_factor, interval_ms, fetch_size, .. } = self;
-        let (most, interval) = (format_size(MAX_FETCH_BYTES), Duration::from_millis(interval_ms.into()));
-        ensure!(fetch_size <= MAX_FETCH_BYTES, "--fetch-size is {}, and the most is {most}", format_size(fetch_size));
-        let (stop, mirror) = (stop_requested()?, choice.connect().await?);
-        // Copying goes on when nobody reads of it.
-        let as_json = choice.json;
-        queue_standard_output(move |count| match as_json {
-            true => json!({ "event": "dropped", "lines": count }).to_string(),
-            false => describe_dropped(count),
+        let Self { args, replication_factor, interval_ms, fetch_size, .. } = self;
+        let limit = format_size(MAX_FETCH_BYTES);
+        ensure!(fetch_size <= MAX_FETCH_BYTES, "--fetch-size is {}, and the most is {limit}", format_size(fetch_size));
+        let interval = Duration::from_millis(interval_ms.into());
+        let options = RunOptions { interval, fetch_bytes: fetch_size as i32, replication_factor };
+        let stop = stop_requested()?;
+        let mirror = args.connect().await?;
+        // Queue the output, so that copying continues even if nobody reads it.
+        let as_json = args.json;
+        queue_standard_output(move |count| {
+            if as_json { json!({ "event": "dropped", "lines": count }).to_string() } else { describe_dropped(count) }
         })?;
-        let report = |event| drop(if choice.json { print_json(&event) } else { print(describe_event(event)) });
+        let on_event = |event| {
+            // Printing to the queue cannot fail, and nor can serializing an event.
+            let _ = if as_json { print_json(&event) } else { print(describe_event(event)) };
+        };
         tokio::select! {
             () = stop => Ok(()),
-            never = mirror.run(RunOptions { interval, fetch_bytes: fetch_size as i32, replication_factor }, &report) => never,
+            never = mirror.run(options, &on_event) => never,
         }
     }
 }
@@ -134,7 +145,8 @@ impl MirrorArgs {
         Ok(Mirror { source, target, topics: self.topic_pattern()?.clone(), groups: self.groups.clone() })
     }
 
-    /// A misspelt name among several would otherwise leave its topic behind unnoticed.
+    /// Warns about each expression in `--topics` that matches no topic. Otherwise one misspelt name among several would
+    /// leave its topic behind unnoticed.
     async fn warn_of_unmatched_parts(&self, source: &Client) -> Result<()> {
         let pattern = self.topic_pattern()?;
         let topics = source.fetch_metadata(None, false).await.context("at the source")?.topics;
@@ -148,6 +160,7 @@ impl MirrorArgs {
         Ok(())
     }
 
+    /// Connects to the target and checks that it is Floodmark. Returns the client and the cluster id.
     async fn connect_to_target(&self) -> Result<(Client, Option<String>)> {
         let (target, id) = connect_to_cluster(&self.to, self.to_config.as_deref()).await.context("at the target")?;
         let is_floodmark = target.fetch_format_levels().await?.is_some();
@@ -159,24 +172,32 @@ impl MirrorArgs {
         self.topics.as_ref().context("--topics must choose the topics")
     }
 
+    /// Prints the status. Ends with [`NegativeAnswer`] unless everything has been copied or, if `group` is given, that
+    /// group may move.
     async fn print_status(&self, group: Option<&str>) -> Result<()> {
         let status @ MirrorStatus { topics, groups, .. } = &self.connect().await?.status().await?;
         ensure!(!topics.is_empty(), "no topic of the source matches {}", self.topic_pattern()?);
-        let is_done = match group.map(|name| (name, groups.iter().find(|each| each.group == name))) {
+        let is_done = match group {
             None => {
-                topics.iter().all(TopicStatus::has_caught_up) && groups.iter().all(|each| each.partitions_behind == 0)
+                topics.iter().all(TopicStatus::has_caught_up) && groups.iter().all(|group| group.partitions_behind == 0)
             }
-            Some((_, Some(group))) => {
-                group.may_move()
-                    && topics.iter().all(|each| matches!(each.state, MirrorState::Mirrored | MirrorState::Promoted))
-            }
-            Some(_) if topics.iter().any(|each| each.state == MirrorState::Pending) => false,
-            Some((name, None)) => bail!("the source has no chosen group {name:?} with offsets in a mirrored topic"),
+            Some(name) => match groups.iter().find(|group| group.group == name) {
+                Some(group) => {
+                    let is_copied =
+                        |topic: &TopicStatus| matches!(topic.state, MirrorState::Mirrored | MirrorState::Promoted);
+                    group.may_move() && topics.iter().all(is_copied)
+                }
+                // The group's offsets may be in a topic that is not mirrored yet.
+                None if topics.iter().any(|topic| topic.state == MirrorState::Pending) => false,
+                None => bail!("the source has no chosen group {name:?} with offsets in a mirrored topic"),
+            },
         };
-        match self.json {
-            true => print_json(status)?,
-            false if groups.is_empty() => print(format_topic_table(topics))?,
-            false => print(format_args!("{}\n\n{}", format_topic_table(topics), format_group_table(groups)))?,
+        if self.json {
+            print_json(status)?;
+        } else if groups.is_empty() {
+            print(format_topic_table(topics))?;
+        } else {
+            print(format_args!("{}\n\n{}", format_topic_table(topics), format_group_table(groups)))?;
         }
         if is_done { Ok(()) } else { bail!(NegativeAnswer) }
     }
@@ -190,17 +211,21 @@ impl MirrorArgs {
             }
             Err(PromotionRefusal::Behind(topics)) => ("not every topic has caught up".to_owned(), topics),
         };
-        match self.json {
-            true => print_json(&json!({"promoted": [], "reason": reason, "behind": behind}))?,
-            false if behind.is_empty() => print(format_args!("Nothing is promoted: {reason}."))?,
-            false => print(format_args!("Nothing is promoted: {reason}.\n{}", format_topic_table(&behind)))?,
+        if self.json {
+            print_json(&json!({"promoted": [], "reason": reason, "behind": behind}))?;
+        } else if behind.is_empty() {
+            print(format_args!("Nothing is promoted: {reason}."))?;
+        } else {
+            print(format_args!("Nothing is promoted: {reason}.\n{}", format_topic_table(&behind)))?;
         }
         bail!(NegativeAnswer)
     }
 
-    async fn promote_by_force(&self, consent: Confirmation) -> Result<()> {
-        let ((target, _), topics) = (self.connect_to_target().await?, self.topic_pattern()?);
-        consent.require(&format!("Promote the copies that match {topics}, and give up what they lack?"))?;
+    async fn promote_by_force(&self, confirmation: Confirmation) -> Result<()> {
+        let (target, _) = self.connect_to_target().await?;
+        let topics = self.topic_pattern()?;
+        confirmation
+            .require(&format!("Promote the copies that match {topics}, and give up the records not yet copied?"))?;
         self.print_promoted(&target, &promote_by_force(&target, topics).await?).await
     }
 
@@ -209,14 +234,15 @@ impl MirrorArgs {
         for topic in find_topics_with_missed_tombstones(target, topics).await? {
             print_stderr(format_args!("warning: {topic}: {MISSED_TOMBSTONES_WARNING}"));
         }
-        match self.json {
-            true => print_json(&json!({"promoted": topics})),
-            false => print(format_args!("Promoted, and open to producers: {}.", topics.join(", "))),
+        if self.json {
+            print_json(&json!({"promoted": topics}))
+        } else {
+            print(format_args!("Promoted, and open to producers: {}.", topics.join(", ")))
         }
     }
 }
 
-/// A client, and its cluster's id. A wrong address or password fails here, at once.
+/// Returns a client and its cluster's id. A wrong address or password fails here, without retries.
 async fn connect_to_cluster(servers: &[Address], file: Option<&Path>) -> Result<(Client, Option<String>)> {
     let client = Client::new(os::current(), client_options(servers, file)?);
     let id = client.fetch_metadata(Some(&[]), false).await?.id;
@@ -232,10 +258,15 @@ fn describe_event(event: MirrorEvent) -> String {
         MirrorEvent::Stopped { topic, reason } => format!("{topic}: STOPPED: {reason}"),
         MirrorEvent::Warning { topic, message } => format!("{topic}: warning: {}", message.escape_debug()),
         MirrorEvent::Progress(MirrorProgress { partitions, stopped_topics, records, bytes, lag, problem }) => {
-            let (partitions, records) =
-                (format_count(partitions, "partition"), format_count(records as usize, "record"));
-            let stopped = (stopped_topics > 0).then(|| format!("; {} stopped", format_count(stopped_topics, "topic")));
-            let notes = String::from_iter(stopped.into_iter().chain(problem.map(|it| format!("; retrying: {it}"))));
+            let partitions = format_count(partitions, "partition");
+            let records = format_count(records as usize, "record");
+            let mut notes = String::new();
+            if stopped_topics > 0 {
+                notes += &format!("; {} stopped", format_count(stopped_topics, "topic"));
+            }
+            if let Some(problem) = problem {
+                notes += &format!("; retrying: {problem}");
+            }
             format!("{partitions}: {records} and {} copied, lag {lag}{notes}", format_size(bytes))
         }
     }

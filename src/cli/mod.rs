@@ -1,4 +1,7 @@
-//! The subcommands, a file each.
+//! The command line. Each subcommand has a module of the same name, and the other modules are helpers that they share.
+//!
+//! Doc comments on clap's types are the help text that users see. A doc comment on a flattened struct or on an enum of
+//! subcommands could replace the description of the command that uses it, so those have plain comments.
 
 mod acls;
 mod balance;
@@ -62,15 +65,16 @@ pub enum Command {
     Quorum(quorum::QuorumCommand),
     Mirror(Box<mirror::MirrorCommand>),
     Dump(dump::DumpCommand),
-    /// Print a script that completes these commands in a shell.
+    /// Print a shell completion script for these commands.
     #[command(after_help = "Example:\n  source <(floodmark completions bash)")]
     Completions {
-        /// The shell
+        /// The shell to print the script for
         shell: clap_complete::Shell,
     },
 }
 
-/// The answer to a command's question is no. What it has printed says why.
+/// The command ran, but what it checked or attempted does not hold: the cluster is unhealthy, for example. The command
+/// has already printed why, so the process just exits with [`Self::EXIT_CODE`].
 #[derive(Debug, thiserror::Error)]
 #[error("the answer is no")]
 pub struct NegativeAnswer;
@@ -79,7 +83,7 @@ impl NegativeAnswer {
     pub const EXIT_CODE: u8 = 3;
 }
 
-/// A failure that is printed as it is.
+/// An error that is printed as it is, without the usual `error:` prefix.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct PreformattedError(String);
@@ -115,22 +119,26 @@ impl Command {
     }
 }
 
+/// Runs a command on a single-threaded runtime.
 fn run_on_one_thread(command: impl Future<Output = Result<()>>) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start the async runtime")?;
     let result = runtime.block_on(command);
-    // Not waiting for a read of standard input that may never end.
+    // Dropping the runtime would wait for any blocking read of standard input, which may never end.
     runtime.shutdown_background();
     result
 }
 
+// The `--yes` flag of the commands that ask before they change something.
 #[derive(Args, Clone, Copy)]
 pub struct Confirmation {
-    /// Do not ask first
+    /// Do not ask for confirmation
     #[arg(long, short)]
     yes: bool,
 }
 
 impl Confirmation {
+    /// Asks the user `question`, and fails unless the answer is yes or `--yes` was given.
     fn require(self, question: &str) -> Result<()> {
         if !self.yes {
             ensure!(io::stdin().is_terminal(), "there is no terminal to ask on, so give --yes to go ahead");
@@ -157,12 +165,12 @@ mod tests {
         assert!(help.starts_with("Example"), "{} has no example", command.get_name());
         for example in examples {
             let words = example.split(['<', '>', '|', '&']).next().unwrap_or_default().split_whitespace();
-            assert_eq!(
-                Command::try_parse_from(["floodmark"].into_iter().chain(words)).err().map(|error| error.to_string()),
-                None
-            );
+            let parsed = Command::try_parse_from(["floodmark"].into_iter().chain(words));
+            assert_eq!(parsed.err().map(|error| error.to_string()), None);
         }
-        command.get_subcommands().for_each(assert_examples_parse);
+        for subcommand in command.get_subcommands() {
+            assert_examples_parse(subcommand);
+        }
     }
 
     #[test]

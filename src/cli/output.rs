@@ -1,4 +1,4 @@
-//! Tables and sentences for people, and JSON for scripts.
+//! Printing to standard output and standard error, and formatting tables, lists, counts and sizes.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -11,35 +11,39 @@ use comfy_table::{Table, presets};
 
 use super::line_queue::LineQueue;
 
-/// Whether the reader of our output has gone, as `head` does. That is no failure.
+/// Whether the error means that the reader of the output has exited, as `head` does. That is not treated as a failure.
 pub fn is_closed_output(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-/// These are set by the commands that run until they are stopped, and must go on whether or not anybody reads.
+// These queues are set only by commands that run until they are stopped, and must keep running even if nobody reads
+// their output.
 static STANDARD_OUTPUT_QUEUE: OnceLock<LineQueue> = OnceLock::new();
 static STANDARD_ERROR_QUEUE: OnceLock<LineQueue> = OnceLock::new();
 
-/// From now on, [`print`] never waits. `describe_dropped` makes the line that stands for those which did not fit.
+/// Sends standard output through a [`LineQueue`], so that [`print`] never blocks. `describe_dropped` builds the line
+/// that replaces lines which did not fit into the queue.
 pub fn queue_standard_output(describe_dropped: impl Fn(u64) -> String + Send + 'static) -> Result<()> {
     let queue = start_queue(io::stdout(), describe_dropped)?;
     STANDARD_OUTPUT_QUEUE.get_or_init(|| queue);
     Ok(())
 }
 
-/// From now on, [`note`] never waits. `describe_dropped` makes the line that stands for those which did not fit.
+/// Sends standard error through a [`LineQueue`], so that [`print_stderr`] never blocks. `describe_dropped` builds the
+/// line that replaces lines which did not fit into the queue.
 pub fn queue_standard_error(describe_dropped: impl Fn(u64) -> String + Send + 'static) -> Result<LineQueue> {
     let queue = start_queue(io::stderr(), describe_dropped)?;
     Ok(STANDARD_ERROR_QUEUE.get_or_init(|| queue).clone())
 }
 
 fn start_queue(stream: impl AsFd, describe_dropped: impl Fn(u64) -> String + Send + 'static) -> Result<LineQueue> {
-    // With a descriptor of its own, a blocked writer holds none of the standard library's locks.
+    // Write to a duplicate of the descriptor, so that a blocked writer does not hold the standard library's lock on the
+    // stream.
     let start = |descriptor| LineQueue::start(File::from(descriptor), describe_dropped);
     stream.as_fd().try_clone_to_owned().and_then(start).context("cannot start writing the output")
 }
 
-/// Says why the process ends, if there is a reason, and gives the lines that are queued a moment to get out.
+/// Prints why the process is exiting, if a reason is given, and waits briefly for queued lines to be written.
 pub fn flush_before_exit(reason: Option<&str>) {
     match (reason, STANDARD_ERROR_QUEUE.get()) {
         (Some(reason), Some(queue)) => queue.push_last(reason),
@@ -51,24 +55,32 @@ pub fn flush_before_exit(reason: Option<&str>) {
     }
 }
 
-/// A line on standard error, if anybody is still reading that.
+/// Prints a line to standard error.
 pub fn print_stderr(line: std::fmt::Arguments<'_>) {
     match STANDARD_ERROR_QUEUE.get() {
         Some(queue) => queue.push(line),
-        None => drop(writeln!(io::stderr(), "{line}")),
+        None => {
+            // If standard error cannot be written, there is nowhere left to report that.
+            let _ = writeln!(io::stderr(), "{line}");
+        }
     }
 }
 
-/// A line on standard output. If its reader has gone, the command still does its work and ends with its own exit code.
+/// Prints a line to standard output. A closed pipe is ignored, so that the command still finishes its work and returns
+/// its own exit code.
 pub fn print(line: impl Display) -> Result<()> {
     if let Some(queue) = STANDARD_OUTPUT_QUEUE.get() {
         queue.push(line);
         return Ok(());
     }
-    print_or_fail_if_closed(line).or_else(|error| if is_closed_output(&error) { Ok(()) } else { Err(error) })
+    match print_or_fail_if_closed(line) {
+        Err(error) if is_closed_output(&error) => Ok(()),
+        result => result,
+    }
 }
 
-/// A line on standard output, for a command that does nothing but print, and so ends when its reader has gone.
+/// Prints a line to standard output, and fails on a closed pipe. This suits a command that only prints, and so should
+/// stop when its reader exits.
 pub fn print_or_fail_if_closed(line: impl Display) -> Result<()> {
     Ok(writeln!(io::stdout(), "{line}")?)
 }
@@ -81,18 +93,20 @@ pub fn format_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<I
     Table::new().load_style(presets::NOTHING).set_header(header).add_rows(rows).trim_fmt()
 }
 
-/// Joined by commas, or a dash if there are none.
+/// Joins the items with commas, or returns a dash if there are none.
 pub fn format_list(items: impl IntoIterator<Item = impl Display>) -> String {
     let items = Vec::from_iter(items.into_iter().map(|item| item.to_string()));
     if items.is_empty() { "-".to_owned() } else { items.join(",") }
 }
 
+/// Formats a count with its noun, such as `1 topic` or `3 topics`.
 pub fn format_count(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 const SIZE_UNITS: [&str; 5] = ["B", "KB", "MB", "GB", "TB"];
 
+/// Formats a size in decimal units, such as `1.5 MB`.
 pub fn format_size(bytes: u64) -> String {
     match (bytes.max(1).ilog10() as usize / 3).min(SIZE_UNITS.len() - 1) {
         0 => format!("{bytes} B"),
@@ -100,6 +114,7 @@ pub fn format_size(bytes: u64) -> String {
     }
 }
 
+/// Parses a positive size with an optional decimal unit, such as `50MB`.
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let power = if unit.is_empty() {

@@ -1,4 +1,4 @@
-//! `floodmark produce`.
+//! `floodmark produce`: writes records from the arguments or from standard input to a topic.
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
@@ -11,23 +11,22 @@ use super::line_reader::LineReader;
 use super::settings::{KeyValue, parse_key_value};
 use super::{print_json, print_stderr};
 
-/// What a record takes in a batch besides its key, value and headers, at most.
+/// An upper bound on the bytes that a record takes in a batch, besides its key, value and headers.
 const RECORD_OVERHEAD_BYTES: usize = 24;
 
 /// Write records to a topic: the given values, or else one for each line of standard input.
 #[derive(Args)]
-#[command(
-    after_help = "Example:\n  printf 'ann:paid\\nbob:sent\\n' | floodmark produce orders --key-separator : --header source=shop"
-)]
+#[command(after_help = "Example:\n  \
+        printf 'ann:paid\\nbob:sent\\n' | floodmark produce orders --key-separator : --header source=shop")]
 pub struct ProduceCommand {
     /// The topic to write to
     topic: String,
-    /// A value for each record
+    /// The values to write, one record each
     values: Vec<String>,
     /// The key of every record
     #[arg(long, short, conflicts_with = "key_separator")]
     key: Option<String>,
-    /// Take each record's key from before the first of these in its line
+    /// Split each line into key and value at the first occurrence of this text
     #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     key_separator: Option<String>,
     /// A header for every record. May be repeated
@@ -42,22 +41,22 @@ pub struct ProduceCommand {
     /// Which replicas must have a record before it counts as written
     #[arg(long, default_value = "all", allow_negative_numbers = true)]
     acks: AcksArg,
-    /// none, gzip, snappy, lz4 or zstd
+    /// The compression codec: none, gzip, snappy, lz4 or zstd
     #[arg(long, value_name = "CODEC", default_value = "none")]
     compression: Codec,
-    /// The most to send at once. Whatever has been read is also sent as soon as the input pauses
+    /// The maximum number of bytes to send at once. Buffered records are also sent whenever the input pauses
     #[arg(long, value_name = "BYTES", default_value_t = 512 << 10)]
     batch_size: usize,
-    /// Send each record by itself, and wait for it before the next
+    /// Send each record by itself, and wait for its acknowledgement before sending the next
     #[arg(long, conflicts_with = "batch_size")]
     one_at_a_time: bool,
     #[command(flatten)]
-    connect: ConnectionArgs,
+    connection: ConnectionArgs,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum PartitionerArg {
-    /// By the hash of the key, as Java does. Records without one stay together for a batch
+    /// By the hash of the key, as the Java producer does. Records without a key share one partition per batch
     Key,
     RoundRobin,
     Random,
@@ -73,6 +72,7 @@ enum AcksArg {
     All,
 }
 
+/// Turns lines into records, and flushes the producer whenever enough bytes are pending.
 struct RecordWriter<'a> {
     command: &'a ProduceCommand,
     headers: Vec<(&'a [u8], Option<&'a [u8]>)>,
@@ -85,7 +85,7 @@ struct RecordWriter<'a> {
 
 impl ProduceCommand {
     pub async fn run(self) -> Result<()> {
-        let client = self.connect.connect().await?;
+        let client = self.connection.connect().await?;
         let producer = Producer::new(client.clone(), &self.topic, self.producer_options()).await?;
         let max_pending_bytes = self.max_pending_bytes(&client).await;
         let headers = self.headers.iter().map(|(name, value)| (name.as_bytes(), Some(value.as_bytes()))).collect();
@@ -98,22 +98,24 @@ impl ProduceCommand {
             lines_read: 0,
             records_written: 0,
         };
-        let outcome = writer.write_all().await;
-        // What came before a bad line is still sent.
-        writer
-            .flush()
-            .await
-            .and(outcome)
+        let write_result = writer.write_all().await;
+        // Flush even after an error, so that the records before a bad line are still sent.
+        let flush_result = writer.flush().await;
+        flush_result
+            .and(write_result)
             .with_context(|| format!("stopped after writing {} records", writer.records_written))?;
-        if !self.connect.json {
+        if !self.connection.json {
             print_stderr(format_args!("Wrote {} record(s) to {}.", writer.records_written, self.topic));
         }
         Ok(())
     }
 
-    /// A batch that is refused as too large is split and sent again. With acks=0 there is no refusal to go by, so the
-    /// topic's limit is kept to from the start, if this user may know it.
+    /// Returns how many bytes to collect before a flush.
+    ///
+    /// Normally the producer splits and resends a batch that is rejected as too large. With acks=0 it never sees the
+    /// rejection, so the topic's size limit is applied from the start.
     async fn max_pending_bytes(&self, client: &Client) -> usize {
+        // The user may not be allowed to describe the topic's settings. `--batch-size` alone applies then.
         let topic_limit = async || {
             let settings =
                 client.describe_topic_settings(&[&self.topic], &[MAX_MESSAGE_BYTES.setting.name]).await.ok()?;
@@ -162,9 +164,10 @@ impl RecordWriter<'_> {
         let (key, value) = match &self.command.key_separator {
             None => (self.command.key.as_deref().map(str::as_bytes), line),
             Some(separator) => {
-                let at = line.windows(separator.len()).position(|window| window == separator.as_bytes());
-                let at = at.with_context(|| format!("line {} has no key separator {separator:?}", self.lines_read))?;
-                (Some(&line[..at]), &line[at + separator.len()..])
+                let position = line.windows(separator.len()).position(|window| window == separator.as_bytes());
+                let position =
+                    position.with_context(|| format!("line {} has no key separator {separator:?}", self.lines_read))?;
+                (Some(&line[..position]), &line[position + separator.len()..])
             }
         };
         let header_bytes: usize = self.command.headers.iter().map(|(name, value)| name.len() + value.len() + 6).sum();
@@ -178,14 +181,15 @@ impl RecordWriter<'_> {
     }
 
     async fn flush(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.pending_bytes) == 0 {
+        if self.pending_bytes == 0 {
             return Ok(());
         }
+        self.pending_bytes = 0;
         let mut deliveries = Vec::new();
         let outcome = self.producer.flush_into(&mut deliveries).await;
         for delivery in deliveries {
             self.records_written += delivery.records as u64;
-            if self.command.connect.json {
+            if self.command.connection.json {
                 print_json(&delivery)?;
             }
         }

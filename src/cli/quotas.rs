@@ -1,4 +1,4 @@
-//! `floodmark quotas`.
+//! `floodmark quotas`: lists, sets and deletes client quotas.
 
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
@@ -10,7 +10,7 @@ use super::connect::ConnectionArgs;
 use super::output::format_table;
 use super::settings::parse_key_value;
 
-/// Show and change the rates that clients are held to, on each broker.
+/// Show and change client quotas. Each broker enforces a quota separately.
 #[derive(Args)]
 #[command(
     after_help = "Example:\n  floodmark quotas set --user alice producer_byte_rate=1000000\n  floodmark quotas list"
@@ -19,7 +19,7 @@ pub struct QuotasCommand {
     #[command(subcommand)]
     action: QuotasAction,
     #[command(flatten)]
-    connect: ConnectionArgs,
+    connection: ConnectionArgs,
 }
 
 #[derive(Subcommand)]
@@ -27,70 +27,74 @@ enum QuotasAction {
     /// Show every quota
     #[command(after_help = "Example:\n  floodmark quotas list")]
     List,
-    /// Set producer_byte_rate, consumer_byte_rate, request_percentage or controller_mutation_rate; or for an address
+    /// Set producer_byte_rate, consumer_byte_rate, request_percentage or controller_mutation_rate, or for an IP address
     /// connection_creation_rate
     #[command(after_help = "Example:\n  floodmark quotas set --default-user consumer_byte_rate=50000000")]
     Set {
         #[command(flatten)]
-        whose: QuotaEntityArgs,
+        entity_args: QuotaEntityArgs,
         /// The quotas, with their rates
         #[arg(required = true, value_name = "QUOTA=RATE", value_parser = parse_rate)]
         rates: Vec<(String, f64)>,
     },
-    /// Take quotas away
+    /// Delete quotas
     #[command(after_help = "Example:\n  floodmark quotas delete --user alice producer_byte_rate")]
     Delete {
         #[command(flatten)]
-        whose: QuotaEntityArgs,
+        entity_args: QuotaEntityArgs,
         /// The names of the quotas
         #[arg(required = true, value_name = "QUOTA")]
         names: Vec<String>,
     },
 }
 
+// The user, client id or IP address that a quota applies to.
 #[derive(Args)]
 #[group(required = true)]
 struct QuotaEntityArgs {
-    /// This user
+    /// Apply to this user
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
-    /// Each user who has no quota of their own
+    /// Apply to each user that has no quota of its own
     #[arg(long, conflicts_with = "user")]
     default_user: bool,
-    /// This client id
+    /// Apply to this client id
     #[arg(long, value_name = "ID")]
     client_id: Option<String>,
-    /// Each client id that has no quota of its own
+    /// Apply to each client id that has no quota of its own
     #[arg(long, conflicts_with = "client_id")]
     default_client_id: bool,
-    /// This IP address
+    /// Apply to this IP address
     #[arg(long, value_name = "ADDRESS")]
     ip: Option<String>,
-    /// Each address that has no quota of its own
+    /// Apply to each IP address that has no quota of its own
     #[arg(long, conflicts_with = "ip")]
     default_ip: bool,
 }
 
 impl QuotasCommand {
     pub async fn run(self) -> Result<()> {
-        let client = self.connect.connect().await?;
+        let client = self.connection.connect().await?;
         match &self.action {
             QuotasAction::List => self.print_quotas(&client.describe_quotas().await?),
-            QuotasAction::Set { whose, rates } => {
-                let (entity, changes) = (whose.entity()?, rates.iter().map(|(name, rate)| (&**name, Some(*rate))));
+            QuotasAction::Set { entity_args, rates } => {
+                let entity = entity_args.entity()?;
+                let changes = rates.iter().map(|(name, rate)| (&**name, Some(*rate)));
                 client.alter_quotas(&entity, &Vec::from_iter(changes)).await?;
-                let set =
+                let quotas =
                     rates.iter().cloned().map(|(name, rate)| QuotaDescription { entity: entity.clone(), name, rate });
-                self.print_quotas(&Vec::from_iter(set))
+                self.print_quotas(&Vec::from_iter(quotas))
             }
-            QuotasAction::Delete { whose, names } => {
-                let (entity, known) = (whose.entity()?, client.describe_quotas().await?);
-                let is_set = |name: &String| known.iter().any(|quota| quota.entity == entity && quota.name == *name);
+            QuotasAction::Delete { entity_args, names } => {
+                let entity = entity_args.entity()?;
+                let existing = client.describe_quotas().await?;
+                let is_set = |name: &String| existing.iter().any(|quota| quota.entity == entity && quota.name == *name);
                 if let Some(name) = names.iter().find(|name| !is_set(name)) {
                     bail!("{name:?} is not set for the {entity}");
                 }
                 client.alter_quotas(&entity, &Vec::from_iter(names.iter().map(|name| (&**name, None)))).await?;
-                self.connect.print_result(&json!({ "deleted_quotas": names }), format!("Deleted {}.", names.join(", ")))
+                self.connection
+                    .print_result(&json!({ "deleted_quotas": names }), format!("Deleted {}.", names.join(", ")))
             }
         }
     }
@@ -104,7 +108,7 @@ impl QuotasCommand {
             [quota.entity.to_string(), quota.name.escape_debug().to_string(), quota.rate.to_string()]
         };
         let text = format_table(["ENTITY", "QUOTA", "RATE"], quotas.iter().map(row));
-        self.connect.print_result(&Vec::from_iter(quotas.iter().map(object)), text)
+        self.connection.print_result(&Vec::from_iter(quotas.iter().map(object)), text)
     }
 }
 

@@ -1,4 +1,4 @@
-//! `floodmark serve`.
+//! `floodmark serve`: runs one node in the foreground.
 
 use std::path::{Path, PathBuf};
 
@@ -19,51 +19,56 @@ use super::{PreformattedError, logging};
 /// Run one node in the foreground, until SIGTERM, SIGHUP or Ctrl-C.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark serve config/single-node.properties --override num.partitions=6\n\n\
-    Variables such as KAFKA_NUM_PARTITIONS win over the file. RUST_LOG=floodmark=debug logs more.")]
+    Environment variables such as KAFKA_NUM_PARTITIONS override the file. RUST_LOG=floodmark=debug logs more.")]
 pub struct ServeCommand {
     #[command(flatten)]
     node: NodeConfigArgs,
-    /// Be a node of the `floodmark cluster` that holds this lock file: stop with it, and read no KAFKA_ variables
+    /// Run as a node of the `floodmark cluster` that holds this lock file: stop when it stops, and ignore KAFKA_
+    /// variables
     #[arg(long, value_name = "FILE")]
     stop_with: Option<PathBuf>,
 }
 
+// Where a node's settings come from. `floodmark quorum restore` uses these too.
 #[derive(Args)]
 pub struct NodeConfigArgs {
-    /// A Kafka server.properties. Without one, this is a single node on localhost:9092
+    /// A Kafka server.properties file. Without one, the node is a single-node cluster on localhost:9092
     file: Option<PathBuf>,
-    /// A setting that wins over the file's. May be repeated
+    /// A setting that overrides the file. May be repeated
     #[arg(long = "override", value_name = "KEY=VALUE", value_parser = parse_key_value)]
     overrides: Vec<KeyValue>,
 }
 
 impl ServeCommand {
     pub fn run(self) -> Result<()> {
-        let (properties, passed_over) = self.node.read_properties(self.stop_with.is_none())?;
+        let (properties, unused_variables) = self.node.read_properties(self.stop_with.is_none())?;
         let as_json = properties.get(LOGGING_FORMAT.name) == Some("json");
-        let outcome = self.run_node(&properties, passed_over, as_json);
-        outcome.map_err(|error| match as_json {
-            true => PreformattedError(logging::json_line("ERROR", &format!("{error:#}"))).into(),
-            false => error,
-        })
+        match self.run_node(&properties, unused_variables, as_json) {
+            // In a JSON log, the final error must be a JSON line too.
+            Err(error) if as_json => Err(PreformattedError(logging::json_line("ERROR", &format!("{error:#}"))).into()),
+            result => result,
+        }
     }
 
-    fn run_node(&self, properties: &Properties, mut without_effect: Vec<String>, as_json: bool) -> Result<()> {
-        let (loggers, config) = (logging::start(as_json)?, NodeConfig::new(properties)?);
-        config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        without_effect.extend_from_slice(&config.no_effect_keys);
+    fn run_node(&self, properties: &Properties, mut no_effect_keys: Vec<String>, as_json: bool) -> Result<()> {
+        let loggers = logging::start(as_json)?;
+        let config = NodeConfig::new(properties)?;
+        for warning in &config.warnings {
+            tracing::warn!("{warning}");
+        }
+        no_effect_keys.extend_from_slice(&config.no_effect_keys);
         Runtimes::start().context("cannot start threads")?.run(async |host| {
-            let (signalled, orphaned) =
-                (stop_requested()?, self.stop_with.as_deref().map(watch_for_lock_release).transpose()?);
+            let signalled = stop_requested()?;
+            let lock_released = self.stop_with.as_deref().map(watch_for_lock_release).transpose()?;
             let stop = async {
                 tokio::select! {
                     () = signalled => {}
-                    Some(_) = async { Some(orphaned?.await) } => {}
+                    Some(_) = async { Some(lock_released?.await) } => {}
                 }
             };
             let node = Node::new(NodeOptions { loggers, ..NodeOptions::new(host, config, Box::new(SledStore::open)) })?;
             let console = Console::start(node.inspector.clone()).await.map_err(|problem| anyhow!(problem))?;
-            node.run(|ready| log_ready(ready, console.as_ref(), &without_effect), stop).await?;
+            node.run(|ready| log_ready(ready, console.as_ref(), &no_effect_keys), stop).await?;
             tracing::info!("stopped");
             Ok(())
         })
@@ -72,48 +77,58 @@ impl ServeCommand {
 
 impl NodeConfigArgs {
     pub fn read_config(&self) -> Result<NodeConfig> {
-        Ok(NodeConfig::new(&self.read_properties(true)?.0)?)
+        let (properties, _unused_variables) = self.read_properties(true)?;
+        Ok(NodeConfig::new(&properties)?)
     }
 
-    /// Also returns the variables that are Kafka's, and no setting.
+    /// Combines the file, the environment and the `--override` flags. Also returns the names of the `KAFKA_` variables
+    /// that do not correspond to a setting.
     fn read_properties(&self, with_environment: bool) -> Result<(Properties, Vec<String>)> {
         let mut properties = self.file.as_deref().map(read_properties).transpose()?.unwrap_or_default();
-        let passed_over = if with_environment { apply_environment(&mut properties)? } else { Vec::new() };
+        let unused_variables = if with_environment { apply_environment(&mut properties)? } else { Vec::new() };
         apply_overrides(&mut properties, &self.overrides);
         if self.file.is_none() {
             if properties.get("listeners").is_none() {
                 properties.set("listeners", "PLAINTEXT://localhost:9092", "the default");
             }
-            let concerns_identity =
+            let sets_identity =
                 |key: &str| ["node.id", "broker.id"].contains(&key) || key.starts_with("controller.quorum.");
-            if !properties.iter().any(|property| concerns_identity(&property.key)) {
+            if !properties.iter().any(|property| sets_identity(&property.key)) {
                 properties.set("node.id", "1", "the default");
             }
         }
-        Ok((properties, passed_over))
+        Ok((properties, unused_variables))
     }
 }
 
-fn log_ready(ReadyNode { id, cluster, endpoints }: ReadyNode, console: Option<&Console>, without_effect: &[String]) {
-    if !without_effect.is_empty() {
+fn log_ready(ReadyNode { id, cluster, endpoints }: ReadyNode, console: Option<&Console>, no_effect_keys: &[String]) {
+    if !no_effect_keys.is_empty() {
         tracing::info!(
             "these Kafka settings have no effect in Floodmark: {}",
-            without_effect.join(", ").escape_debug()
+            no_effect_keys.join(", ").escape_debug()
         );
     }
     if let Some(Console { url, warning, .. }) = console {
-        warning.inspect(|warning| tracing::warn!("{warning}"));
+        if let Some(warning) = warning {
+            tracing::warn!("{warning}");
+        }
         tracing::info!("the console is at {url}, and the metrics are at {url}/metrics");
     }
     let endpoints: Vec<_> = endpoints.iter().map(|(name, address)| format!("{name}://{address}")).collect();
     tracing::info!("node {id} of cluster {cluster} is ready on {}", endpoints.join(", "));
 }
 
-/// Ends when nobody holds the lock on `path`. The kernel lets go of a lock however its holder dies.
+/// Returns a future that completes when no process holds the exclusive lock on `path`. The kernel releases a lock
+/// however its holder dies, even by SIGKILL.
 fn watch_for_lock_release(path: &Path) -> Result<oneshot::Receiver<()>> {
     os::resume_when_parent_dies()?;
     let file = std::fs::File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
-    let (held, released) = oneshot::channel();
-    std::thread::spawn(move || drop((file.lock_shared(), held)));
+    let (sender, released) = oneshot::channel();
+    std::thread::spawn(move || {
+        // This blocks until the lock is free. An error is treated the same way, since the lock then cannot be watched.
+        let _ = file.lock_shared();
+        // Dropping the sender completes the receiver.
+        drop(sender);
+    });
     Ok(released)
 }

@@ -1,4 +1,4 @@
-//! Settings from files and from flags.
+//! Reading settings from properties files, environment variables and `KEY=VALUE` flags.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -21,6 +21,7 @@ pub fn read_properties(path: &Path) -> Result<Properties> {
     Ok(Properties::parse(&read_file(path, MAX_FILE_BYTES, "a properties file")?, &path.display().to_string())?)
 }
 
+/// Reads a whole file of at most `max_bytes`. `what` describes the expected contents, for the error message.
 pub fn read_file(path: &Path, max_bytes: u64, what: &str) -> Result<Vec<u8>> {
     let mut content = Vec::new();
     let read = std::fs::File::open(path).and_then(|file| file.take(max_bytes + 1).read_to_end(&mut content));
@@ -29,18 +30,24 @@ pub fn read_file(path: &Path, max_bytes: u64, what: &str) -> Result<Vec<u8>> {
     Ok(content)
 }
 
-/// Returns the variables that are Kafka's, and no setting.
+/// Applies the environment variables that configure a node. Returns the names of the `KAFKA_` variables that do not
+/// correspond to a setting.
 pub fn apply_environment(properties: &mut Properties) -> Result<Vec<String>> {
-    let ours = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
+    // A variable whose name is not UTF-8 cannot be one of Floodmark's.
+    let all_variables = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
     let decode = |(name, value): (String, OsString)| match value.into_string() {
         Ok(value) => Ok((name, value)),
         Err(_) => bail!("${name} is not UTF-8"),
     };
-    let variables =
-        ours.filter(|(name, _)| Properties::reads_variable(name)).map(decode).collect::<Result<BTreeMap<_, _>>>()?;
+    let variables = all_variables
+        .filter(|(name, _)| Properties::reads_variable(name))
+        .map(decode)
+        .collect::<Result<BTreeMap<_, _>>>()?;
     Ok(properties.set_from_environment(variables))
 }
 
 pub fn apply_overrides(properties: &mut Properties, overrides: &[KeyValue]) {
-    overrides.iter().for_each(|(key, value)| properties.set(key, value, "--override"));
+    for (key, value) in overrides {
+        properties.set(key, value, "--override");
+    }
 }

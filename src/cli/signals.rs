@@ -1,14 +1,15 @@
-//! Being asked to stop.
+//! Waiting for a signal that asks the process to stop.
 
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Ends at the first SIGTERM, SIGHUP or Ctrl-C after this call, even one that comes before it is awaited.
+/// Returns a future that completes at the first SIGTERM, SIGHUP or Ctrl-C after this call, even if the signal arrives
+/// before the future is awaited.
 pub fn stop_requested() -> Result<impl Future<Output = ()>> {
     let listen = |kind| signal(kind).context("cannot listen for signals");
     let mut terminate = listen(SignalKind::terminate())?;
     let mut interrupt = listen(SignalKind::interrupt())?;
-    // Listening would undo `nohup`, and the process would stop with its terminal after all.
+    // Installing a SIGHUP handler would undo `nohup`, and the process would stop when its terminal closes.
     let mut hangup = if is_hangup_ignored() { None } else { Some(listen(SignalKind::hangup())?) };
     Ok(async move {
         tokio::select! {

@@ -1,17 +1,17 @@
-//! Points in time, as people give them to a command.
+//! Parsing and displaying the points in time that users pass to commands.
 
 use jiff::{SignedDuration, Timestamp, Zoned, civil, tz};
 
 const EXPECTED_FORMATS: &str =
     "expected a time such as 2026-03-01T09:30:00Z, Unix seconds or milliseconds, or a span such as 15m";
 
-/// Returns Unix milliseconds.
+/// Parses a timestamp, a local date and time, a Unix time, or a duration before now. Returns Unix milliseconds.
 pub fn parse(text: &str) -> Result<i64, String> {
     let text = text.trim();
     if let Ok(number) = text.parse::<i64>() {
         return unix_number_to_millis(number);
     }
-    // A time with a zone in brackets would also pass as a local one, with the zone ignored.
+    // Check for a time zone in brackets first. Such a time would also parse as a local one, with its zone ignored.
     let time = if text.ends_with(']') {
         text.parse::<Zoned>().map_err(|error| error.to_string())?.timestamp()
     } else if let Ok(exact) = text.parse::<Timestamp>() {
@@ -26,8 +26,9 @@ pub fn parse(text: &str) -> Result<i64, String> {
     Ok(time.as_millisecond())
 }
 
-/// Every time from 2001 to 2286 has 10 digits in seconds, and 13 in milliseconds. Any other number is more likely a
-/// date without its dashes, an offset, or another unit.
+/// Accepts Unix seconds or milliseconds. Every time from 2001 to 2286 has 10 digits in seconds, and 13 in milliseconds.
+/// Any other number except 0 is more likely to be a date without its dashes, an offset, or in another unit, so it is
+/// rejected.
 fn unix_number_to_millis(number: i64) -> Result<i64, String> {
     match number {
         0 | 1_000_000_000_000..10_000_000_000_000 => Ok(number),
@@ -36,7 +37,7 @@ fn unix_number_to_millis(number: i64) -> Result<i64, String> {
     }
 }
 
-/// Shows a user what was understood.
+/// Formats a parsed time, so that the user can see how it was understood.
 pub fn describe(unix_ms: i64) -> String {
     let Ok(time) = Timestamp::from_millisecond(unix_ms) else { return format!("Unix millisecond {unix_ms}") };
     if time > Timestamp::now() { format!("{time}, which is in the future") } else { time.to_string() }

@@ -1,4 +1,4 @@
-//! `floodmark topics`.
+//! `floodmark topics`: creates, lists, describes, alters and deletes topics.
 
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
@@ -22,7 +22,7 @@ pub struct TopicsCommand {
     #[command(subcommand)]
     action: TopicsAction,
     #[command(flatten)]
-    connect: ConnectionArgs,
+    connection: ConnectionArgs,
 }
 
 #[derive(Subcommand)]
@@ -32,19 +32,20 @@ enum TopicsAction {
     Create {
         /// The topic's name
         topic: String,
-        /// How many partitions [default: the broker's num.partitions]
+        /// The number of partitions [default: the broker's num.partitions]
         #[arg(long, value_name = "COUNT")]
         partitions: Option<i32>,
-        /// How many replicas of each [default: the broker's default.replication.factor]
+        /// The number of replicas of each partition [default: the broker's default.replication.factor]
         #[arg(long, value_name = "COUNT")]
         replication_factor: Option<i16>,
-        /// The brokers of each partition, in place of the two counts, such as 1:2:3,2:3:1
-        #[arg(long, value_name = "IDS", value_delimiter = ',', value_parser = parse_replicas, conflicts_with_all = ["partitions", "replication_factor"])]
+        /// The brokers of each partition, such as 1:2:3,2:3:1. Replaces --partitions and --replication-factor
+        #[arg(long, value_name = "IDS", value_delimiter = ',', value_parser = parse_replicas)]
+        #[arg(conflicts_with_all = ["partitions", "replication_factor"])]
         replica_assignment: Vec<ReplicaList>,
         /// A topic setting. May be repeated
         #[arg(long = "config", value_name = "KEY=VALUE", value_parser = parse_key_value)]
         settings: Vec<KeyValue>,
-        /// Succeed if the topic is there already
+        /// Succeed if the topic already exists
         #[arg(long)]
         if_not_exists: bool,
     },
@@ -55,7 +56,7 @@ enum TopicsAction {
         #[arg(long)]
         internal: bool,
     },
-    /// Show each partition's leader and replicas, and how far each replica has come
+    /// Show each partition's leader and replicas, and each replica's offsets
     #[command(after_help = "Example:\n  floodmark topics describe orders")]
     Describe {
         /// The topics [default: all but the internal ones]
@@ -64,7 +65,8 @@ enum TopicsAction {
     /// Add partitions to a topic, or change its settings or its replication factor
     #[command(
         visible_alias = "add-partitions",
-        after_help = "Example:\n  floodmark topics alter orders --partitions 12 --config min.insync.replicas=2\n  floodmark topics alter orders --replication-factor 3 --throttle 50MB"
+        after_help = "Example:\n  floodmark topics alter orders --partitions 12 --config min.insync.replicas=2\n  \
+            floodmark topics alter orders --replication-factor 3 --throttle 50MB"
     )]
     Alter {
         /// The topic's name
@@ -72,7 +74,7 @@ enum TopicsAction {
         #[command(flatten)]
         changes: TopicChanges,
         #[command(flatten)]
-        moving: ReassignmentArgs,
+        reassignment_args: ReassignmentArgs,
     },
     /// Delete a topic with all its records
     #[command(after_help = "Example:\n  floodmark topics delete orders --yes")]
@@ -80,27 +82,31 @@ enum TopicsAction {
         /// The topic's name
         topic: String,
         #[command(flatten)]
-        consent: Confirmation,
+        confirmation: Confirmation,
     },
 }
 
+// What `floodmark topics alter` changes.
 #[derive(Args)]
 #[group(required = true)]
 struct TopicChanges {
-    /// The new total, which can only grow. Keys will then map to other partitions
+    /// The new number of partitions, which can only grow. Keys will then map to different partitions
     #[arg(long, value_name = "COUNT")]
     partitions: Option<i32>,
     /// A topic setting to set. May be repeated
     #[arg(long = "config", value_name = "KEY=VALUE", value_parser = parse_key_value)]
     settings: Vec<KeyValue>,
-    /// A topic setting to delete, so that the broker's applies again. May be repeated
+    /// A topic setting to delete, so that the broker's value applies again. May be repeated
     #[arg(long = "delete-config", value_name = "KEY")]
     deleted_settings: Vec<String>,
-    /// Copy or drop replicas until each partition has this many. The flags below apply to this alone
-    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..), conflicts_with_all = ["partitions", "settings", "deleted_settings"])]
+    /// Add or remove replicas until each partition has this many. --dry-run, --throttle and --yes apply only to this
+    /// change
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(conflicts_with_all = ["partitions", "settings", "deleted_settings"])]
     replication_factor: Option<u16>,
 }
 
+/// One partition's brokers in `--replica-assignment`.
 #[derive(Clone)]
 struct ReplicaList(Vec<NodeId>);
 
@@ -110,8 +116,8 @@ fn parse_replicas(text: &str) -> Result<ReplicaList, String> {
 
 impl TopicsCommand {
     pub async fn run(self) -> Result<()> {
-        let (client, json) = (self.connect.connect().await?, self.connect.json);
-        let report = |value: serde_json::Value, sentence: String| self.connect.print_result(&value, sentence);
+        let client = self.connection.connect().await?;
+        let report = |value: serde_json::Value, sentence: String| self.connection.print_result(&value, sentence);
         match self.action {
             TopicsAction::Create {
                 topic,
@@ -122,16 +128,8 @@ impl TopicsCommand {
                 if_not_exists,
             } => {
                 let assignment = replica_assignment.into_iter().map(|replicas| replicas.0).collect();
-                match client
-                    .create_topic(&NewTopic {
-                        name: topic.clone(),
-                        partitions,
-                        replication_factor,
-                        assignment,
-                        settings,
-                    })
-                    .await
-                {
+                let new_topic = NewTopic { name: topic.clone(), partitions, replication_factor, assignment, settings };
+                match client.create_topic(&new_topic).await {
                     Err(error) if if_not_exists && error.code() == Some(ErrorCode::TopicAlreadyExists) => {
                         report(json!({ "topic": topic, "created": false }), format!("Topic {topic} already exists."))
                     }
@@ -140,37 +138,50 @@ impl TopicsCommand {
                 }
             }
             TopicsAction::List { internal } => {
-                let topics = client
-                    .fetch_metadata(None, false)
-                    .await?
-                    .topics
-                    .into_iter()
-                    .filter(|topic| internal || !topic.is_internal);
+                let metadata = client.fetch_metadata(None, false).await?;
+                let topics = metadata.topics.into_iter().filter(|topic| internal || !topic.is_internal);
                 let mut names: Vec<_> = topics.map(|topic| topic.name).collect();
                 names.sort();
-                if json { print_json(&names) } else { names.iter().try_for_each(print) }
+                if self.connection.json {
+                    return print_json(&names);
+                }
+                for name in &names {
+                    print(name)?;
+                }
+                Ok(())
             }
             TopicsAction::Describe { topics } => {
                 let described = describe(&client, &topics).await?;
-                if json { print_json(&described) } else { described.iter().map(format_topic).try_for_each(print) }
+                if self.connection.json {
+                    return print_json(&described);
+                }
+                for topic in &described {
+                    print(format_topic(topic))?;
+                }
+                Ok(())
             }
-            TopicsAction::Alter { topic, changes: TopicChanges { replication_factor: Some(factor), .. }, moving } => {
+            TopicsAction::Alter {
+                topic,
+                changes: TopicChanges { replication_factor: Some(factor), .. },
+                reassignment_args,
+            } => {
+                // Fail if the topic does not exist. Its plan would just be empty.
                 client.fetch_topic_metadata(&topic).await?;
-                let survey = ClusterSnapshot::fetch(&client).await?;
-                let mut layout = ReplicaLayout::from_snapshot(&survey);
+                let snapshot = ClusterSnapshot::fetch(&client).await?;
+                let mut layout = ReplicaLayout::from_snapshot(&snapshot);
                 layout.set_replication_factor(&topic, factor.into())?;
-                let mut plan = layout.into_plan_with_running(&survey);
-                plan.retain(|each| each.topic_partition.topic == topic);
-                moving.confirm_and_execute(&self.connect, &client, plan).await
+                let mut plan = layout.into_plan_with_running(&snapshot);
+                plan.retain(|planned| planned.topic_partition.topic == topic);
+                reassignment_args.confirm_and_execute(&self.connection, &client, plan).await
             }
-            TopicsAction::Alter { topic, changes, moving } => {
-                moving.require_unused("--replication-factor")?;
+            TopicsAction::Alter { topic, changes, reassignment_args } => {
+                reassignment_args.require_unused("--replication-factor")?;
                 changes.apply(&client, &topic).await?;
                 report(changes.to_json(&topic), changes.to_sentences(&topic))
             }
-            TopicsAction::Delete { topic, consent } => {
+            TopicsAction::Delete { topic, confirmation } => {
                 client.fetch_topic_metadata(&topic).await?;
-                consent.require(&format!("Delete the topic {topic} and all its records?"))?;
+                confirmation.require(&format!("Delete the topic {topic} and all its records?"))?;
                 client.delete_topic(&topic).await?;
                 report(json!({ "topic": topic, "deleted": true }), format!("Deleted topic {topic}."))
             }
@@ -179,7 +190,8 @@ impl TopicsCommand {
 }
 
 impl TopicChanges {
-    /// The settings go first, so that a mistake in one stops the command before the step that cannot be undone.
+    /// Changes the settings and then adds partitions. In this order, an invalid setting stops the command before the
+    /// step that cannot be undone.
     async fn apply(&self, client: &Client, topic: &str) -> Result<()> {
         let set = self.settings.iter().map(|(key, value)| (key.as_str(), Some(value.as_str())));
         let settings: Vec<_> = set.chain(self.deleted_settings.iter().map(|key| (key.as_str(), None))).collect();
@@ -221,10 +233,11 @@ impl TopicChanges {
     }
 }
 
+/// Describes the named topics, or all topics except the internal ones if `names` is empty.
 async fn describe(client: &Client, names: &[String]) -> Result<Vec<TopicDescription>> {
     let names: Vec<&str> = names.iter().map(String::as_str).collect();
-    let (cluster, mut described) =
-        (client.fetch_metadata((!names.is_empty()).then_some(&names), false).await?, Vec::new());
+    let cluster = client.fetch_metadata((!names.is_empty()).then_some(&names), false).await?;
+    let mut described = Vec::new();
     for topic in cluster.topics.iter().filter(|topic| !names.is_empty() || !topic.is_internal) {
         described.push(client.describe_topic(&cluster, topic).await?);
     }
@@ -234,10 +247,10 @@ async fn describe(client: &Client, names: &[String]) -> Result<Vec<TopicDescript
 fn format_topic(topic: &TopicDescription) -> String {
     let ids = |ids: &[NodeId]| format_list(ids);
     let offsets = |logs: &[ReplicaDescription], pick: fn(&ReplicaDescription) -> Option<i64>| {
-        let of = |log: &ReplicaDescription| {
+        let format_replica = |log: &ReplicaDescription| {
             format!("{}:{}", log.broker, pick(log).map_or("?".to_owned(), |offset| offset.to_string()))
         };
-        logs.iter().map(of).collect::<Vec<_>>().join(" ")
+        logs.iter().map(format_replica).collect::<Vec<_>>().join(" ")
     };
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header([
@@ -250,21 +263,21 @@ fn format_topic(topic: &TopicDescription) -> String {
         "LOG END",
         "HIGH WATERMARK",
     ]);
-    for each in &topic.partitions {
-        let leader = match each.leader {
+    for partition in &topic.partitions {
+        let leader = match partition.leader {
             Some(id) => id.to_string(),
-            None if each.waiting_for.is_empty() => "none".to_owned(),
-            None => format!("none, waiting for {}", ids(&each.waiting_for)),
+            None if partition.waiting_for.is_empty() => "none".to_owned(),
+            None => format!("none, waiting for {}", ids(&partition.waiting_for)),
         };
         table.add_row([
-            each.partition.to_string(),
+            partition.partition.to_string(),
             leader,
-            each.leader_epoch.to_string(),
-            ids(&each.replicas),
-            ids(&each.isr),
-            ids(&each.out_of_sync),
-            offsets(&each.logs, |log| log.log_end),
-            offsets(&each.logs, |log| log.high_watermark),
+            partition.leader_epoch.to_string(),
+            ids(&partition.replicas),
+            ids(&partition.isr),
+            ids(&partition.out_of_sync),
+            offsets(&partition.logs, |log| log.log_end),
+            offsets(&partition.logs, |log| log.high_watermark),
         ]);
     }
     let configs: Vec<_> =

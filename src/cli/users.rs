@@ -1,4 +1,4 @@
-//! `floodmark users`.
+//! `floodmark users`: lists, sets and deletes the SCRAM credentials that are stored in the cluster's metadata.
 
 use std::io::{self, BufRead, IsTerminal, Read, Write};
 
@@ -23,32 +23,32 @@ pub struct UsersCommand {
     #[command(subcommand)]
     action: UsersAction,
     #[command(flatten)]
-    connect: ConnectionArgs,
+    connection: ConnectionArgs,
 }
 
 #[derive(Subcommand)]
 enum UsersAction {
-    /// Show the users in the metadata. Those in a node's file are not among them
+    /// List the users stored in the cluster's metadata. Users defined in a node's properties file are not shown
     #[command(after_help = "Example:\n  floodmark users list")]
     List,
-    /// Create a user, or change a password. It is asked for, or is the first line of standard input
+    /// Create a user, or change a password. The password is prompted for, or read from the first line of standard input
     #[command(after_help = "Example:\n  floodmark users set alice < password.txt")]
     Set {
         /// The user's name
         name: String,
-        /// Only for SCRAM-SHA-256, or only for SCRAM-SHA-512. The other keeps any password that it has
+        /// Set the password only for SCRAM-SHA-256, or only for SCRAM-SHA-512. The other mechanism keeps its password
         #[arg(long, value_parser = parse_mechanism)]
         mechanism: Option<ScramHash>,
-        /// How often the password is hashed
+        /// How many times the password is hashed
         #[arg(long, default_value_t = *ITERATIONS.start() as u16, value_parser = iterations())]
         iterations: u16,
     },
-    /// Delete a user, which closes its connections. Its ACLs and quotas stay
+    /// Delete a user, which closes its connections. Its ACLs and quotas are kept
     #[command(after_help = "Example:\n  floodmark users delete alice")]
     Delete {
         /// The user's name
         name: String,
-        /// Only its password for this one
+        /// Delete only the password for this mechanism
         #[arg(long, value_parser = parse_mechanism)]
         mechanism: Option<ScramHash>,
     },
@@ -56,27 +56,32 @@ enum UsersAction {
 
 impl UsersCommand {
     pub async fn run(self) -> Result<()> {
-        let client = self.connect.connect().await?;
+        let client = self.connection.connect().await?;
         match &self.action {
             UsersAction::List => {
-                let all = client.describe_credentials().await?;
-                let object = |ScramCredentialInfo { user, hash, iterations }: &ScramCredentialInfo| json!({ "user": user, "mechanism": mechanism_name(*hash), "iterations": iterations });
+                let credentials = client.describe_credentials().await?;
+                let object = |credential: &ScramCredentialInfo| {
+                    let ScramCredentialInfo { user, hash, iterations } = credential;
+                    json!({ "user": user, "mechanism": mechanism_name(*hash), "iterations": iterations })
+                };
                 let row = |ScramCredentialInfo { user, hash, iterations }: &ScramCredentialInfo| {
                     [user.escape_debug().to_string(), mechanism_name(*hash).to_owned(), iterations.to_string()]
                 };
-                let text = format_table(["USER", "MECHANISM", "ITERATIONS"], all.iter().map(row));
-                self.connect.print_result(&Vec::from_iter(all.iter().map(object)), text)
+                let text = format_table(["USER", "MECHANISM", "ITERATIONS"], credentials.iter().map(row));
+                self.connection.print_result(&Vec::from_iter(credentials.iter().map(object)), text)
             }
             UsersAction::Set { name, mechanism, iterations } => {
-                let (password, hashes) = (read_password(name).await?, selected_hashes(*mechanism));
+                let password = read_password(name).await?;
+                let hashes = selected_hashes(*mechanism);
                 for &hash in &hashes {
                     client.set_password(name, hash, &password, *iterations).await?;
                 }
                 self.print_outcome("Set", name, &hashes)
             }
             UsersAction::Delete { name, mechanism } => {
-                let (all, mut hashes) = (client.describe_credentials().await?, selected_hashes(*mechanism));
-                hashes.retain(|&hash| all.iter().any(|stored| stored.user == *name && stored.hash == hash));
+                let credentials = client.describe_credentials().await?;
+                let mut hashes = selected_hashes(*mechanism);
+                hashes.retain(|&hash| credentials.iter().any(|stored| stored.user == *name && stored.hash == hash));
                 ensure!(!hashes.is_empty(), "the metadata has no such password of the user {name:?}");
                 for &hash in &hashes {
                     client.delete_credential(name, hash).await?;
@@ -86,15 +91,15 @@ impl UsersCommand {
         }
     }
 
-    fn print_outcome(&self, done: &str, user: &str, hashes: &[ScramHash]) -> Result<()> {
+    fn print_outcome(&self, verb: &str, user: &str, hashes: &[ScramHash]) -> Result<()> {
         let names = Vec::from_iter(hashes.iter().copied().map(mechanism_name));
-        let text = format!("{done} the password of {user:?} for {}.", names.join(" and "));
-        self.connect.print_result(&json!({ "user": user, "mechanisms": names }), text)
+        let text = format!("{verb} the password of {user:?} for {}.", names.join(" and "));
+        self.connection.print_result(&json!({ "user": user, "mechanisms": names }), text)
     }
 }
 
-fn selected_hashes(only: Option<ScramHash>) -> Vec<ScramHash> {
-    only.map_or(ScramHash::ALL.into(), |hash| vec![hash])
+fn selected_hashes(selected: Option<ScramHash>) -> Vec<ScramHash> {
+    selected.map_or(ScramHash::ALL.into(), |hash| vec![hash])
 }
 
 fn mechanism_name(hash: ScramHash) -> &'static str {
@@ -110,19 +115,24 @@ fn iterations() -> clap::builder::RangedI64ValueParser<u16> {
     clap::value_parser!(u16).range(i64::from(*ITERATIONS.start())..=i64::from(*ITERATIONS.end()))
 }
 
-/// Never from a flag, which any user of the machine could read.
+/// Reads a password from standard input. On a terminal it is asked for twice, without echo. There is no flag for it,
+/// because any user of the machine could read a command line.
 async fn read_password(user: &str) -> Result<Secret> {
     if !io::stdin().is_terminal() {
         return read_password_line();
     }
-    let (echoing, interrupted) = (tcgetattr(io::stdin())?, stop_requested()?);
+    let echoing = tcgetattr(io::stdin())?;
+    // Catch Ctrl-C before turning echo off, so that the terminal is restored below in that case too.
+    let interrupted = stop_requested()?;
     let mut silent = echoing.clone();
     silent.local_modes = (silent.local_modes - LocalModes::ECHO) | LocalModes::ECHONL;
     tcsetattr(io::stdin(), OptionalActions::Flush, &silent)?;
     let prompt = format!("Password for {user:?}: ");
     let typed = tokio::task::spawn_blocking(move || {
-        let ask =
-            |prompt: &str| write!(io::stderr(), "{prompt}").map_err(Into::into).and_then(|()| read_password_line());
+        let ask = |prompt: &str| -> Result<Secret> {
+            write!(io::stderr(), "{prompt}")?;
+            read_password_line()
+        };
         let password = ask(&prompt)?;
         ensure!(password.expose() == ask("Once more: ")?.expose(), "the two passwords differ");
         Ok(password)

@@ -1,4 +1,4 @@
-//! `floodmark cluster`.
+//! `floodmark cluster`: runs a whole cluster on this machine, with each node in a child process.
 
 mod node;
 mod settings;
@@ -25,16 +25,17 @@ use super::settings::{KeyValue, parse_key_value};
 use super::signals::stop_requested;
 use super::{print, print_stderr};
 
+/// If the cluster is not ready after this long, the user is told where the nodes' logs are.
 const SLOW_START_THRESHOLD: Duration = Duration::from_secs(10);
 
-/// Run a local quorum as child processes, until SIGTERM or Ctrl-C.
+/// Run a local cluster, with each node as a child process, until SIGTERM or Ctrl-C.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark cluster --port 19092 --override num.partitions=6")]
 pub struct ClusterCommand {
-    /// How many nodes
+    /// The number of nodes
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=100))]
     nodes: u16,
-    /// The first node's port for clients. The others follow it, and each console's is 1000 less
+    /// The first node's client port. The other nodes use the following ports, and each console's port is 1000 lower
     #[arg(long, default_value_t = 9092, value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
     /// Where the nodes keep their settings, logs and data. A second run reuses it
@@ -51,27 +52,30 @@ impl ClusterCommand {
         queue_standard_output(describe_dropped)?;
         queue_standard_error(describe_dropped)?;
         let directory = std::path::absolute(&self.data_dir)?;
-        let files = self.build_node_properties(&directory)?;
-        // It asks whether the nodes are ready as one of them would.
-        let dialer = SecureConnector::open(&NodeConfig::new(&files[0])?.listeners.to_brokers);
-        let dialer = Arc::new(dialer.map_err(|problem| anyhow!(problem))?);
+        let node_properties = self.build_node_properties(&directory)?;
+        // The readiness check connects with the nodes' own inter-broker security settings.
+        let connector = SecureConnector::open(&NodeConfig::new(&node_properties[0])?.listeners.to_brokers);
+        let connector = Arc::new(connector.map_err(|problem| anyhow!(problem))?);
         let _lock = self.lock_data_directory(&directory)?;
         let mut nodes = Vec::new();
-        for (id, properties) in (1..).zip(&files) {
+        for (id, properties) in (1..).zip(&node_properties) {
             nodes.push(ChildNode::start(id, self.client_address(id), &directory, properties)?);
         }
         let outcome = tokio::select! {
             () = &mut stop => Ok(()),
-            failed = supervise(&mut nodes, &dialer) => failed,
+            failed = supervise(&mut nodes, &connector) => failed,
         };
-        nodes.iter().for_each(ChildNode::request_stop);
+        for node in &nodes {
+            node.request_stop();
+        }
         for process in nodes.iter_mut().filter_map(|node| node.process.as_mut()) {
             process.wait().await?;
         }
         outcome
     }
 
-    /// Takes the lock that the nodes watch, so that none outlives this process.
+    /// Takes the lock file that the nodes watch. They stop when it is released, so none outlives this process. Also
+    /// checks that the directory does not hold a cluster of a different size.
     fn lock_data_directory(&self, directory: &Path) -> Result<File> {
         let cannot_use = || format!("cannot use the data directory {}", directory.display());
         fs::create_dir_all(directory).with_context(cannot_use)?;
@@ -92,14 +96,15 @@ impl ClusterCommand {
     }
 }
 
-/// Ends only if a node fails to start.
-async fn supervise(nodes: &mut [ChildNode], dialer: &Arc<SecureConnector>) -> Result<()> {
+/// Waits until the cluster is ready, and then reports each node that exits. Returns only with an error, such as a node
+/// failing to start.
+async fn supervise(nodes: &mut [ChildNode], connector: &Arc<SecureConnector>) -> Result<()> {
     let addresses: Vec<_> = nodes.iter().map(|node| node.address.clone()).collect();
     let logs = nodes[0].log_path.with_file_name("node-*.log");
     let ready = async {
-        if timeout(SLOW_START_THRESHOLD, wait_until_writable(&addresses, dialer)).await.is_err() {
+        if timeout(SLOW_START_THRESHOLD, wait_until_writable(&addresses, connector)).await.is_err() {
             print_stderr(format_args!("still starting; {} say what the nodes are waiting for", logs.display()));
-            wait_until_writable(&addresses, dialer).await;
+            wait_until_writable(&addresses, connector).await;
         }
     };
     tokio::select! {
@@ -116,32 +121,35 @@ async fn supervise(nodes: &mut [ChildNode], dialer: &Arc<SecureConnector>) -> Re
 fn print_ready(nodes: &[ChildNode]) -> Result<()> {
     let servers: Vec<_> = nodes.iter().map(|node| node.address.to_string()).collect();
     let mut lines = vec![format!("bootstrap.servers={}", servers.join(","))];
-    for ChildNode { id, address, console_url: console, log_path: log, process, .. } in nodes {
+    for ChildNode { id, address, console_url, log_path, process, .. } in nodes {
         let pid = process.as_ref().and_then(Child::id).unwrap_or_default();
-        let console = console.as_ref().map(|url| format!("  console {url}")).unwrap_or_default();
-        lines.push(format!("node {id}  pid {pid}  {address}{console}  log {}", log.display()));
+        let console = console_url.as_ref().map(|url| format!("  console {url}")).unwrap_or_default();
+        lines.push(format!("node {id}  pid {pid}  {address}{console}  log {}", log_path.display()));
     }
     print(format!("{}\nThe cluster is ready. Ctrl-C stops it.", lines.join("\n")))
 }
 
-/// Waits until every node knows every other, and every partition that can have a leader has one.
-async fn wait_until_writable(addresses: &[Address], dialer: &Arc<SecureConnector>) {
+/// Waits until every node knows all brokers, and sees a leader and a majority in sync for every partition. The wait for
+/// partitions is limited to about two seconds per node, because some may never get there.
+async fn wait_until_writable(addresses: &[Address], connector: &Arc<SecureConnector>) {
     for address in addresses {
-        let options = ClientOptions { dialer: dialer.clone(), ..ClientOptions::new(vec![address.clone()]) };
+        let options = ClientOptions { dialer: connector.clone(), ..ClientOptions::new(vec![address.clone()]) };
         let client = Client::new(os::current(), options);
-        let (mut patience, mut pause) = (100, Duration::from_millis(5));
+        let mut retries_left = 100;
+        let mut pause = Duration::from_millis(5);
         loop {
-            if let Some(cluster) =
-                client.fetch_metadata(None, false).await.ok().filter(|cluster| cluster.brokers.len() >= addresses.len())
+            // An error only means that the node is not up yet.
+            if let Ok(cluster) = client.fetch_metadata(None, false).await
+                && cluster.brokers.len() >= addresses.len()
             {
                 let mut partitions = cluster.topics.iter().flat_map(|topic| topic.partitions.values());
-                if patience == 0
-                    || partitions
-                        .all(|each| each.leader.is_some() && 2 * each.in_sync_replicas.len() > each.replicas.len())
-                {
+                let is_writable = partitions
+                    .all(|info| info.leader.is_some() && 2 * info.in_sync_replicas.len() > info.replicas.len());
+                if is_writable || retries_left == 0 {
                     break;
                 }
-                (patience, pause) = (patience - 1, Duration::from_millis(20));
+                retries_left -= 1;
+                pause = Duration::from_millis(20);
             }
             sleep(pause).await;
         }

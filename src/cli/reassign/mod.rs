@@ -1,4 +1,4 @@
-//! `floodmark reassign`.
+//! `floodmark reassign`: generates, executes and verifies reassignment plans, like `kafka-reassign-partitions.sh`.
 
 mod files;
 
@@ -22,25 +22,26 @@ use super::{Confirmation, NegativeAnswer, parse_node_id, print_json, print_stder
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark reassign generate orders --broker-list 2,3,4 > plan.json\n  \
     floodmark reassign execute plan.json --throttle 50MB --no-wait\n  floodmark reassign verify plan.json")]
+/// Reassign partitions by hand, with Kafka's three steps (generate, execute, verify) and its JSON files.
 pub struct ReassignCommand {
     #[command(subcommand)]
     action: ReassignAction,
     #[command(flatten)]
-    connect: ConnectionArgs,
+    connection: ConnectionArgs,
 }
 
 #[derive(Subcommand)]
 enum ReassignAction {
-    /// Print a plan that spreads topics evenly over some brokers
+    /// Print a plan that spreads topics evenly over the given brokers
     #[command(after_help = "Example:\n  floodmark reassign generate orders --broker-list 2,3,4 > plan.json")]
     Generate {
         /// The topics to spread
         #[arg(required_unless_present = "topics_to_move_json_file")]
         topics: Vec<String>,
-        /// More topics, as {"topics": [{"topic": "orders"}]}
+        /// A file with more topics, in the form {"topics": [{"topic": "orders"}]}
         #[arg(long, value_name = "FILE")]
         topics_to_move_json_file: Option<PathBuf>,
-        /// The brokers to spread them over, separated by commas
+        /// The brokers to spread the topics over, separated by commas
         #[arg(long, required = true, value_name = "IDS", value_delimiter = ',', value_parser = parse_node_id)]
         broker_list: Vec<NodeId>,
     },
@@ -49,156 +50,180 @@ enum ReassignAction {
     Execute {
         /// The plan's file
         plan: PathBuf,
-        /// Return once the moves have begun. `verify` or `wait` then lifts the throttle
+        /// Return once the moves have started. A later `verify` or `wait` removes the throttle
         #[arg(long)]
         no_wait: bool,
         #[command(flatten)]
-        moving: ReassignmentArgs,
+        reassignment_args: ReassignmentArgs,
     },
-    /// Say whether a plan has been carried out, and exit with 3 if not
+    /// Check whether a plan has been carried out. Exits with 3 if not
     #[command(after_help = "Example:\n  floodmark reassign verify plan.json")]
     Verify {
         /// The plan's file
         plan: PathBuf,
     },
-    /// List the moves that are under way
+    /// List the moves that are in progress
     #[command(after_help = "Example:\n  floodmark reassign list")]
     List,
-    /// Follow those to their end
+    /// Wait for the moves that are in progress, and show their progress
     #[command(after_help = "Example:\n  floodmark reassign wait")]
     Wait,
-    /// Send moving partitions back to the brokers that they had
+    /// Cancel moves, returning their partitions to the original brokers
     #[command(after_help = "Example:\n  floodmark reassign cancel plan.json")]
     Cancel {
-        /// The plan's file [default: all that are moving]
+        /// The plan's file [default: all moves in progress]
         plan: Option<PathBuf>,
         #[command(flatten)]
-        consent: Confirmation,
+        confirmation: Confirmation,
     },
 }
 
 impl ReassignCommand {
     pub async fn run(self) -> Result<()> {
-        let (connect, client) = (&self.connect, self.connect.connect().await?);
-        let survey = ClusterSnapshot::fetch(&client).await?;
+        let connection = &self.connection;
+        let client = connection.connect().await?;
+        let snapshot = ClusterSnapshot::fetch(&client).await?;
         match self.action {
             ReassignAction::Generate { mut topics, topics_to_move_json_file, broker_list } => {
-                topics.extend(
-                    topics_to_move_json_file.as_deref().map(files::read_topics).transpose()?.into_iter().flatten(),
-                );
-                generate(survey, &topics, &broker_list)
-            }
-            ReassignAction::Execute { plan, no_wait, moving } => {
-                let mut plan = files::read_plan(&plan, &survey)?;
-                plan.iter().try_for_each(|each| require_brokers(&survey, &each.to))?;
-                plan.retain(|each| !is_complete(each, &survey));
-                if !no_wait || moving.dry_run || plan.is_empty() {
-                    return moving.confirm_and_execute(connect, &client, plan).await;
+                if let Some(path) = topics_to_move_json_file {
+                    topics.extend(files::read_topics(&path)?);
                 }
-                reassignment::print_plan(connect, &plan)?;
-                moving.confirmation.require("Go ahead?")?;
-                moving.start(&client, &plan).await?;
-                moving.print_outcome(connect, &plan, "The moves have begun.")
+                generate(snapshot, &topics, &broker_list)
             }
-            ReassignAction::Verify { plan } => verify(connect, &client, &survey, &plan).await,
+            ReassignAction::Execute { plan, no_wait, reassignment_args } => {
+                let mut plan = files::read_plan(&plan, &snapshot)?;
+                for planned in &plan {
+                    require_brokers(&snapshot, &planned.to)?;
+                }
+                plan.retain(|planned| !is_complete(planned, &snapshot));
+                if !no_wait || reassignment_args.dry_run || plan.is_empty() {
+                    return reassignment_args.confirm_and_execute(connection, &client, plan).await;
+                }
+                reassignment::print_plan(connection, &plan)?;
+                reassignment_args.confirmation.require("Go ahead?")?;
+                reassignment_args.start(&client, &plan).await?;
+                reassignment_args.print_outcome(connection, &plan, "The moves have begun.")
+            }
+            ReassignAction::Verify { plan } => verify(connection, &client, &snapshot, &plan).await,
             ReassignAction::List => {
-                let all = PartitionMove::all_in_progress(&survey);
-                connect.print_result(
-                    &all,
-                    if all.is_empty() { "Nothing is moving.".to_owned() } else { reassignment::format_plan(&all) },
-                )
+                let moves = PartitionMove::all_in_progress(&snapshot);
+                let text =
+                    if moves.is_empty() { "Nothing is moving.".to_owned() } else { reassignment::format_plan(&moves) };
+                connection.print_result(&moves, text)
             }
             ReassignAction::Wait => {
-                let plan = PartitionMove::all_in_progress(&survey);
+                let plan = PartitionMove::all_in_progress(&snapshot);
                 reassignment::wait_for_moves(&client, &plan).await?;
                 throttle::remove_if_nothing_moves(&client).await?;
-                connect.print_result(&json!({ "moves": plan }), "Every move has finished.")
+                connection.print_result(&json!({ "moves": plan }), "Every move has finished.")
             }
-            ReassignAction::Cancel { plan, consent } => {
-                cancel(connect, &client, &survey, plan.as_deref(), consent).await
+            ReassignAction::Cancel { plan, confirmation } => {
+                cancel(connection, &client, &snapshot, plan.as_deref(), confirmation).await
             }
         }
     }
 }
 
-fn generate(mut survey: ClusterSnapshot, topics: &[String], brokers: &[NodeId]) -> Result<()> {
-    require_brokers(&survey, brokers)?;
-    if let Some(topic) = topics.iter().find(|topic| survey.partitions.keys().all(|place| place.topic != **topic)) {
+/// Prints a plan that puts `topics` on `brokers`, and on standard error the plan that would undo it.
+fn generate(mut snapshot: ClusterSnapshot, topics: &[String], brokers: &[NodeId]) -> Result<()> {
+    require_brokers(&snapshot, brokers)?;
+    if let Some(topic) =
+        topics.iter().find(|topic| snapshot.partitions.keys().all(|topic_partition| topic_partition.topic != **topic))
+    {
         bail!("the topic {topic:?} does not exist");
     }
-    survey.partitions.retain(|place, _| topics.contains(&place.topic));
-    // A plan for later may well name a broker that is down now.
-    survey.brokers.values_mut().for_each(|broker| broker.is_fenced = !brokers.contains(&broker.id));
-    let holders = survey.partitions.values().flat_map(|partition| &partition.replicas);
-    let others = BTreeSet::from_iter(holders.copied().filter(|id| !brokers.contains(id)));
-    let mut layout = ReplicaLayout::from_snapshot(&survey);
-    layout.evacuate(&Vec::from_iter(others))?;
+    snapshot.partitions.retain(|topic_partition, _| topics.contains(&topic_partition.topic));
+    // The layout gives replicas only to unfenced brokers. Treat exactly the listed ones as unfenced, because a plan for
+    // later may name a broker that is down now.
+    for broker in snapshot.brokers.values_mut() {
+        broker.is_fenced = !brokers.contains(&broker.id);
+    }
+    let current_brokers = snapshot.partitions.values().flat_map(|partition| &partition.replicas);
+    let leaving = BTreeSet::from_iter(current_brokers.copied().filter(|id| !brokers.contains(id)));
+    let mut layout = ReplicaLayout::from_snapshot(&snapshot);
+    layout.evacuate(&Vec::from_iter(leaving))?;
     layout.balance();
-    let mut all = BTreeMap::from_iter(
-        survey.partitions.keys().filter_map(|place| Some((place.clone(), survey.target_replicas(place)?))),
+    let mut assignments = BTreeMap::from_iter(
+        snapshot
+            .partitions
+            .keys()
+            .filter_map(|topic_partition| Some((topic_partition.clone(), snapshot.target_replicas(topic_partition)?))),
     );
-    print_stderr(format_args!("To go back, execute this:\n{}", serde_json::to_string(&PlanFile::new(all.iter()))?));
-    all.extend(layout.into_plan().into_iter().map(|each| (each.topic_partition, each.to)));
-    print_json(&PlanFile::new(all.iter()))
+    print_stderr(format_args!(
+        "To go back, execute this:\n{}",
+        serde_json::to_string(&PlanFile::new(assignments.iter()))?
+    ));
+    assignments.extend(layout.into_plan().into_iter().map(|planned| (planned.topic_partition, planned.to)));
+    print_json(&PlanFile::new(assignments.iter()))
 }
 
-async fn verify(connect: &ConnectionArgs, client: &Client, survey: &ClusterSnapshot, plan: &Path) -> Result<()> {
-    let plan = files::read_plan(plan, survey)?;
-    let state = |each: &PartitionMove| match is_complete(each, survey) {
-        true => "complete",
-        false if survey.is_moving(&each.topic_partition) => "moving",
-        false => "elsewhere",
+/// Prints the state of each partition in the plan, and removes the throttle if nothing is moving.
+async fn verify(connection: &ConnectionArgs, client: &Client, snapshot: &ClusterSnapshot, plan: &Path) -> Result<()> {
+    let plan = files::read_plan(plan, snapshot)?;
+    let state = |planned: &PartitionMove| {
+        if is_complete(planned, snapshot) {
+            "complete"
+        } else if snapshot.is_moving(&planned.topic_partition) {
+            "moving"
+        } else {
+            "elsewhere"
+        }
     };
-    let states = Vec::from_iter(
-        plan.iter()
-            .map(|each| json!({ "topic": each.topic_partition.topic, "partition": each.topic_partition.partition, "state": state(each) })),
-    );
-    let rows =
-        plan.iter().map(|each| [each.topic_partition.to_string(), format_list(&each.to), state(each).to_owned()]);
+    let states = Vec::from_iter(plan.iter().map(|planned| {
+        let topic_partition = &planned.topic_partition;
+        json!({ "topic": topic_partition.topic, "partition": topic_partition.partition, "state": state(planned) })
+    }));
+    let rows = plan
+        .iter()
+        .map(|planned| [planned.topic_partition.to_string(), format_list(&planned.to), state(planned).to_owned()]);
     throttle::remove_if_nothing_moves(client).await?;
-    connect.print_result(&states, format_table(["PARTITION", "TO", "STATE"], rows))?;
-    ensure!(plan.iter().all(|each| is_complete(each, survey)), NegativeAnswer);
+    connection.print_result(&states, format_table(["PARTITION", "TO", "STATE"], rows))?;
+    ensure!(plan.iter().all(|planned| is_complete(planned, snapshot)), NegativeAnswer);
     Ok(())
 }
 
 async fn cancel(
-    connect: &ConnectionArgs,
+    connection: &ConnectionArgs,
     client: &Client,
-    survey: &ClusterSnapshot,
+    snapshot: &ClusterSnapshot,
     plan: Option<&Path>,
-    consent: Confirmation,
+    confirmation: Confirmation,
 ) -> Result<()> {
-    let mut chosen =
-        plan.map_or_else(|| Ok(PartitionMove::all_in_progress(survey)), |plan| files::read_plan(plan, survey))?;
-    chosen.retain(|each| survey.is_moving(&each.topic_partition));
-    if !chosen.is_empty() {
-        consent.require(&format!("Cancel {}, and drop what has been copied?", format_count(chosen.len(), "move")))?;
+    let mut to_cancel = match plan {
+        Some(path) => files::read_plan(path, snapshot)?,
+        None => PartitionMove::all_in_progress(snapshot),
+    };
+    to_cancel.retain(|planned| snapshot.is_moving(&planned.topic_partition));
+    if !to_cancel.is_empty() {
+        confirmation
+            .require(&format!("Cancel {}, and drop what has been copied?", format_count(to_cancel.len(), "move")))?;
     }
-    for OngoingLogDirMove { topic_partition: place, broker, .. } in survey
-        .log_dir_moves
-        .iter()
-        .filter(|found| chosen.iter().any(|each| each.topic_partition == found.topic_partition))
-    {
-        if let Some(current) = survey.current_log_dir(place, *broker) {
-            client.alter_replica_log_dir(*broker, place, current).await?;
+    // A log directory move is cancelled by asking for the replica's current directory.
+    for OngoingLogDirMove { topic_partition, broker, .. } in &snapshot.log_dir_moves {
+        let is_cancelled = to_cancel.iter().any(|planned| planned.topic_partition == *topic_partition);
+        if is_cancelled && let Some(current) = snapshot.current_log_dir(topic_partition, *broker) {
+            client.alter_replica_log_dir(*broker, topic_partition, current).await?;
         }
     }
-    let refused = client
-        .alter_reassignments(&Vec::from_iter(chosen.iter().map(|each| (each.topic_partition.clone(), None))))
-        .await?;
-    if let Some((place, error)) = refused.iter().find(|(_, error)| error.code() != ErrorCode::NoReassignmentInProgress)
+    let cancellations = Vec::from_iter(to_cancel.iter().map(|planned| (planned.topic_partition.clone(), None)));
+    let rejected = client.alter_reassignments(&cancellations).await?;
+    if let Some((topic_partition, error)) =
+        rejected.iter().find(|(_, error)| error.code() != ErrorCode::NoReassignmentInProgress)
     {
-        bail!("the move of {place} cannot be cancelled: {error}");
+        bail!("the move of {topic_partition} cannot be cancelled: {error}");
     }
     throttle::remove_if_nothing_moves(client).await?;
-    let count = chosen.len();
-    connect.print_result(&json!({ "cancelled": count }), format!("Cancelled {}.", format_count(count, "move")))
+    let count = to_cancel.len();
+    connection.print_result(&json!({ "cancelled": count }), format!("Cancelled {}.", format_count(count, "move")))
 }
 
-fn is_complete(each: &PartitionMove, survey: &ClusterSnapshot) -> bool {
-    each.from == each.to && each.directories.is_empty() && !survey.is_moving(&each.topic_partition)
+fn is_complete(planned: &PartitionMove, snapshot: &ClusterSnapshot) -> bool {
+    planned.from == planned.to && planned.directories.is_empty() && !snapshot.is_moving(&planned.topic_partition)
 }
 
-fn require_brokers(survey: &ClusterSnapshot, ids: &[NodeId]) -> Result<()> {
-    ids.iter().find(|id| !survey.brokers.contains_key(id)).map_or(Ok(()), |id| bail!("there is no broker {id}"))
+fn require_brokers(snapshot: &ClusterSnapshot, ids: &[NodeId]) -> Result<()> {
+    if let Some(id) = ids.iter().find(|id| !snapshot.brokers.contains_key(id)) {
+        bail!("there is no broker {id}");
+    }
+    Ok(())
 }

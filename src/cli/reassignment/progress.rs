@@ -1,4 +1,4 @@
-//! Following moves to their end.
+//! Waiting for moves to finish, and showing their progress on standard error.
 
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
@@ -14,100 +14,123 @@ use crate::cli::snapshot::{ClusterSnapshot, OngoingLogDirMove};
 
 const INITIAL_POLL_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
-/// Between lines, where there is no terminal to rewrite one on.
+/// The time between progress lines when standard error is not a terminal, where one line cannot be rewritten in place.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 
+/// How far a plan has been carried out.
 struct ReassignmentProgress {
     unfinished_partitions: usize,
     copied_bytes: u64,
     total_bytes: u64,
 }
 
-/// Fails if a partition ends up somewhere else, as it does when its move is cancelled.
+/// Polls until no partition of the plan is moving. Fails if a partition ends up on other replicas than planned, as it
+/// does when its move is cancelled.
 pub async fn wait_for_moves(client: &Client, plan: &[PartitionMove]) -> Result<()> {
-    let (mut start, mut last_line, mut pause) = (None, None::<Instant>, INITIAL_POLL_INTERVAL);
+    // The time and the copied bytes at the first poll, from which the rate is computed.
+    let mut first_sample = None;
+    let mut last_line_at: Option<Instant> = None;
+    let mut poll_interval = INITIAL_POLL_INTERVAL;
     loop {
-        let survey = ClusterSnapshot::fetch(client).await?;
-        let progress = ReassignmentProgress::measure(plan, &survey);
-        let (began, copied_before) = *start.get_or_insert((Instant::now(), progress.copied_bytes));
-        let line = progress.describe(plan.len(), progress.copied_bytes.saturating_sub(copied_before), began.elapsed())
-            + &describe_obstacle(&survey);
+        let snapshot = ClusterSnapshot::fetch(client).await?;
+        let progress = ReassignmentProgress::measure(plan, &snapshot);
+        let is_finished = progress.unfinished_partitions == 0;
+        let (started_at, copied_at_start) = *first_sample.get_or_insert((Instant::now(), progress.copied_bytes));
+        let copied_since_start = progress.copied_bytes.saturating_sub(copied_at_start);
+        let line =
+            progress.describe(plan.len(), copied_since_start, started_at.elapsed()) + &describe_obstacle(&snapshot);
         if io::stderr().is_terminal() {
-            let _ =
-                write!(io::stderr(), "\r{line}\x1b[K{}", if progress.unfinished_partitions == 0 { "\n" } else { "" });
-        } else if progress.unfinished_partitions == 0 || last_line.is_none_or(|at| at.elapsed() >= LINE_INTERVAL) {
+            // Rewrite the line in place. A failure to show progress must not stop the wait.
+            let _ = write!(io::stderr(), "\r{line}\x1b[K{}", if is_finished { "\n" } else { "" });
+        } else if is_finished || last_line_at.is_none_or(|at| at.elapsed() >= LINE_INTERVAL) {
             crate::cli::print_stderr(format_args!("{line}"));
-            last_line = Some(Instant::now());
+            last_line_at = Some(Instant::now());
         }
-        if progress.unfinished_partitions == 0 {
-            let astray = plan.iter().find_map(|each| {
-                Some((each, survey.target_replicas(&each.topic_partition).filter(|now| *now != each.to)?))
-            });
-            let Some((each, now)) = astray else { return Ok(()) };
-            bail!(
-                "{} is on {}, and not on {}: its move was cancelled or replaced",
-                each.topic_partition,
-                format_list(now),
-                format_list(&each.to)
-            );
+        if is_finished {
+            return require_planned_replicas(plan, &snapshot);
         }
-        sleep(pause).await;
-        pause = MAX_POLL_INTERVAL.min(2 * pause);
+        sleep(poll_interval).await;
+        poll_interval = MAX_POLL_INTERVAL.min(2 * poll_interval);
     }
 }
 
-fn describe_obstacle(survey: &ClusterSnapshot) -> String {
-    let awaited = survey.reassignments.values().flat_map(|each| &each.adding_replicas).find(|&&id| survey.is_down(id));
-    match (awaited, survey.reassignments.keys().find(|place| survey.is_leaderless(place))) {
-        (Some(id), _) => format!("; waiting for broker {id}, which is down"),
-        (None, Some(place)) => format!("; {place} has no leader to copy from"),
-        (None, None) => String::new(),
+/// Fails if a partition that still exists is not on the replicas that the plan gave it.
+fn require_planned_replicas(plan: &[PartitionMove], snapshot: &ClusterSnapshot) -> Result<()> {
+    for planned in plan {
+        if let Some(actual) = snapshot.target_replicas(&planned.topic_partition)
+            && actual != planned.to
+        {
+            bail!(
+                "{} is on {}, and not on {}: its move was cancelled or replaced",
+                planned.topic_partition,
+                format_list(actual),
+                format_list(&planned.to)
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Returns a note for the progress line about what is blocking a reassignment, or an empty string.
+fn describe_obstacle(snapshot: &ClusterSnapshot) -> String {
+    let mut adding = snapshot.reassignments.values().flat_map(|ongoing| &ongoing.adding_replicas);
+    if let Some(id) = adding.find(|&&id| snapshot.is_down(id)) {
+        format!("; waiting for broker {id}, which is down")
+    } else if let Some(topic_partition) =
+        snapshot.reassignments.keys().find(|topic_partition| snapshot.is_leaderless(topic_partition))
+    {
+        format!("; {topic_partition} has no leader to copy from")
+    } else {
+        String::new()
     }
 }
 
 impl ReassignmentProgress {
-    fn measure(plan: &[PartitionMove], survey: &ClusterSnapshot) -> Self {
+    fn measure(plan: &[PartitionMove], snapshot: &ClusterSnapshot) -> Self {
         let mut progress = Self { unfinished_partitions: 0, copied_bytes: 0, total_bytes: 0 };
-        let is_planned =
-            |found: &&OngoingLogDirMove| plan.iter().any(|each| each.topic_partition == found.topic_partition);
-        for OngoingLogDirMove { topic_partition: place, copied_bytes: copied, .. } in
-            survey.log_dir_moves.iter().filter(is_planned)
+        let is_planned = |ongoing: &&OngoingLogDirMove| {
+            plan.iter().any(|planned| planned.topic_partition == ongoing.topic_partition)
+        };
+        for OngoingLogDirMove { topic_partition, copied_bytes, .. } in snapshot.log_dir_moves.iter().filter(is_planned)
         {
-            progress.unfinished_partitions += usize::from(!survey.reassignments.contains_key(place));
-            progress.add_replica(*copied, survey.partition_size(place));
+            // A partition that is also being reassigned is counted in the next loop.
+            if !snapshot.reassignments.contains_key(topic_partition) {
+                progress.unfinished_partitions += 1;
+            }
+            progress.add_replica(*copied_bytes, snapshot.partition_size(topic_partition));
         }
-        for each in plan {
-            let is_moving = survey.reassignments.contains_key(&each.topic_partition);
-            let (whole, sizes) =
-                (survey.partition_size(&each.topic_partition), survey.replica_sizes.get(&each.topic_partition));
-            progress.unfinished_partitions += usize::from(is_moving);
-            for id in each.adding_replicas() {
-                progress.add_replica(
-                    if is_moving { sizes.and_then(|sizes| sizes.get(&id).copied()).unwrap_or(0) } else { whole },
-                    whole,
-                );
+        for planned in plan {
+            let is_moving = snapshot.reassignments.contains_key(&planned.topic_partition);
+            let size = snapshot.partition_size(&planned.topic_partition);
+            let replica_sizes = snapshot.replica_sizes.get(&planned.topic_partition);
+            if is_moving {
+                progress.unfinished_partitions += 1;
+            }
+            for id in planned.adding_replicas() {
+                let current_size = replica_sizes.and_then(|sizes| sizes.get(&id).copied()).unwrap_or(0);
+                progress.add_replica(if is_moving { current_size } else { size }, size);
             }
         }
         progress
     }
 
-    fn add_replica(&mut self, copied: u64, whole: u64) {
-        self.copied_bytes += copied.min(whole);
-        self.total_bytes += whole;
+    fn add_replica(&mut self, copied: u64, size: u64) {
+        self.copied_bytes += copied.min(size);
+        self.total_bytes += size;
     }
 
-    fn describe(&self, partitions: usize, copied_lately: u64, elapsed: Duration) -> String {
-        let (done, rate) =
-            (partitions.saturating_sub(self.unfinished_partitions), copied_lately as f64 / elapsed.as_secs_f64());
-        let so_far = format!(
+    fn describe(&self, partitions: usize, copied_since_start: u64, elapsed: Duration) -> String {
+        let done = partitions.saturating_sub(self.unfinished_partitions);
+        let summary = format!(
             "{done} of {partitions} partitions moved, {} of {} copied",
             format_size(self.copied_bytes),
             format_size(self.total_bytes)
         );
-        if self.unfinished_partitions == 0 || copied_lately == 0 {
-            return so_far;
+        if self.unfinished_partitions == 0 || copied_since_start == 0 {
+            return summary;
         }
-        let left = SignedDuration::from_secs(((self.total_bytes - self.copied_bytes) as f64 / rate).ceil() as i64);
-        format!("{so_far}, {}/s, {left:#} left", format_size(rate as u64))
+        let rate = copied_since_start as f64 / elapsed.as_secs_f64();
+        let time_left = SignedDuration::from_secs(((self.total_bytes - self.copied_bytes) as f64 / rate).ceil() as i64);
+        format!("{summary}, {}/s, {time_left:#} left", format_size(rate as u64))
     }
 }

@@ -1,4 +1,7 @@
-//! Setting and lifting Kafka's replication throttles.
+//! Setting and removing Kafka's replication throttles for the duration of a plan.
+//!
+//! This tool sets the three rates as cluster-wide defaults, and sets the throttled replicas of each affected topic to
+//! `*`. That pattern is also how a later run recognizes the throttle as its own.
 
 use std::collections::BTreeSet;
 
@@ -12,71 +15,78 @@ const THROTTLED_REPLICAS_SETTINGS: [&str; 2] =
     [LEADER_THROTTLED_REPLICAS.setting.name, FOLLOWER_THROTTLED_REPLICAS.setting.name];
 const ALL_REPLICAS: &str = "*";
 
-/// The rate is the cluster's, so that it also holds for a broker that is down just now.
+/// Throttles the replication of `topics` to `rate` bytes per second. The rate is set cluster-wide, so that it also
+/// applies to a broker that is down at the moment. Fails rather than replace a throttle that someone else has set.
 pub async fn set(client: &Client, topics: &BTreeSet<&str>, rate: u64) -> Result<()> {
-    let (rates, lists) = (
-        fetch_cluster_rates(client).await?,
-        fetch_throttled_topics(client, &Vec::from_iter(topics.iter().copied())).await?,
-    );
-    let is_free = rates.is_empty() && lists.is_empty();
+    let rates = fetch_cluster_rates(client).await?;
+    let throttled = fetch_throttled_topics(client, &Vec::from_iter(topics.iter().copied())).await?;
+    let is_unthrottled = rates.is_empty() && throttled.is_empty();
+    let is_own_throttle =
+        were_set_by_this_tool(&rates) && throttled.iter().all(|(_, covers_all_replicas)| *covers_all_replicas);
     ensure!(
-        is_free || were_set_by_this_tool(&rates) && lists.iter().all(|(_, is_whole)| *is_whole),
+        is_unthrottled || is_own_throttle,
         "--throttle would replace throttle settings of the cluster or of a topic; leave it out, or delete those"
     );
     set_cluster_rates(client, Some(&rate.to_string())).await?;
+    let changes = THROTTLED_REPLICAS_SETTINGS.map(|name| (name, Some(ALL_REPLICAS)));
     for topic in topics {
-        alter_with_retries(
-            client,
-            ConfigResource::Topic(topic),
-            &THROTTLED_REPLICAS_SETTINGS.map(|name| (name, Some(ALL_REPLICAS))),
-        )
-        .await?;
+        alter_with_retries(client, ConfigResource::Topic(topic), &changes).await?;
     }
     Ok(())
 }
 
-/// Undoes [`set`], unless something is still moving.
+/// Undoes [`set`], unless a replica is still moving. Leaves other people's throttles alone.
 pub async fn remove_if_nothing_moves(client: &Client) -> Result<()> {
     if !were_set_by_this_tool(&fetch_cluster_rates(client).await?) {
         return Ok(());
     }
-    let survey = ClusterSnapshot::fetch(client).await?;
-    if !survey.is_nothing_moving() {
+    let snapshot = ClusterSnapshot::fetch(client).await?;
+    if !snapshot.is_nothing_moving() {
         return Ok(());
     }
-    for (topic, _) in
-        fetch_throttled_topics(client, &survey.topic_names()).await?.iter().filter(|(_, is_whole)| *is_whole)
-    {
-        alter_with_retries(client, ConfigResource::Topic(topic), &THROTTLED_REPLICAS_SETTINGS.map(|name| (name, None)))
-            .await?;
+    let deletions = THROTTLED_REPLICAS_SETTINGS.map(|name| (name, None));
+    for (topic, covers_all_replicas) in fetch_throttled_topics(client, &snapshot.topic_names()).await? {
+        if covers_all_replicas {
+            alter_with_retries(client, ConfigResource::Topic(&topic), &deletions).await?;
+        }
     }
+    // The rates go last, so that a run after an interruption still recognizes the throttle.
     set_cluster_rates(client, None).await
 }
 
-/// The topics that [`set`] or Kafka's tool has throttled. One that an operator has throttled for good is not.
-pub async fn find_topics_throttled_for_reassignment(client: &Client, survey: &ClusterSnapshot) -> Result<Vec<String>> {
-    let (is_ours, lists) = (
-        were_set_by_this_tool(&fetch_cluster_rates(client).await?),
-        fetch_throttled_topics(client, &survey.topic_names()).await?,
-    );
-    Ok(lists.into_iter().filter(|(_, is_whole)| is_ours || !is_whole).map(|(topic, _)| topic).collect())
+/// Returns the topics that were throttled by [`set`], or by Kafka's reassignment tool, which lists single replicas. A
+/// topic with `*` and someone else's rates was throttled permanently by an operator, and is left out.
+pub async fn find_topics_throttled_for_reassignment(
+    client: &Client,
+    snapshot: &ClusterSnapshot,
+) -> Result<Vec<String>> {
+    let rates_are_ours = were_set_by_this_tool(&fetch_cluster_rates(client).await?);
+    let throttled = fetch_throttled_topics(client, &snapshot.topic_names()).await?;
+    Ok(throttled
+        .into_iter()
+        .filter(|(_, covers_all_replicas)| rates_are_ours || !covers_all_replicas)
+        .map(|(topic, _)| topic)
+        .collect())
 }
 
-/// Nothing else sets all three for the cluster, and to the same value.
+/// Whether all three rates are set cluster-wide to the same value, which only [`set`] does.
 fn were_set_by_this_tool(rates: &[String]) -> bool {
     rates.len() == RATE_SETTINGS.len() && rates.iter().all(|rate| *rate == rates[0])
 }
 
+/// Returns the values of the throttle rates that are set cluster-wide.
 async fn fetch_cluster_rates(client: &Client) -> Result<Vec<String>> {
-    let all = client.backoff().retry(|| client.describe_settings(ConfigResource::Cluster)).await?;
-    let rates = all.into_iter().filter(|each| RATE_SETTINGS.iter().any(|rate| rate.setting.name == each.name));
-    Ok(rates.filter_map(|each| each.value).collect())
+    let settings = client.backoff().retry(|| client.describe_settings(ConfigResource::Cluster)).await?;
+    let rates =
+        settings.into_iter().filter(|setting| RATE_SETTINGS.iter().any(|rate| rate.setting.name == setting.name));
+    Ok(rates.filter_map(|setting| setting.value).collect())
 }
 
-/// Those of `topics` that have a list, each with whether both name every replica.
+/// Returns the members of `topics` that have a list of throttled replicas, each with whether both of its lists are `*`.
 async fn fetch_throttled_topics(client: &Client, topics: &[&str]) -> Result<Vec<(String, bool)>> {
-    let all = client.backoff().retry(|| client.describe_topic_settings(topics, &THROTTLED_REPLICAS_SETTINGS)).await?;
-    let throttled = all
+    let settings =
+        client.backoff().retry(|| client.describe_topic_settings(topics, &THROTTLED_REPLICAS_SETTINGS)).await?;
+    let throttled = settings
         .into_iter()
         .filter(|(_, lists)| lists.iter().any(|list| list.value.as_ref().is_some_and(|value| !value.is_empty())));
     Ok(throttled
@@ -85,18 +95,14 @@ async fn fetch_throttled_topics(client: &Client, topics: &[&str]) -> Result<Vec<
 }
 
 async fn set_cluster_rates(client: &Client, rate: Option<&str>) -> Result<()> {
-    alter_with_retries(
-        client,
-        ConfigResource::Cluster,
-        &Vec::from_iter(RATE_SETTINGS.iter().map(|each| (each.setting.name, rate))),
-    )
-    .await
+    let changes = Vec::from_iter(RATE_SETTINGS.iter().map(|overridable| (overridable.setting.name, rate)));
+    alter_with_retries(client, ConfigResource::Cluster, &changes).await
 }
 
 async fn alter_with_retries(
     client: &Client,
-    owner: ConfigResource<'_>,
+    resource: ConfigResource<'_>,
     changes: &[(&str, Option<&str>)],
 ) -> Result<()> {
-    client.backoff().retry(|| client.alter_settings(owner, changes)).await.context("cannot change the throttle")
+    client.backoff().retry(|| client.alter_settings(resource, changes)).await.context("cannot change the throttle")
 }
