@@ -69,8 +69,7 @@ impl<'a> BenchCluster<'a> {
             system.format(file)?;
         }
         let servers: Vec<_> = listeners.into_iter().map(|listeners| listeners.broker).collect();
-        let client =
-            Client::new(os::current(), ClientOptions { dialer: connector, ..ClientOptions::new(servers.clone()) });
+        let client = Client::new(os::current(), ClientOptions { connector, ..ClientOptions::new(servers.clone()) });
         let mut cluster = Self { system, network, nodes: Vec::new(), servers, client, directory };
         let launched = Instant::now();
         for (id, file) in NODES.into_iter().zip(files) {

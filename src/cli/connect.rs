@@ -71,7 +71,7 @@ pub fn client_options(servers: &[Address], file: Option<&Path>) -> Result<Client
     let mut options = ClientOptions::new(vec![Address::new("localhost", 9092)]);
     let properties = file.map(read_properties).transpose()?.unwrap_or_default();
     let (security, other_properties) = ClientSecurity::from_client_properties(&properties)?;
-    options.dialer = Arc::new(SecureConnector::open(&security).map_err(|problem| anyhow!(problem))?);
+    options.connector = Arc::new(SecureConnector::open(&security).map_err(|problem| anyhow!(problem))?);
     for property in other_properties {
         apply_property(&mut options, property).map_err(|problem| property.error(problem))?;
     }

@@ -28,7 +28,7 @@ pub struct ClientOptions {
     pub bootstrap: Vec<Address>,
     pub client_id: String,
     /// Opens connections, with TLS and SASL if they are configured.
-    pub dialer: Arc<SecureConnector>,
+    pub connector: Arc<SecureConnector>,
     /// The time limit for one request, including the time to connect.
     pub request_timeout: Duration,
     /// How long one operation keeps being retried after retriable errors.
@@ -42,7 +42,7 @@ impl ClientOptions {
         Self {
             bootstrap,
             client_id: "floodmark".to_owned(),
-            dialer: Arc::default(),
+            connector: Arc::default(),
             request_timeout: Duration::from_secs(10),
             retry_timeout: Duration::from_secs(30),
             reads_committed: false,
@@ -267,7 +267,9 @@ impl Client {
         let idle = self.state.lock().idle_connections.get_mut(address).and_then(Vec::pop);
         match idle.filter(BrokerConnection::is_reusable) {
             Some(connection) => Ok(connection),
-            None => BrokerConnection::connect(&self.host, &self.options.dialer, address, &self.options.client_id).await,
+            None => {
+                BrokerConnection::connect(&self.host, &self.options.connector, address, &self.options.client_id).await
+            }
         }
     }
 

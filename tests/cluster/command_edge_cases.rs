@@ -188,7 +188,7 @@ fn a_reassignment_command_that_is_run_again_resumes_the_interrupted_reassignment
     cluster.command("produce t --partitioner round-robin --batch-size 10000", &numbered_lines(4000, 999)).output();
     for arguments in ["balance", "topics alter t --replication-factor 2"] {
         let mut interrupted = cluster.command(&format!("{arguments} --yes --throttle 1KB"), "");
-        interrupted.wait_for_output("The moves go on");
+        interrupted.wait_for_output("The moves continue");
         drop(interrupted);
         let plan = cluster.run(&format!("{arguments} --dry-run"));
         assert!(plan.contains("to change"), "{arguments}: {plan}");
@@ -217,7 +217,7 @@ fn a_command_whose_stdout_is_closed_still_does_its_work_and_sets_its_exit_code()
 fn deleting_a_misspelt_topic_setting_is_an_error() {
     let cluster = Cluster::start(1, &[]);
     cluster.create_topic("t", "--config retention.ms=1000");
-    assert_fails_with(cluster.command("topics alter t --delete-config retention.millis", ""), "is no setting");
+    assert_fails_with(cluster.command("topics alter t --delete-config retention.millis", ""), "is not a known setting");
     cluster.run("topics alter t --delete-config retention.ms");
 }
 

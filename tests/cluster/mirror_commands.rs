@@ -18,7 +18,8 @@ fn a_mirror_resumes_after_a_kill_and_its_topics_accept_writes_once_promoted() {
 
     let mut status = mirror.command("status --json");
     assert_eq!(status.wait().code(), Some(3));
-    let pending = json!([{"topic": "orders", "state": "pending", "lag": 3, "reason": "no mirror has begun on it"}]);
+    let pending =
+        json!([{"topic": "orders", "state": "pending", "lag": 3, "reason": "no mirror has started copying it"}]);
     assert_eq!(serde_json::from_str::<Value>(&status.stdout()).unwrap()["topics"], pending);
     let mut first = mirror.start();
     first.wait_for_output("orders: mirroring 2 partitions");
@@ -93,7 +94,7 @@ fn mirroring_between_secured_clusters_needs_write_permission_on_the_target() {
     let mut mirror = Mirror::new(&source.cluster.bootstrap(), &target.cluster.bootstrap(), "t,hidden");
     mirror.0 += &format!(" --from-config {from} --to-config {to}");
     let mut process = mirror.start();
-    process.wait_for_output("hidden: STOPPED: the source does not give its settings");
+    process.wait_for_output("hidden: STOPPED: cannot read its settings at the source");
     process.wait_for_output("retrying: t-0: at the target");
     assert_eq!(target.cluster.run("consume t --until-end"), "");
     target.cluster.run("acls allow User:alice write --topic t");

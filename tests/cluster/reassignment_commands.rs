@@ -43,7 +43,7 @@ fn a_fourth_broker_is_given_its_share_and_drained_again_and_a_dead_one_is_draine
 
     cluster.kill_node(3);
     wait_until("the node is known to be down", || cluster.command("balance --dry-run", "").wait().code() == Some(1));
-    assert!(cluster.run("drain 3 --yes").contains("It still has a vote"));
+    assert!(cluster.run("drain 3 --yes").contains("It is still a voter"));
     assert_eq!(cluster.json("topics alter t --replication-factor 2 --yes")["bytes_to_copy"], 0);
     assert!(cluster.run("drain 4 --yes").contains("It can be stopped"));
     wait_until("the new replica counts are visible", || {

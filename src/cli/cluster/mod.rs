@@ -133,7 +133,7 @@ fn print_ready(nodes: &[ChildNode]) -> Result<()> {
 /// partitions is limited to about two seconds per node, because some may never get there.
 async fn wait_until_writable(addresses: &[Address], connector: &Arc<SecureConnector>) {
     for address in addresses {
-        let options = ClientOptions { dialer: connector.clone(), ..ClientOptions::new(vec![address.clone()]) };
+        let options = ClientOptions { connector: connector.clone(), ..ClientOptions::new(vec![address.clone()]) };
         let client = Client::new(os::current(), options);
         let mut retries_left = 100;
         let mut pause = Duration::from_millis(5);

@@ -42,8 +42,8 @@ fn acls_are_created_listed_enforced_and_removed_and_survive_a_restart() {
     for (mistake, expected_error) in [
         ("allow User:a read", "give --topic"),
         ("allow User:a write --group g", "no operation write on a group"),
-        ("allow User:a read --topic t --host example.org", "is no IP address"),
-        ("remove --topic absent --yes", "no ACL is like that"),
+        ("allow User:a read --topic t --host example.org", "is not an IP address"),
+        ("remove --topic absent --yes", "no ACL matches"),
     ] {
         assert_contains(&cluster.command(&format!("acls {mistake}"), "").error_line(), expected_error);
     }
