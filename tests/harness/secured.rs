@@ -7,11 +7,13 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::UNIX_EPOCH;
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
-use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair};
+use ring::rand::SystemRandom;
+use ring::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -112,12 +114,16 @@ impl TokenIssuer {
     /// A signed token for `user` that is valid for an hour. `claim_overrides` is a JSON object whose fields replace or
     /// add claims.
     pub fn token(&self, user: &str, claim_overrides: Value) -> String {
-        let now = jsonwebtoken::get_current_timestamp();
+        let now = UNIX_EPOCH.elapsed().unwrap().as_secs();
         let (id, key) = &*self.key.lock().unwrap();
         let mut claims = json!({ "sub": user, "aud": "kafka", "iss": "tests", "iat": now, "exp": now + 3600 });
         claims.as_object_mut().unwrap().extend(claim_overrides.as_object().cloned().unwrap_or_default());
-        let header = Header { kid: Some(id.to_string()), ..Header::new(Algorithm::ES256) };
-        jsonwebtoken::encode(&header, &claims, &EncodingKey::from_ec_der(&key.serialize_der())).unwrap()
+        let header = json!({ "typ": "JWT", "alg": "ES256", "kid": id.to_string() });
+        let message = [header, claims].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
+        let random = SystemRandom::new();
+        let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &key.serialize_der(), &random).unwrap();
+        let signature = key.sign(&random, message.as_bytes()).unwrap();
+        format!("{message}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
     }
 
     fn serve_request(&self, mut socket: &std::net::TcpStream) -> std::io::Result<()> {

@@ -1,5 +1,6 @@
 //! The SASL mechanisms, for both the client and the server.
 
+mod jwt_signatures;
 pub(crate) mod oauth;
 pub(crate) mod plain;
 pub mod scram;

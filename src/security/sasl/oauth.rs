@@ -11,7 +11,7 @@ use jsonwebtoken::{DecodingKey, Validation};
 use serde_json::Value;
 
 use super::tokens::OAuthEndpoint;
-use super::{check_authorization_id, split_gs2_header, utf8};
+use super::{check_authorization_id, jwt_signatures, split_gs2_header, utf8};
 use crate::reloadable::{FILE_CHECK_INTERVAL, RawContent, Reloadable};
 
 /// The minimum time between fetches caused by an unknown key id, since any unauthenticated client can send one.
@@ -53,6 +53,7 @@ impl TokenValidator {
     /// Loads the signing keys, blocking. A key file must be readable now, but a key server may be down and is retried
     /// later.
     pub fn open(rules: &TokenRules, truststore: Option<&TlsStore>) -> Result<Self, String> {
+        jwt_signatures::install_provider();
         let endpoint = OAuthEndpoint::new(&rules.keys_url, truststore)?;
         let mut rules = rules.clone();
         let is_file = endpoint.is_file();
