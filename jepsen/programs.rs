@@ -1,5 +1,6 @@
 //! Builds or downloads the broker under test, Floodmark or Kafka, and makes the commands that start its nodes.
 
+use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -59,7 +60,7 @@ impl BrokerProgram {
     }
 }
 
-/// Returns the path of the `given` program after checking that it runs, or else makes a release build of this checkout.
+/// Returns the path of the `given` program after checking that it runs, or else builds this checkout.
 pub fn floodmark(given: Option<&Path>) -> Result<PathBuf> {
     let Some(path) = given else { return build_floodmark() };
     let path = path.canonicalize().with_context(|| format!("cannot use {}", path.display()))?;
@@ -91,11 +92,28 @@ fn build_floodmark() -> Result<PathBuf> {
         executable: PathBuf,
     }
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--release", "--locked", "-p", "floodmark", "--message-format=json-render-diagnostics"]);
+    cargo.args(["build", "--profile", own_profile(), "--locked", "-p", "floodmark"]);
+    cargo.arg("--message-format=json-render-diagnostics");
+    // `cargo run` has set these variables to describe this program. Some build scripts watch them, so passing them on
+    // would make Cargo compile most of the broker again.
+    let describes_this_program =
+        |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") || name == "OUT_DIR";
+    for (name, _) in env::vars_os() {
+        if name.to_str().is_some_and(describes_this_program) {
+            cargo.env_remove(name);
+        }
+    }
     let messages =
         output_of(cargo.current_dir(CHECKOUT).stderr(Stdio::inherit())).context("Floodmark does not build")?;
     let artifact = messages.lines().rev().find_map(|message| serde_json::from_str::<Artifact>(message).ok());
     Ok(artifact.context("Cargo built no program")?.executable)
+}
+
+/// The Cargo profile to build the broker with: `dist` if this program was built with that, and otherwise `release`.
+fn own_profile() -> &'static str {
+    // Cargo tells a program its profile only through this path, which is `<profile>/build/<package>/out`.
+    let profile_directory = Path::new(env!("OUT_DIR")).ancestors().nth(3);
+    if profile_directory.is_some_and(|directory| directory.ends_with("dist")) { "dist" } else { "release" }
 }
 
 fn java_command(class_path: &str, class: &str) -> Command {
