@@ -129,7 +129,7 @@ impl MirrorCommand {
         };
         tokio::select! {
             () = stop => Ok(()),
-            never = mirror.run(options, &on_event) => never,
+            never = mirror.run(options, &on_event) => match never {},
         }
     }
 }

@@ -68,7 +68,8 @@ impl ServeCommand {
             };
             let node = Node::new(NodeOptions { loggers, ..NodeOptions::new(host, config, Box::new(SledStore::open)) })?;
             let console = Console::start(node.inspector.clone()).await.map_err(|problem| anyhow!(problem))?;
-            node.run(|ready| log_ready(ready, console.as_ref(), &no_effect_keys), stop).await?;
+            let on_ready = |ready| log_ready(ready, console.as_ref(), &no_effect_keys);
+            node.run(Box::new(on_ready), Box::pin(stop)).await?;
             tracing::info!("stopped");
             Ok(())
         })

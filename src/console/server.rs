@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_host::{Address, Listener, Socket, Task};
+use floodmark_host::{Address, Host, Listener, Socket, Task};
 use floodmark_inspection::Inspector;
 use tokio::time::{sleep, timeout};
 
@@ -55,12 +55,13 @@ impl Console {
         let url = config.url(&Address::new(name, listener.port()));
         inspector.console_url.get_or_init(|| url.clone());
         let routes = Arc::new(Routes::new(HttpAccessControl::new(&host, config)?, inspector.clone()));
-        Ok(Some(Self {
-            url,
-            warning: config.exposure_warning(),
-            _task: host.spawn(accept_connections(listener, routes)),
-        }))
+        Ok(Some(Self { url, warning: config.exposure_warning(), _task: spawn_server(&host, listener, routes) }))
     }
+}
+
+/// This is not `async`, so the server is compiled in this crate, and not again by the caller of [`Console::start`].
+fn spawn_server(host: &Host, listener: Box<dyn Listener>, routes: Arc<Routes>) -> Task {
+    host.spawn(accept_connections(listener, routes))
 }
 
 async fn accept_connections(mut listener: Box<dyn Listener>, routes: Arc<Routes>) {

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use floodmark_host::{Address, watch};
+use bytes::Bytes;
+use floodmark_host::{Address, Task, watch};
 use floodmark_metadata::MetadataImage;
 use floodmark_metadata::decide::{BrokerIdAndEpoch, Decision};
 use floodmark_raft::{QuorumId, QuorumStatus};
@@ -38,6 +39,13 @@ struct ControllerClientState {
     failures: Mutex<BTreeMap<Address, String>>,
     /// Whether the last controller to respond lacked metadata that this node has acted on.
     is_refusing_quorum: AtomicBool,
+}
+
+/// The controller's response to a request that succeeded.
+struct EncodedResponse {
+    body: Bytes,
+    /// A metadata version that includes the request's changes.
+    version: u64,
 }
 
 impl ControllerClient {
@@ -99,7 +107,7 @@ impl ControllerClient {
             images.wait_until(|image| should_request(image)).await;
             if !watchdog.is_stuck()
                 && let Err(error) =
-                    self.request_with_retries::<()>(ControllerRequest::Activate(broker), timeouts.session_timeout).await
+                    self.request_with_retries(ControllerRequest::Activate(broker), timeouts.session_timeout).await
             {
                 fatal.raise(error);
                 return;
@@ -115,13 +123,14 @@ impl ControllerClient {
         loop {
             let request = ControllerRequest::FetchMetadata(metadata.image().version);
             let attempt_timeout = METADATA_FETCH_WAIT + timeouts.session_timeout;
-            let (quorum, delta) = match self.request_with_retries(request, attempt_timeout).await {
-                Ok((response, _)) => response,
-                Err(error) => {
-                    fatal.raise(error);
-                    return;
-                }
-            };
+            let (quorum, delta) =
+                match self.request_with_retries(request, attempt_timeout).await.and_then(decode_response) {
+                    Ok((response, _)) => response,
+                    Err(error) => {
+                        fatal.raise(error);
+                        return;
+                    }
+                };
             health.set_quorum(quorum);
             if let Err(problem) = metadata.apply_delta(delta) {
                 fatal.raise(problem);
@@ -152,26 +161,30 @@ impl ControllerClient {
         format!("a controller, which takes a majority of the voters{}", failures.concat())
     }
 
-    /// Sends `request` until a controller responds. It runs on the control plane, so that no pooled connection depends
-    /// on a busy data thread.
-    pub(crate) async fn request<T: DeserializeOwned + Send + 'static>(
-        &self,
-        request: ControllerRequest,
-    ) -> Result<(T, u64), ApiError> {
+    /// Sends `request` until a controller responds. Returns the response and its metadata version.
+    pub(crate) async fn request<T: DeserializeOwned>(&self, request: ControllerRequest) -> Result<(T, u64), ApiError> {
+        decode_response(self.spawn_request(request).await?)
+    }
+
+    /// Starts sending `request` on the control plane, so that no pooled connection depends on a busy data thread.
+    ///
+    /// This is not generic, so the controller's code that it reaches is compiled once, not once for each kind of
+    /// response.
+    fn spawn_request(&self, request: ControllerRequest) -> Task<Result<EncodedResponse, ApiError>> {
         let client = self.clone();
         let attempt_timeout = 3 * self.0.control.timeouts.session_timeout;
-        self.0.control.host.spawn(async move { client.request_with_retries(request, attempt_timeout).await }).await
+        self.0.control.host.spawn(async move { client.request_with_retries(request, attempt_timeout).await })
     }
 
     /// Sends `request` to the presumed controller, or else to each initial voter in rotation, until one responds.
     ///
     /// An attempt with no response within `attempt_timeout` is made again, so `request` may arrive more than once. Each
     /// such attempt doubles the timeout, since a quorum on slow disks may need longer to commit.
-    pub(crate) async fn request_with_retries<T: DeserializeOwned>(
+    async fn request_with_retries(
         &self,
         request: ControllerRequest,
         mut attempt_timeout: Duration,
-    ) -> Result<(T, u64), ApiError> {
+    ) -> Result<EncodedResponse, ApiError> {
         let ControllerClientState { control, controller_hint, failures, .. } = &*self.0;
         let initial_voters = control.config.initial_voters.iter().map(|initial_voter| initial_voter.address.clone());
         let mut guesses = initial_voters.cycle().skip(control.host.random() as usize % 64);
@@ -196,13 +209,7 @@ impl ControllerClient {
                         controller_hint.send_if_different(Some(target.clone()));
                         failures.lock().clear();
                         self.accept_quorum(target);
-                        let unreadable = |problem| {
-                            ApiError::new(
-                                ErrorCode::UnknownServerError,
-                                format!("the controller's response is unreadable: {problem}"),
-                            )
-                        };
-                        return Ok((native::decode(&result?).map_err(unreadable)?, version));
+                        return Ok(EncodedResponse { body: result?, version });
                     }
                     Ok(ControlResponse::NotController(redirect)) => {
                         (redirect, "it is up, and not the controller".to_owned())
@@ -295,4 +302,11 @@ impl ControllerClient {
             }
         }
     }
+}
+
+fn decode_response<T: DeserializeOwned>(response: EncodedResponse) -> Result<(T, u64), ApiError> {
+    let unreadable = |problem| {
+        ApiError::new(ErrorCode::UnknownServerError, format!("the controller's response is unreadable: {problem}"))
+    };
+    Ok((native::decode(&response.body).map_err(unreadable)?, response.version))
 }

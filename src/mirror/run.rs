@@ -5,11 +5,13 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
 use std::time::Duration;
 
 use floodmark_client::{ClientError, TopicPartition};
 use floodmark_config::Mirroring;
 use floodmark_wire::{ErrorCode, TopicId};
+use futures_util::future::LocalBoxFuture;
 use futures_util::future::join_all;
 use futures_util::{TryStreamExt, stream};
 use serde::Serialize;
@@ -94,7 +96,13 @@ struct MirrorRound {
 
 impl Mirror {
     /// Mirrors forever. To stop, drop the future, which is safe at any point.
-    pub async fn run(&self, options: RunOptions, on_event: &dyn Fn(MirrorEvent)) -> ! {
+    ///
+    /// The future is boxed so that it is compiled here, with this crate's optimization level and not the caller's.
+    pub fn run<'a>(&'a self, options: RunOptions, on_event: &'a dyn Fn(MirrorEvent)) -> LocalBoxFuture<'a, Infallible> {
+        Box::pin(self.run_forever(options, on_event))
+    }
+
+    async fn run_forever(&self, options: RunOptions, on_event: &dyn Fn(MirrorEvent)) -> Infallible {
         let run = RunningMirror {
             mirror: self,
             options,

@@ -236,7 +236,7 @@ impl Cluster {
         let exit = host.spawn(async {
             // The channel closes without a message, so its error is the signal to stop.
             let stop_signal = async { drop(stopped.await) };
-            let run = async { floodmark_broker::Node::new(options)?.run(drop, stop_signal).await };
+            let run = async { floodmark_broker::Node::new(options)?.run(Box::new(drop), Box::pin(stop_signal)).await };
             run.await.map_err(|error| error.to_string())
         });
         let previous = node.incarnation.replace(RunningNode { process, stop, exit });

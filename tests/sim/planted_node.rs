@@ -22,6 +22,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     let config = NodeConfig::new(&Properties::parse(&std::fs::read(&file)?, &file)?)?;
     Runtimes::start()?.with_bugs(PlantedBugs::default().with(bug)).run(async |host| {
         let options = NodeOptions::new(host, config, Box::new(SledStore::open));
-        Ok(Node::new(options)?.run(drop, std::future::pending()).await?)
+        Ok(Node::new(options)?.run(Box::new(drop), Box::pin(std::future::pending())).await?)
     })
 }

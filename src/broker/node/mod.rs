@@ -21,6 +21,7 @@ use floodmark_raft::{OpenStore, QuorumError};
 use floodmark_security::{ConnectionQuotas, NodeAuthorizer};
 use floodmark_storage::DirectoryError;
 use floodmark_wire::{ApiError, FormatLevel, IncarnationId, NodeId};
+use futures_util::future::BoxFuture;
 use tokio::time::timeout;
 
 use broker_role::BrokerRole;
@@ -53,6 +54,9 @@ pub struct ReadyNode {
     /// The advertised address of each listener, by name.
     pub endpoints: BTreeMap<String, Address>,
 }
+
+/// Called once, when the node has begun to serve.
+type OnReady<'a> = Box<dyn FnOnce(ReadyNode) + Send + 'a>;
 
 /// Why the node could not start or could not go on. It displays as one line.
 #[derive(Debug, thiserror::Error)]
@@ -97,11 +101,17 @@ impl Node {
 
     /// Starts the node, calls `on_ready` once it is serving, and runs until `stop` completes. Then it shuts down in
     /// order.
-    pub async fn run(self, on_ready: impl FnOnce(ReadyNode), stop: impl Future<Output = ()>) -> Result<(), NodeError> {
+    ///
+    /// The arguments and the result are boxed so that the node is compiled here, once. A generic or `async` function is
+    /// compiled by each crate that calls it, with that crate's optimization level.
+    pub fn run<'a>(self, on_ready: OnReady<'a>, stop: BoxFuture<'a, ()>) -> BoxFuture<'a, Result<(), NodeError>> {
+        Box::pin(self.run_until_stopped(on_ready, stop))
+    }
+
+    async fn run_until_stopped(self, on_ready: OnReady<'_>, mut stop: BoxFuture<'_, ()>) -> Result<(), NodeError> {
         let Self { inspector, control, open_store, loggers } = self;
         let host = inspector.host.clone();
         let config = &control.config;
-        let mut stop = std::pin::pin!(stop);
         let _control_ticks =
             control.host.spawn(control.watchdog.clone().record_control_ticks(host.clone(), control.timeouts));
         let OpenedNode {
