@@ -95,7 +95,7 @@ impl ControllerClient {
 
     /// Asks the controller to activate `broker` whenever it is fenced and fit to serve. If another process has
     /// registered with the broker's id, this stops the node and returns.
-    pub async fn stay_active(self, broker: BrokerIdAndEpoch) {
+    pub(crate) async fn stay_active(self, broker: BrokerIdAndEpoch) {
         let ControlPlane { timeouts, watchdog, fatal, metadata, .. } = &self.0.control;
         let mut images = metadata.watch_image();
         let should_request = |image: &MetadataImage| match broker.find_registration(image) {
@@ -118,7 +118,7 @@ impl ControllerClient {
     }
 
     /// Fetches the committed metadata from the controller by long polling, for a node that is not in the quorum.
-    pub async fn follow_metadata(self) {
+    pub(crate) async fn follow_metadata(self) {
         let ControlPlane { metadata, timeouts, fatal, health, .. } = &self.0.control;
         loop {
             let request = ControllerRequest::FetchMetadata(metadata.image().version);

@@ -40,7 +40,7 @@ enum FormationStep {
 impl Voter {
     /// Brings this node into the quorum, and keeps it there. If its Raft state turns out to be rolled back or
     /// superseded by a restore, the node quarantines that state and joins again as a new voter.
-    pub async fn maintain_membership(&self, client: &ControllerClient) {
+    pub(crate) async fn maintain_membership(&self, client: &ControllerClient) {
         loop {
             let reason = tokio::select! {
                 biased;

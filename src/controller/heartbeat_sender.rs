@@ -28,7 +28,7 @@ pub struct HeartbeatSender {
 
 impl HeartbeatSender {
     /// Keeps one heartbeat task running for each voter that this node knows of, and refreshes the health view.
-    pub async fn run(self) {
+    pub(crate) async fn run(self) {
         let ControlPlane { config, timeouts, health, host, .. } = &self.control;
         let mut tasks = BTreeMap::<Address, Task>::new();
         loop {

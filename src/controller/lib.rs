@@ -34,6 +34,7 @@ mod membership;
 mod metadata_publisher;
 pub mod protocol;
 mod stall_watchdog;
+mod tasks;
 pub mod timeline;
 mod timeouts;
 mod transport;

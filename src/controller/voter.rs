@@ -55,7 +55,7 @@ pub struct Voter {
 }
 
 impl Voter {
-    pub async fn start(control: &ControlPlane, options: VoterOptions) -> Result<Arc<Self>, QuorumError> {
+    pub(crate) async fn start(control: &ControlPlane, options: VoterOptions) -> Result<Arc<Self>, QuorumError> {
         let ControlPlane { host, config, timeouts, .. } = control;
         let directory = if host.planted_bugs().has(Bug::VoterKeepsIdentity) { 0 } else { options.directory.0 };
         let quorum_options = QuorumOptions {
@@ -135,7 +135,7 @@ impl Voter {
 
     /// Transfers the quorum's leadership to a healthy voter, if this node has it, so that stopping costs no election
     /// timeout.
-    pub async fn transfer_leadership(&self) {
+    pub(crate) async fn transfer_leadership(&self) {
         self.failure_detector.assess_brokers();
         let VoterView { suspected, inactive, .. } = self.failure_detector.view.borrow().clone();
         let is_healthy = |voter: VoterId| suspected.iter().chain(&inactive).all(|broker| broker.id.0 != voter.node);
@@ -144,7 +144,7 @@ impl Voter {
         tracing::debug!("handing over the quorum: {outcome:?}");
     }
 
-    pub async fn stop(&self) -> Result<(), QuorumError> {
+    pub(crate) async fn stop(&self) -> Result<(), QuorumError> {
         self.quorum.stop().await
     }
 

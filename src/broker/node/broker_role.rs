@@ -161,7 +161,7 @@ impl BrokerRole {
         let options = ReplicaManagerOptions { host, control, controller_client, broker: id_and_epoch, store, logs };
         let (replicas, replica_tasks) = ReplicaManager::start(options).await?;
         self.replication = Some(replica_tasks);
-        self.activation_task = Some(self.control.host.spawn(self.controller_client.clone().stay_active(id_and_epoch)));
+        self.activation_task = Some(self.control.keep_broker_active(self.controller_client.clone(), id_and_epoch));
         let mut images = replicas.watch_image();
         let activated = images.wait_until(|image| id_and_epoch.is_active(image));
         log_while_waiting(activated, || self.controller_client.describe_controller_search()).await;

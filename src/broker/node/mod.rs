@@ -196,7 +196,7 @@ impl Node {
         // The Raft journal is flushed as it is written, so a voter that cannot be stopped in time loses nothing, and a
         // timeout here is not an error.
         if let Some(voter) = voter.filter(|_| !is_control_stuck) {
-            let stopped = control.host.spawn(async move { voter.stop().await });
+            let stopped = control.stop_voter(voter);
             tokio::select! {
                 biased;
                 stopped = timeout(control.timeouts.stall_timeout(), stopped) => stopped.unwrap_or(Ok(()))?,
@@ -263,7 +263,7 @@ async fn open_node(host: &Host, control: &ControlPlane, open_store: OpenStore) -
         voter: voter.clone(),
         hello,
     };
-    control_tasks.push(control.host.spawn(heartbeat_sender.run()));
+    control_tasks.push(control.send_heartbeats(heartbeat_sender));
     if config.roles.broker {
         control_tasks
             .push(control.host.spawn(control.watchdog.clone().watch_data_plane(host.clone(), control.timeouts)));
@@ -298,7 +298,7 @@ async fn join_cluster(
 async fn hand_over_leaderships(control: &ControlPlane, voter: Option<&Arc<Voter>>, broker: Option<&mut BrokerRole>) {
     let transfer_quorum_leadership = async || {
         if let Some(voter) = voter.cloned() {
-            control.host.spawn(async move { voter.transfer_leadership().await }).await;
+            control.transfer_leadership(voter).await;
         }
     };
     transfer_quorum_leadership().await;
@@ -318,18 +318,15 @@ async fn start_control_plane(
 ) -> Result<(Option<Arc<Voter>>, ControllerClient, Vec<Task>), NodeError> {
     let Some(node) = identity.node_id().filter(|_| control.config.roles.controller) else {
         let controller_client = ControllerClient::new(control, None);
-        return Ok((None, controller_client.clone(), vec![control.host.spawn(controller_client.follow_metadata())]));
+        return Ok((None, controller_client.clone(), vec![control.follow_metadata(controller_client)]));
     };
     let address = voter_address(&control.host, &control.config, node, listeners.first().map(|first| &first.advertised));
     let options = VoterOptions { node, directory: identity.metadata_directory_id(), address, open_store };
-    let voter_control = control.clone();
-    let voter = control.host.spawn(async move { Voter::start(&voter_control, options).await }).await?;
+    let voter = control.start_voter(options).await?;
     let controller_client = ControllerClient::new(control, Some(voter.clone()));
     let mut tasks: Vec<_> =
         listeners.into_iter().map(|bound| voter.serve(bound.listener, bound.secure_listener)).collect();
-    let member = voter.clone();
-    let member_client = controller_client.clone();
-    tasks.push(control.host.spawn(async move { member.maintain_membership(&member_client).await }));
+    tasks.push(control.maintain_membership(voter.clone(), controller_client.clone()));
     Ok((Some(voter), controller_client, tasks))
 }
 

@@ -56,7 +56,7 @@ impl Sites {
     fn run_mirror(&self) -> impl Future<Output = ()> + use<> {
         let mirror = self.mirror();
         let events = self.events.clone();
-        async move { mirror.run(OPTIONS, &|event| events.borrow_mut().push(event)).await }
+        async move { match mirror.run(OPTIONS, &|event| events.borrow_mut().push(event)).await {} }
     }
 
     /// Runs a mirror for as long as `work` takes.
