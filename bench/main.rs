@@ -34,7 +34,7 @@ use crate::wait::unless_interrupted;
 struct BenchOptions {
     #[command(subcommand)]
     benchmark: Benchmark,
-    /// Use this floodmark program, instead of building one for release
+    /// Use this floodmark program, instead of building one from this checkout
     #[arg(long, global = true, value_name = "PATH")]
     binary: Option<PathBuf>,
 }

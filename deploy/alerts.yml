@@ -11,7 +11,7 @@ groups:
         expr: max by (job) (floodmark_quorum_has_controller) == 0
         for: 1m
         labels: { severity: critical }
-        annotations: { summary: "{{ $labels.job }} has no controller, so no failure can be made up for." }
+        annotations: { summary: "{{ $labels.job }} has no controller, so no partition can fail over." }
       # The cluster-wide rules ignore nodes that are not ready, because those may have stale metadata.
       - alert: FloodmarkOfflinePartitions
         expr: max by (job) (floodmark_cluster_offline_partitions and floodmark_ready == 1) > 0
@@ -54,12 +54,12 @@ groups:
         expr: floodmark_log_kept_aside_bytes > 0
         for: 30m
         labels: { severity: warning }
-        annotations: { summary: "{{ $labels.instance }} keeps data that is in no log. Run floodmark health." }
+        annotations: { summary: "{{ $labels.instance }} holds quarantined data. Run floodmark health." }
       - alert: FloodmarkSyncOverdue
         expr: floodmark_log_unsynced_age_seconds > 15
         for: 1m
         labels: { severity: critical }
-        annotations: { summary: "A write on {{ $labels.instance }} has waited {{ $value }} s for its sync." }
+        annotations: { summary: "A write on {{ $labels.instance }} has waited {{ $value }} s to be flushed." }
       - alert: FloodmarkDiskHangs
         expr: floodmark_disks_unresponsive == 1
         for: 2m

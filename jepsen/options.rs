@@ -88,7 +88,7 @@ pub struct Options {
     /// Run on 127.0.0.1 without namespaces, and so without network faults and power loss
     #[arg(long)]
     pub loopback: bool,
-    /// The floodmark program to test [default: a release build of this checkout]
+    /// The floodmark program to test [default: one built from this checkout]
     #[arg(long, value_name = "PATH")]
     pub binary: Option<PathBuf>,
     /// Where each run gets a folder

@@ -145,7 +145,7 @@ impl Run {
         wait_until(self.setup.recovery_timeout(), || self.is_served_since(healed_at, &all_nodes));
         self.is_load_over.store(true, Relaxed);
         let have_ended = || self.clients.lock().iter().all(JoinHandle::is_finished);
-        ensure!(wait_until(4 * self.setup.recovery_timeout(), have_ended), "a client does not end");
+        ensure!(wait_until(4 * self.setup.recovery_timeout(), have_ended), "a client did not stop in time");
         ensure!(self.clients.lock().drain(..).all(|client| client.join().is_ok()), "a client has panicked");
         consumer::read_everything(self)?;
         for workload in self.setup.chosen_workloads() {

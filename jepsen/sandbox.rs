@@ -77,7 +77,7 @@ impl Sandbox {
         }
         self.cleanup_process = Some(cleanup_process.context("cannot run sh")?);
         let status = recorder.wait()?;
-        ensure!(status.success(), "the run broke off ({status}); what it recorded is in {}", plan.folder.display());
+        ensure!(status.success(), "the run ended early ({status}); what it recorded is in {}", plan.folder.display());
         Ok(())
     }
 

@@ -178,5 +178,5 @@ pub fn read_store(store: &dyn AppliedStore) -> Option<(VoterId, MapSnapshot)> {
 }
 
 fn warn_store_failed(cause: &io::Error) {
-    tracing::warn!("the next start will replay the quorum's journal: {cause}");
+    tracing::warn!("could not save the metadata snapshot, so the next start will replay the quorum's journal: {cause}");
 }

@@ -106,9 +106,9 @@ impl fmt::Display for Fault {
             Self::KillLeader => "kill -9 of a leader",
             Self::KillController => "kill -9 of a leader and controller",
             Self::FreezeFollower => "a follower frozen",
-            Self::CutFollower => "a follower cut off",
+            Self::CutFollower => "a follower isolated",
             Self::FreezeLeader => "a leader frozen",
-            Self::CutLeader => "a leader cut off",
+            Self::CutLeader => "a leader isolated",
         })
     }
 }

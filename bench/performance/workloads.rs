@@ -35,7 +35,7 @@ pub const WORKLOADS: [Workload; 7] = [
     },
     Workload {
         part: PerformancePart::Durable,
-        name: "32 waiting, synced",
+        name: "32 waiting, flushed",
         load: LoadPattern::SynchronousProducers { is_durable: true },
     },
     Workload {

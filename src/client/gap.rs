@@ -30,8 +30,8 @@ impl fmt::Display for ConsumerGap {
             }
             Self::Truncated { topic_partition, offsets } => write!(
                 formatter,
-                "{topic_partition} has lost what it had at offsets {} to {}, as in an unclean election; \
-                 going on from {0}",
+                "{topic_partition} has lost the records at offsets {} to {}, as in an unclean election; going on \
+                 from {0}",
                 offsets.start,
                 offsets.end - 1
             ),

@@ -286,7 +286,7 @@ impl Producer {
             return Ok(());
         }
         // The error code must not be retriable, because some of the records may have been written.
-        let problem = "the broker has refused records, or has gone; with acks=1 it would say why";
+        let problem = "the broker has refused the records or closed the connection; use acks=1 to see why";
         Err(ApiError::new(ErrorCode::UnknownServerError, problem).into())
     }
 }

@@ -127,7 +127,10 @@ impl OverrideScope {
                     format!("{name} can be set only for the whole cluster")
                 }
                 Self::Cluster | Self::Broker => {
-                    format!("Cannot update {name} dynamically: only throttles and the defaults of topics can be{hint}")
+                    format!(
+                        "Cannot update {name} dynamically: only throttles and the defaults of topics can change \
+                         at run time{hint}"
+                    )
                 }
             })
         })

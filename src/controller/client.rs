@@ -158,7 +158,7 @@ impl ControllerClient {
     pub fn describe_controller_search(&self) -> String {
         let failures: Vec<_> =
             self.0.failures.lock().iter().map(|(address, reason)| format!("; {address}: {reason}")).collect();
-        format!("a controller, which takes a majority of the voters{}", failures.concat())
+        format!("a controller, which needs a majority of the voters{}", failures.concat())
     }
 
     /// Sends `request` until a controller responds. Returns the response and its metadata version.

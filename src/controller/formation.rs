@@ -19,8 +19,8 @@ use crate::protocol::{ControlRequest, ControlResponse, ControllerRequest, ProbeR
 use crate::{ControllerClient, Voter, log_while_waiting};
 
 const INITIAL_BACKOFF: Duration = Duration::from_millis(5);
-const DEFAULT_JOIN_ADVICE: &str = "that takes a majority of its voters, with their files intact; if there is none any \
-    more, run `floodmark quorum restore` on the voter with the newest metadata";
+const DEFAULT_JOIN_ADVICE: &str = "that needs a majority of its voters, with their files intact; if there is none any more, run `floodmark \
+     quorum restore` on the voter with the newest metadata";
 /// How many session timeouts a member goes without a leader before it looks for another way into a quorum.
 const LEADERLESS_SESSIONS: u32 = 3;
 
@@ -46,7 +46,7 @@ impl Voter {
                 biased;
                 () = self.quorum.wait_for_journal_rollback() => {
                     self.is_state_rolled_back.store(true, SeqCst);
-                    "another voter has seen this one's journal go further than it does now"
+                    "this voter's journal has rolled back: another voter remembers a later state of it"
                 }
                 () = self.until_superseded() => {
                     "this voter's quorum has no majority, and a restored one has taken its place"
@@ -137,7 +137,8 @@ impl Voter {
                         Some((probe_result.ok()?.voter, initial_voter.address.to_string()))
                     });
                     if let Err(error) = self.quorum.initialize(voters.collect()).await {
-                        *reason.lock() = format!("a chance to form the quorum: {error}");
+                        *reason.lock() =
+                            format!("the next attempt to form the quorum, since the last one failed: {error}");
                     }
                 }
                 FormationStep::Join => {

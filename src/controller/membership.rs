@@ -72,7 +72,7 @@ impl Voter {
         let heard = count_responsive();
         if 2 * heard <= voters.len() {
             let problem = format!(
-                "Without node {id} there would be {} voters, of which {heard} answer: that is no majority.",
+                "Without node {id} there would be {} voters, of which {heard} answer: that is not a majority.",
                 voters.len()
             );
             return Some(ControlResponse::error(ApiError::new(ErrorCode::InvalidRequest, problem)));

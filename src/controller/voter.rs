@@ -319,7 +319,9 @@ impl Voter {
                 None => Ok(self.probe_response()),
             };
             let newest = probe_result
-                .map_err(|reason| raise.refusal(format_args!("node {member} cannot be asked ({reason})")))?
+                .map_err(|reason| {
+                    raise.refusal(format_args!("node {member} did not report its newest format level ({reason})"))
+                })?
                 .newest_format;
             if newest < raise.level {
                 return Err(raise.refusal(format_args!("node {member} understands only up to {newest}")));

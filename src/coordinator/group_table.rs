@@ -52,7 +52,7 @@ impl GroupTable {
         let held = |member| self.groups.get(id).map_or(0, |group| group.member_slots_of(member));
         let extra_slots = joiner.map_or(0, |(member, needed)| needed.saturating_sub(held(member)));
         let at_limit = |code, limit: usize, what: &str| {
-            let problem = format!("The coordinator has room for {limit} {what}, which is max.{what}.per.partition.");
+            let problem = format!("The coordinator has reached max.{what}.per.partition, which is {limit}.");
             Err(ApiError::new(code, problem))
         };
         if !self.groups.has_capacity_for(id, config.max_groups) {

@@ -195,7 +195,7 @@ impl RunningMirror<'_> {
                 let partitions = topic_pair.source.info.partitions.len();
                 self.report_topic_state(name, MirrorEvent::Mirroring { topic, partitions });
                 for reason in topic_pair.source.settings.uncopyable_reasons() {
-                    self.warn_once(name, format!("a setting is left out: {reason}"));
+                    self.warn_once(name, format!("a topic setting was not copied: {reason}"));
                 }
                 if self.missed_tombstones.borrow().contains(name) {
                     if !topic_pair.target.settings.has_missed_tombstones() {
@@ -330,7 +330,8 @@ impl RunningMirror<'_> {
             } else {
                 self.mirror.copy_all_group_offsets(&target_ends, &copied).await
             };
-            self.group_offsets_problem.replace(outcome.err().map(|error| format!("the offsets of groups: {error}")));
+            self.group_offsets_problem
+                .replace(outcome.err().map(|error| format!("cannot copy the groups' offsets: {error}")));
         }
     }
 

@@ -46,7 +46,9 @@ impl LogFlusher {
         let store = context.store.clone();
         let epoch = context.broker.epoch;
         match context.host.blocking(move || flushed.and_then(|()| store.mark_clean_stop(epoch))).await {
-            Err(error) if error.is_full() => tracing::warn!("the next start will check the logs: {error}"),
+            Err(error) if error.is_full() => {
+                tracing::warn!("could not record a clean shutdown, so the next start will check the logs: {error}")
+            }
             marked => marked?,
         }
         Ok(())
@@ -130,7 +132,7 @@ pub async fn watch_for_free_space(context: Arc<ReplicaContext>) {
             store.has_free_space()
         };
         if context.host.blocking(probe).await {
-            tracing::info!("the disk takes writes again");
+            tracing::info!("the disk accepts writes again");
             context.is_disk_full.send(false);
         }
     }

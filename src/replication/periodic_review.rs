@@ -70,11 +70,11 @@ pub async fn run(replicas: ReplicaManager) {
         if is_unregistered {
             tracing::info!("this broker has been unregistered, and serves no clients until it restarts");
         } else if is_control_stuck {
-            tracing::warn!("this broker's control thread is stuck, so it turns its clients away");
+            tracing::warn!("this broker's control thread is stuck, so it refuses its clients' requests");
         } else if is_isolated {
-            tracing::warn!("this broker is isolated from the cluster, and turns its clients away");
+            tracing::warn!("this broker is isolated from the cluster, and refuses its clients' requests");
         } else {
-            tracing::info!("this broker has found the cluster again");
+            tracing::info!("this broker is in contact with the cluster again");
         }
     }
 }

@@ -114,7 +114,7 @@ fn consume_reports_truncation_after_an_unclean_election_and_reads_the_new_record
     });
     cluster.run("produce t x y z");
     send_signal(running.pid(), Signal::CONT);
-    let warning = "t-0 has lost what it had at offsets 1 to 2";
+    let warning = "t-0 has lost the records at offsets 1 to 2";
     running.wait_for_output("z\n");
     assert!(running.stdout().ends_with("x\ny\nz\n"), "{}", running.stdout());
     assert_fails_with(running, warning);
@@ -171,7 +171,7 @@ fn produce_keeps_its_batches_within_the_topics_limit_and_its_records_in_order() 
         cluster.command(&format!("produce {acks} --acks {acks} -H a=b"), &lines).output();
         assert!(cluster.run(&format!("consume {acks} -n 30000 --from-beginning --timeout-ms 5000")) == lines, "{acks}");
     }
-    assert_fails_with(cluster.command("produce 0 --acks 0", &"x".repeat(200_000)), "has refused records");
+    assert_fails_with(cluster.command("produce 0 --acks 0", &"x".repeat(200_000)), "has refused the records");
 }
 
 #[test]

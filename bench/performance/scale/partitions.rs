@@ -48,7 +48,7 @@ pub async fn measure(cluster: &BenchCluster<'_>, partitions: u32, mut costs: Cos
     let writable = began.elapsed();
     costs.add("from the first CreateTopics until writable, s", writable.as_secs_f64());
     wait_until_flushed(cluster).await?;
-    costs.add("from then until synced and quiet, s", (began.elapsed() - writable).as_secs_f64());
+    costs.add("from then until flushed and idle, s", (began.elapsed() - writable).as_secs_f64());
     costs.add("CPU of an idle node, % of a core", idle_cpu(cluster).await?);
     costs.add("resident per idle node, MB", resident_megabytes(cluster.pids(), "VmRSS")?);
     costs.add("slowest scrape, ms", time_slowest_request(cluster, &NODES, &["/metrics"]).await?.0);

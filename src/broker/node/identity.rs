@@ -143,7 +143,7 @@ pub fn open_directories(host: &Host, config: &NodeConfig) -> Result<DataDirs, Di
     match directories.failed() {
         failed @ [first, ..] if failed.len() == config.log_dirs.len() => Err(DirectoryError::Foreign {
             path: first.clone(),
-            problem: "has failed, as have all of log.dirs".to_owned(),
+            problem: "has failed, and so has every other directory in log.dirs".to_owned(),
         }),
         _ => Ok(directories),
     }

@@ -57,7 +57,8 @@ impl Broker {
                 // coordinator has lost records. Retrying cannot help.
                 Err(error) if error.code() == ErrorCode::InvalidProducerEpoch => {
                     tracing::warn!(
-                        "{topic}-{index} has seen a later epoch of {:?}, and gets no marker",
+                        "skipped the transaction marker for {topic}-{index}, which has seen a later producer \
+                         epoch of {:?}",
                         decision.transactional_id
                     );
                     Some(())

@@ -39,7 +39,10 @@ impl ClusterCommand {
     /// Builds and validates the properties of every node, in order of node id.
     pub(super) fn build_node_properties(&self, directory: &Path) -> Result<Vec<Properties>> {
         let Self { nodes, port, .. } = *self;
-        ensure!(port.checked_add(nodes - 1).is_some(), "--port {port} leaves no room for {nodes} nodes");
+        ensure!(
+            port.checked_add(nodes - 1).is_some(),
+            "--port {port} is too high: {nodes} nodes would need ports above 65535"
+        );
         let is_plain = directory.to_str().is_some_and(|path| !path.contains(','));
         ensure!(is_plain, "{} must be UTF-8 and have no comma", directory.display());
         let user_properties = self.user_properties()?;

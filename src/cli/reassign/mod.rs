@@ -18,11 +18,10 @@ use super::reassignment::{self, PartitionMove, ReassignmentArgs, ReplicaLayout, 
 use super::snapshot::{ClusterSnapshot, OngoingLogDirMove};
 use super::{Confirmation, NegativeAnswer, parse_node_id, print_json, print_stderr};
 
-/// Move partitions by hand, in Kafka's three steps and with its JSON files.
+/// Reassign partitions by hand, with Kafka's three steps (generate, execute, verify) and its JSON files.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark reassign generate orders --broker-list 2,3,4 > plan.json\n  \
     floodmark reassign execute plan.json --throttle 50MB --no-wait\n  floodmark reassign verify plan.json")]
-/// Reassign partitions by hand, with Kafka's three steps (generate, execute, verify) and its JSON files.
 pub struct ReassignCommand {
     #[command(subcommand)]
     action: ReassignAction,

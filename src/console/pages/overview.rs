@@ -34,7 +34,7 @@ pub async fn render(view: &AuthorizedView) -> Page {
                 }
             }
             section.card {
-                h2 { "Lately " small { a href="/timeline" { "more" } } } (timeline::event_list(&timeline_rows))
+                h2 { "Recent events " small { a href="/timeline" { "more" } } } (timeline::event_list(&timeline_rows))
             }
         }
     };
@@ -94,7 +94,7 @@ fn broker_table(brokers: &[BrokerView]) -> Markup {
 fn state_chip(state: BrokerState, has_responded: bool) -> Markup {
     match state {
         BrokerState::Active if has_responded => chip(Tone::Good, "up"),
-        BrokerState::Active => chip(Tone::Warn, "active, not heard from here"),
+        BrokerState::Active => chip(Tone::Warn, "active, but does not answer this node"),
         BrokerState::Silent => chip(Tone::Bad, "silent"),
         BrokerState::Fenced => chip(Tone::Bad, "down"),
         BrokerState::Stopped | BrokerState::Unregistered => chip(Tone::Plain, "stopped"),

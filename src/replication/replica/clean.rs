@@ -203,7 +203,7 @@ impl Replica {
         } else if error.is_damage() {
             self.record_read_damage(state, from, error);
         } else {
-            tracing::warn!("{} cannot be cleaned for now: {error}", self.name);
+            tracing::warn!("{} cannot be compacted now, and will be tried again: {error}", self.name);
         }
     }
 }

@@ -126,7 +126,11 @@ impl Replica {
         state.damage = None;
         let truncated = state.log.quarantine_from(damage.from, self.context.host.wall_clock_ms());
         let end = state.log.end_offset();
-        tracing::warn!("{} is fetched again from offset {end}; what it held from there is kept until then", self.name);
+        tracing::warn!(
+            "{} is fetched again from offset {end}; its old records from there on are quarantined until that is \
+             done",
+            self.name
+        );
         self.context.host.report_to_simulator(&ReplicaEvent::Repaired);
         self.finish_truncation(state, truncated);
     }

@@ -86,7 +86,10 @@ impl Replica {
     /// Empties the log, and starts it again where the leader's log begins.
     fn restart_at_leader_start(&self, mut state: MutexGuard<'_, ReplicaState>, snapshot: &LogStartSnapshot) {
         let offset = snapshot.end.end_offset;
-        tracing::warn!("{} starts afresh at offset {offset}, where its leader's log begins", self.name);
+        tracing::warn!(
+            "{} is truncated fully, and starts again at offset {offset}, where its leader's log begins",
+            self.name
+        );
         state.log.revoke_sendfile_ranges();
         let restarted = state.log.truncate_fully_and_start_at(snapshot, self.context.host.wall_clock_ms());
         self.finish_truncation(state, restarted);

@@ -173,7 +173,11 @@ impl Replica {
     fn remove_replaced_files(&self, paths: &[PathBuf]) -> DiskResult<()> {
         for path in paths {
             self.context.host.disk.remove_if_exists(path)?;
-            tracing::info!("{} holds all that {} could add, which is now removed", self.name, path.display());
+            tracing::info!(
+                "{} no longer needs the quarantined file {}, so the file was removed",
+                self.name,
+                path.display()
+            );
         }
         Ok(())
     }

@@ -59,8 +59,10 @@ impl Replica {
             (SequenceCheck::UnknownProducer, Some(expected))
                 if header.producer.is_some_and(|producer| producer.base_sequence != expected) =>
             {
-                let problem =
-                    format!("Nothing is known of this producer here, and its sequence {expected} must come first.");
+                let problem = format!(
+                    "This partition does not know the producer, so its first batch must have the sequence \
+                         {expected}."
+                );
                 return Err(ApiError::new(ErrorCode::OutOfOrderSequenceNumber, problem));
             }
             (sequence, _) => {
@@ -127,7 +129,8 @@ impl Replica {
         let leader = state.role.as_leader_mut(options.leader_epoch)?;
         let partition = &leader.leadership.partition;
         if leader.is_isolated {
-            let problem = format!("The leader of {} has lost a follower and the controller.", self.name);
+            let problem =
+                format!("The leader of {} has lost contact with a follower and with the controller.", self.name);
             return Err(ApiError::new(ErrorCode::NotLeaderOrFollower, problem));
         }
         if options.needs_commit && partition.is_under_min_isr() {
@@ -228,10 +231,10 @@ impl Replica {
         let successor = NodeId::to_wire(*successor);
         match cause {
             PartitionChangeCause::LeaderCannotWrite => {
-                tracing::warn!("{name} cannot be written here, and goes to broker {successor}")
+                tracing::warn!("{name} cannot be written on this broker, so its leadership goes to broker {successor}")
             }
             PartitionChangeCause::NoFollowerResponds => {
-                tracing::warn!("{name} hears from no follower, and goes to broker {successor}")
+                tracing::warn!("no follower of {name} responds, so its leadership goes to broker {successor}")
             }
             PartitionChangeCause::FollowersLag => {
                 let late: Vec<_> = remove.iter().map(|id| id.0).collect();

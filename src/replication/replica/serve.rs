@@ -101,7 +101,11 @@ impl Replica {
     pub(super) fn look_up_log_start_snapshot(&self, lookup: LogStartLookup) -> DiskResult<LogStartSnapshot> {
         match lookup.run(self.context.host.wall_clock_ms()) {
             Err(error) if error.is_damage() => {
-                tracing::warn!("{}: the producers from before its start are taken from memory: {error}", self.name);
+                tracing::warn!(
+                    "{}: cannot read the producer state at the log start offset, so the state in memory is used: \
+                     {error}",
+                    self.name
+                );
                 Ok(self.state.lock().log.log_start_snapshot_from_memory())
             }
             found => found,

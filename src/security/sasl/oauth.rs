@@ -62,7 +62,7 @@ impl TokenValidator {
         let keys = Reloadable::new("the keys that sign tokens".to_owned(), move || Ok(vec![endpoint.fetch()?]), parse);
         match keys.load() {
             Err(problem) if is_file => return Err(problem),
-            Err(problem) => tracing::warn!("no token is accepted until there are keys to check it with: {problem}"),
+            Err(problem) => tracing::warn!("no token is accepted until the signing keys can be fetched: {problem}"),
             Ok(_) if is_file => rules.refresh_interval = FILE_CHECK_INTERVAL,
             Ok(_) => {}
         }

@@ -116,7 +116,7 @@ impl LogStore {
             Ok(path) => path,
             Err(error) => return self.handle_directory_error(&directory.path, error),
         };
-        tracing::warn!("{} is kept in {}, because {}", folder.display(), path.display(), reason.explain());
+        tracing::warn!("{} was quarantined as {}, because {}", folder.display(), path.display(), reason.explain());
         directory.state.lock().strays.push(StrayLog { path, former_name: Some(former_name), reason: Some(reason), id });
         Ok(())
     }

@@ -31,7 +31,9 @@ pub async fn alter_access(context: &RequestContext<'_>, edits: &[AccessEdit]) ->
             }
         }
         if let Err(error) = context.broker.forward_to_controller(AlterAccess(chunk.to_vec()), deadline).await {
-            tracing::warn!("the changes by {principal} are not confirmed: {error}");
+            tracing::warn!(
+                "the controller has not confirmed the changes to ACLs, users or quotas by {principal}: {error}"
+            );
             return Err(error);
         }
     }
