@@ -33,7 +33,7 @@ fn main() -> ExitCode {
         std::process::abort();
     }));
 
-    let (code, reason) = match cli::Command::parse().run() {
+    let (code, reason) = match cli::Cli::parse().run() {
         Ok(()) => (ExitCode::SUCCESS, None),
         Err(error) if cli::is_closed_output(&error) => (ExitCode::SUCCESS, None),
         Err(error) if error.is::<cli::NegativeAnswer>() => (ExitCode::from(cli::NegativeAnswer::EXIT_CODE), None),

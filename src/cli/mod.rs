@@ -45,7 +45,7 @@ use output::{print, print_json, print_stderr};
 /// A Kafka-compatible clustered broker in one binary.
 #[derive(Parser)]
 #[command(name = "floodmark", version, after_help = "Example:\n  floodmark cluster")]
-pub enum Command {
+pub enum Cli {
     Serve(serve::ServeCommand),
     Cluster(cluster::ClusterCommand),
     Topics(topics::TopicsCommand),
@@ -88,7 +88,7 @@ impl NegativeAnswer {
 #[error("{0}")]
 pub struct PreformattedError(String);
 
-impl Command {
+impl Cli {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Serve(serve) => serve.run(),
@@ -165,7 +165,7 @@ mod tests {
         assert!(help.starts_with("Example"), "{} has no example", command.get_name());
         for example in examples {
             let words = example.split(['<', '>', '|', '&']).next().unwrap_or_default().split_whitespace();
-            let parsed = Command::try_parse_from(["floodmark"].into_iter().chain(words));
+            let parsed = Cli::try_parse_from(["floodmark"].into_iter().chain(words));
             assert_eq!(parsed.err().map(|error| error.to_string()), None);
         }
         for subcommand in command.get_subcommands() {
@@ -175,6 +175,6 @@ mod tests {
 
     #[test]
     fn every_command_has_an_example_that_parses() {
-        assert_examples_parse(&Command::command());
+        assert_examples_parse(&Cli::command());
     }
 }

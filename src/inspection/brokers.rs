@@ -155,7 +155,7 @@ impl AuthorizedView {
                 "No controller answers. A majority of the voters must be running and reachable.",
             )
         };
-        let controller_client = &self.inspector.ready_node.get().ok_or_else(no_controller)?.controller_client;
+        let controller_client = &self.inspector.started_node.get().ok_or_else(no_controller)?.controller_client;
         timeout(DESCRIBE_QUORUM_TIMEOUT, controller_client.describe_quorum()).await.map_err(|_| no_controller())?
     }
 }

@@ -36,7 +36,7 @@ pub struct Inspector {
     /// The URL of this node's console, if it has one.
     pub console_url: OnceLock<String>,
     /// Set once the node has finished starting.
-    pub(crate) ready_node: OnceLock<ReadyNode>,
+    pub(crate) started_node: OnceLock<StartedNode>,
     /// Set once the broker role has started. It stays empty on a node that is only a controller.
     pub(crate) broker: OnceLock<BrokerParts>,
     pub(crate) peer_client: MultiplexedClient<AnyInspectionRequest, Bytes>,
@@ -56,7 +56,7 @@ pub struct Inspector {
 }
 
 /// What is known only once the node has finished starting.
-pub(crate) struct ReadyNode {
+pub(crate) struct StartedNode {
     pub id: NodeId,
     pub controller_client: ControllerClient,
 }
@@ -75,7 +75,7 @@ impl Inspector {
             traffic: Traffic::new(host.clone(), control.metadata.clone()),
             request_metrics: Arc::default(),
             console_url: OnceLock::new(),
-            ready_node: OnceLock::new(),
+            started_node: OnceLock::new(),
             broker: OnceLock::new(),
             peer_client: MultiplexedClient::new(
                 host.clone(),
@@ -115,7 +115,7 @@ impl Inspector {
     }
 
     pub fn mark_ready(&self, id: NodeId, controller_client: ControllerClient) {
-        self.ready_node.get_or_init(|| ReadyNode { id, controller_client });
+        self.started_node.get_or_init(|| StartedNode { id, controller_client });
     }
 
     pub fn mark_stopping(&self) {
@@ -124,7 +124,7 @@ impl Inspector {
 
     /// This node's id, or `None` until the node is ready.
     pub fn node_id(&self) -> Option<NodeId> {
-        self.ready_node.get().map(|node| node.id)
+        self.started_node.get().map(|node| node.id)
     }
 
     /// The liveness probe. It fails only where a restart could help, so not for a long recovery or a lost quorum.

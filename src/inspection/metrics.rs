@@ -57,9 +57,9 @@ impl AuthorizedView {
     fn expose_node(&self, out: &mut Exposition) {
         let inspector = &self.inspector;
         let control = &self.inspector.control;
-        let ready_node = inspector.ready_node.get();
+        let started_node = inspector.started_node.get();
         let cluster = self.cluster_name().unwrap_or_default();
-        let node = ready_node.map(|ready_node| ready_node.id.to_string()).unwrap_or_default();
+        let node = started_node.map(|started_node| started_node.id.to_string()).unwrap_or_default();
         out.gauge("floodmark_node_info", "Always 1. The labels say which node this is.")
             .add(&[("cluster_id", &cluster), ("node", &node), ("version", &env!("CARGO_PKG_VERSION"))], 1);
         out.gauge("floodmark_ready", "1 if the readiness probe passes.")
@@ -67,11 +67,11 @@ impl AuthorizedView {
         out.gauge("floodmark_metadata_version", "How many batches of metadata this node has applied.")
             .add(&[], self.image.version);
 
-        let has_controller = ready_node.is_some() && !control.health.view().has_lost_controller;
+        let has_controller = started_node.is_some() && !control.health.view().has_lost_controller;
         let is_controller = has_controller
-            && ready_node.is_some_and(|ready_node| ready_node.controller_client.controller_id() == Some(ready_node.id));
-        let status = ready_node
-            .and_then(|ready_node| ready_node.controller_client.quorum_status())
+            && started_node.is_some_and(|started_node| started_node.controller_client.controller_id() == Some(started_node.id));
+        let status = started_node
+            .and_then(|started_node| started_node.controller_client.quorum_status())
             .map(|status| status.borrow().clone());
         out.gauge("floodmark_quorum_has_controller", "1 if this node is in touch with an active controller.")
             .add(&[], u8::from(has_controller));
