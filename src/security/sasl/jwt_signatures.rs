@@ -3,11 +3,16 @@
 //! `jsonwebtoken` leaves cryptography to a provider. TLS needs ring anyway, whereas either of the providers that come
 //! with `jsonwebtoken` would add a second cryptography library to the build.
 
+use std::ops::RangeInclusive;
+
 use jsonwebtoken::crypto::{CryptoProvider, JwtVerifier, KeyUtils};
 use jsonwebtoken::errors::{ErrorKind, Result};
 use jsonwebtoken::signature::{Error as SignatureError, Verifier};
 use jsonwebtoken::{Algorithm, DecodingKey, DecodingKeyKind};
 use ring::signature::{self, RsaParameters, RsaPublicKeyComponents, UnparsedPublicKey, VerificationAlgorithm};
+
+/// The sizes of RSA key that ring accepts. It would report any other size as a wrong signature.
+const RSA_KEY_BITS: RangeInclusive<usize> = 2048..=8192;
 
 static PROVIDER: CryptoProvider = CryptoProvider {
     // A node never signs a token, and never derives a key's components or thumbprint.
@@ -59,8 +64,14 @@ fn rsa_key(parameters: &'static RsaParameters, key: &DecodingKey) -> Result<Publ
         return Err(ErrorKind::InvalidKeyFormat.into());
     };
     // Some issuers put a zero byte before the modulus, which ring refuses.
-    let without_leading_zeros = |number: &[u8]| number.iter().copied().skip_while(|&byte| byte == 0).collect();
-    Ok(PublicKey::Rsa(parameters, RsaPublicKeyComponents { n: without_leading_zeros(n), e: without_leading_zeros(e) }))
+    let without_leading_zeros = |number: &[u8]| Vec::from_iter(number.iter().copied().skip_while(|&byte| byte == 0));
+    let modulus = without_leading_zeros(n);
+    let bits = modulus.len() * 8;
+    if !RSA_KEY_BITS.contains(&bits) {
+        let (min, max) = RSA_KEY_BITS.into_inner();
+        return Err(ErrorKind::InvalidRsaKey(format!("has {bits} bits, and must have {min} to {max}")).into());
+    }
+    Ok(PublicKey::Rsa(parameters, RsaPublicKeyComponents { n: modulus, e: without_leading_zeros(e) }))
 }
 
 fn curve_key(algorithm: &'static dyn VerificationAlgorithm, key: &DecodingKey) -> Result<PublicKey> {
@@ -125,6 +136,13 @@ mod tests {
                 );
             }
         }
+    }
+
+    #[test]
+    fn a_short_rsa_key_is_refused_with_its_size() {
+        let key = DecodingKey::from_rsa_raw_components(&[0xff; 128], &[1, 0, 1]);
+        let error = new_verifier(&Algorithm::RS256, &key).err().unwrap();
+        assert!(error.to_string().contains("has 1024 bits, and must have 2048 to 8192"), "{error}");
     }
 
     #[test]

@@ -134,6 +134,7 @@ fn describe(error: &jsonwebtoken::errors::ErrorKind) -> String {
         ImmatureSignature => "it is not valid yet".to_owned(),
         InvalidAudience => "its audience is not in sasl.oauthbearer.expected.audience".to_owned(),
         InvalidIssuer => "its issuer is not sasl.oauthbearer.expected.issuer".to_owned(),
+        InvalidRsaKey(problem) => format!("the issuer's RSA key {problem}"),
         MissingRequiredClaim(claim) => format!("it has no claim {claim:?}"),
         _ => "its signature or its form is wrong".to_owned(),
     }
