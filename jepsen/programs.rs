@@ -110,7 +110,7 @@ fn build_floodmark() -> Result<PathBuf> {
 }
 
 /// The Cargo profile to build the broker with: `dist` if this program was built with that, and otherwise `release`.
-fn own_profile() -> &'static str {
+pub(crate) fn own_profile() -> &'static str {
     // Cargo tells a program its profile only through this path, which is `<profile>/build/<package>/out`.
     let profile_directory = Path::new(env!("OUT_DIR")).ancestors().nth(3);
     if profile_directory.is_some_and(|directory| directory.ends_with("dist")) { "dist" } else { "release" }

@@ -111,8 +111,9 @@ impl Setup {
     /// The command line that makes a run with this setup.
     pub fn command_line(&self) -> String {
         let Self { nodes, seconds, seed, .. } = self;
+        let profile = if crate::programs::own_profile() == "dist" { "--profile dist" } else { "--release" };
         let mut words =
-            vec![format!("cargo run --release -p jepsen -- --nodes {nodes} --seconds {seconds} --seed {seed}")];
+            vec![format!("cargo run {profile} -p jepsen -- --nodes {nodes} --seconds {seconds} --seed {seed}")];
         let optional_flags = [
             (self.system != System::Floodmark, format!("--system {}", self.system)),
             (self.replicas != 3, format!("--replicas {}", self.replicas)),
