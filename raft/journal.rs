@@ -157,7 +157,7 @@ impl Journal {
         if size < file.size().during("read", path)? {
             file.truncate(size).during("truncate", path)?;
         }
-        file.fsync().during("sync", path)?;
+        file.fsync().during_fsync(path)?;
         disk.fsync_parent(path)?;
         let mut journal = Self { disk, path: path.to_owned(), file, size, next_reservation: 0 };
         journal.reserve();
@@ -172,7 +172,7 @@ impl Journal {
         self.size += frame.len() as u64;
         self.reserve();
         // Hide the error's kind, so that a failed fsync is never retried as if the disk were merely full.
-        self.file.fsync().during("sync", &self.path).map_err(io::Error::other)
+        self.file.fsync().during_fsync(&self.path).map_err(io::Error::other)
     }
 
     /// Replaces the file with one that holds only `operations`. Returns false, and changes nothing, if the disk is too

@@ -147,7 +147,7 @@ impl JournalSerials {
 
     /// Saves and fsyncs the file. Blocks on the disk.
     pub fn close(&self) {
-        let flushed = self.write().and_then(|file| file.fsync().during("sync", &self.path));
+        let flushed = self.write().and_then(|file| file.fsync().during_fsync(&self.path));
         if let Err(error) = flushed.and_then(|()| self.host.disk.fsync_parent(&self.path)) {
             tracing::debug!("could not save the journal serials: {error}");
         }

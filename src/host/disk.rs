@@ -113,7 +113,7 @@ impl dyn Disk {
         let temporary = PathBuf::from(temporary);
         let file = self.open(&temporary, OpenMode::Replace).during("create", &temporary)?;
         file.write_all_at(&mut [IoSlice::new(content)], 0).during("write", &temporary)?;
-        file.fsync().during("sync", &temporary)?;
+        file.fsync().during_fsync(&temporary)?;
         self.rename(&temporary, path).during("replace", path)?;
         self.fsync_parent(path)
     }
@@ -129,7 +129,7 @@ impl dyn Disk {
     /// Fsyncs the directory that holds `path`, so that the file's creation, rename or removal survives a crash.
     pub fn fsync_parent(&self, path: &Path) -> DiskResult<()> {
         let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        self.fsync_entry(parent, path).during("sync", parent)
+        self.fsync_entry(parent, path).during_fsync(parent)
     }
 }
 
@@ -161,12 +161,15 @@ const UNREACHABLE_ERRNOS: &[Errno] = &[
     Errno::TIMEDOUT,
 ];
 
+/// The action of a [`DiskError`] that comes from an fsync.
+const FSYNC: &str = "sync";
+
 pub type DiskResult<T> = Result<T, DiskError>;
 
 /// A failed disk operation, with the path of the file involved.
 #[derive(Debug)]
 pub struct DiskError {
-    /// The operation, as a verb that completes "cannot ...". [`Self::is_failed_fsync`] looks for `"sync"` here.
+    /// The operation, as a verb that completes "cannot ...".
     action: &'static str,
     path: PathBuf,
     cause: io::Error,
@@ -218,7 +221,7 @@ impl DiskError {
     pub fn is_failed_fsync(&self) -> bool {
         // An fsync of a directory begins by opening it. If that step fails, no write has been lost.
         let open_failed = matches!(Errno::from_io_error(&self.cause), Some(Errno::MFILE | Errno::NFILE | Errno::NOENT));
-        self.action == "sync" && !open_failed
+        self.action == FSYNC && !open_failed
     }
 }
 
@@ -240,6 +243,14 @@ impl From<DiskError> for io::Error {
 pub trait IoContext<T> {
     /// Attaches the failed action (a verb, such as `"read"`) and the file's path to an error.
     fn during(self, action: &'static str, path: &Path) -> DiskResult<T>;
+
+    /// Marks an error as that of an fsync, so that [`DiskError::is_failed_fsync`] recognizes it.
+    fn during_fsync(self, path: &Path) -> DiskResult<T>
+    where
+        Self: Sized,
+    {
+        self.during(FSYNC, path)
+    }
 }
 
 impl<T> IoContext<T> for io::Result<T> {

@@ -69,7 +69,8 @@ impl AuthorizedView {
 
         let has_controller = started_node.is_some() && !control.health.view().has_lost_controller;
         let is_controller = has_controller
-            && started_node.is_some_and(|started_node| started_node.controller_client.controller_id() == Some(started_node.id));
+            && started_node
+                .is_some_and(|started_node| started_node.controller_client.controller_id() == Some(started_node.id));
         let status = started_node
             .and_then(|started_node| started_node.controller_client.quorum_status())
             .map(|status| status.borrow().clone());

@@ -236,7 +236,10 @@ impl ReplicaFetchSession<'_> {
                             respond(PartitionFetchResult::Mismatch(LogMismatch::StartsAt(snapshot)));
                             self.pending.remove(&partition);
                         }
-                        Err(_) => self.failed.push(partition),
+                        Err(error) => {
+                            tracing::error!("{error}");
+                            self.failed.push(partition);
+                        }
                     }
                 }
                 ServeResult::NeedsChecksum => {
@@ -246,6 +249,7 @@ impl ReplicaFetchSession<'_> {
                             respond(PartitionFetchResult::Mismatch(LogMismatch::LastBatchChecksum(checksum)));
                             self.pending.remove(&partition);
                         }
+                        // The replica has logged the cause.
                         Err(_) => self.failed.push(partition),
                     }
                 }

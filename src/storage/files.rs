@@ -157,9 +157,9 @@ impl LazyFile {
             // Take the records before the fsync, so that an append which this fsync misses is left to the next flush.
             unflushed = self.unflushed.lock().take();
         }
-        file.fsync().during("sync", &self.path)?;
+        file.fsync().during_fsync(&self.path)?;
         if let Some(records) = unflushed {
-            records.verify_after_fsync(&*file).during("sync", &self.path)?;
+            records.verify_after_fsync(&*file).during_fsync(&self.path)?;
         }
         Ok(())
     }

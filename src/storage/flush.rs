@@ -312,7 +312,7 @@ impl FlushJob {
             disk.fsync_parent(directory)?;
         }
         if self.has_changed_file_names {
-            disk.fsync_dir(directory).during("sync", directory)?;
+            disk.fsync_dir(directory).during_fsync(directory)?;
         }
         if let Some(epochs) = &self.epochs_file {
             replace(directory.join(epochs::FILE_NAME), epochs)?;

@@ -128,7 +128,7 @@ impl Log {
             self.producer_snapshots.pop_last();
         }
         if self.producer_snapshots.len() < count_before {
-            self.resources.disk.fsync_dir(&self.directory).during("sync", &self.directory)?;
+            self.resources.disk.fsync_dir(&self.directory).during_fsync(&self.directory)?;
         }
         Ok(())
     }

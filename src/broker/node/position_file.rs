@@ -130,7 +130,7 @@ fn write_position(disk: &(dyn Disk + 'static), path: &Path, position: MetadataPo
     let file = disk.open(path, OpenMode::CreateIfMissing).during("open", path)?;
     file.write_all_at(&mut [IoSlice::new(&encode(position))], 0).during("write", path)?;
     if flush {
-        file.fsync().during("sync", path)?;
+        file.fsync().during_fsync(path)?;
         disk.fsync_parent(path)?;
     }
     Ok(())

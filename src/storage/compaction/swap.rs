@@ -140,7 +140,7 @@ fn complete_swap(
     old_bases: impl Iterator<Item = Offset>,
     has_indexes: bool,
 ) -> DiskResult<()> {
-    let fsync_directory = || disk.fsync_dir(directory).during("sync", directory);
+    let fsync_directory = || disk.fsync_dir(directory).during_fsync(directory);
     let file = |base, extension: &str| offset_file(directory, base, extension);
     // The swap file's name must be durable before any old segment is removed.
     fsync_directory()?;

@@ -91,7 +91,7 @@ impl Log {
         if is_format_1 || found_first <= self.cleaner_checkpoint.cleaned.log_start_offset {
             let disk = &*self.resources.disk;
             first_segment::set(disk, &self.directory, self.first_segment_marker, found_first)?;
-            disk.fsync_dir(&self.directory).during("sync", &self.directory)?;
+            disk.fsync_dir(&self.directory).during_fsync(&self.directory)?;
             self.first_segment_marker = Some(found_first);
             return Ok(());
         }

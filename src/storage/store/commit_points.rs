@@ -106,7 +106,7 @@ impl CommitPoints {
             // On a full disk, empty the file instead. That needs no space, and leaves no claim that has become false.
             Err(error) if error.is_full() && !error.is_failed_fsync() => {
                 let file = disk.open(&self.path, OpenMode::Replace).during("create", &self.path)?;
-                file.fsync().during("sync", &self.path)?;
+                file.fsync().during_fsync(&self.path)?;
             }
             replaced => replaced?,
         }
@@ -168,7 +168,7 @@ impl CommitPoints {
         if needs_emptying {
             file.truncate(0).during("truncate", &self.path)?;
         }
-        file.fsync().during("sync", &self.path)
+        file.fsync().during_fsync(&self.path)
     }
 }
 

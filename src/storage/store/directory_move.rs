@@ -92,7 +92,7 @@ impl LogDirectoryMove {
         }
         self.copied_bytes += end - start;
         if end > start {
-            copy.fsync().during("sync", &copy_path)?;
+            copy.fsync().during_fsync(&copy_path)?;
         }
         Ok(end)
     }
@@ -111,7 +111,7 @@ impl LogDirectoryMove {
         for name in &source_names {
             self.extend_copy(Path::new(name), |_| u64::MAX)?;
         }
-        disk.fsync_dir(&future_directory).during("sync", &future_directory)
+        disk.fsync_dir(&future_directory).during_fsync(&future_directory)
     }
 
     /// Removes the unfinished copy. Blocks on the disk.
