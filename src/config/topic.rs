@@ -112,7 +112,7 @@ impl TopicConfig {
     }
 
     /// Whether every record must be flushed before it is committed.
-    pub fn is_durable(&self) -> bool {
+    pub fn requires_flush(&self) -> bool {
         !self.write_caching || self.flush_messages == 1
     }
 }

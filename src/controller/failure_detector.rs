@@ -155,10 +155,10 @@ impl FailureDetector {
             let mut status = liveness.assess(broker.incarnation, health.is_reported_alive(broker.id_and_epoch()), now);
             let expected_version = if broker.state == BrokerState::Active { image.version } else { 0 };
             if liveness.is_stale(broker.incarnation, expected_version, now) {
-                status = LivenessStatus::Gone;
+                status = LivenessStatus::Dead;
             }
             if host.planted_bugs().has(Bug::FencesAtRandom) && host.random().is_multiple_of(16) {
-                status = [LivenessStatus::Silent, LivenessStatus::Gone][host.random() as usize % 2];
+                status = [LivenessStatus::Silent, LivenessStatus::Dead][host.random() as usize % 2];
             }
             match (broker.state, status) {
                 (BrokerState::Active, LivenessStatus::Alive) => {
@@ -173,8 +173,8 @@ impl FailureDetector {
                 (BrokerState::Active, LivenessStatus::Silent) if timeouts.extends_last_follower_session => {
                     BrokerState::Silent
                 }
-                (BrokerState::Active, LivenessStatus::Silent | LivenessStatus::Gone)
-                | (BrokerState::Silent, LivenessStatus::Gone) => BrokerState::Fenced,
+                (BrokerState::Active, LivenessStatus::Silent | LivenessStatus::Dead)
+                | (BrokerState::Silent, LivenessStatus::Dead) => BrokerState::Fenced,
                 _ => continue,
             };
             fencing_proposals.push(SetBrokerState { broker: broker.id_and_epoch(), state });
@@ -208,7 +208,7 @@ impl FailureDetector {
                 self.liveness.lock().presence(broker.incarnation, liveness_check, is_reported_alive, Instant::now());
             match presence {
                 ProcessPresence::Running => return true,
-                ProcessPresence::Gone => return false,
+                ProcessPresence::NotRunning => return false,
                 ProcessPresence::Unknown => sleep(self.control.timeouts.tick_interval() / 5).await,
             }
         }

@@ -55,7 +55,7 @@ enum HeartbeatConnection {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProcessPresence {
     Running,
-    Gone,
+    NotRunning,
     Unknown,
 }
 
@@ -68,7 +68,7 @@ pub enum LivenessStatus {
     /// The process has been silent for longer than its limit, and no other voter reports it alive.
     Silent,
     /// The process is known to be dead, or has been silent for the extended session timeout.
-    Gone,
+    Dead,
 }
 
 impl LivenessTracker {
@@ -158,7 +158,7 @@ impl LivenessTracker {
         let silence = self.clock.observed_time_since(last_heartbeat_at);
         let is_replaced = connection == HeartbeatConnection::Contested && silence > 3 * heartbeat_interval;
         if connection == HeartbeatConnection::Refused || is_replaced || silence > extended_session_timeout {
-            LivenessStatus::Gone
+            LivenessStatus::Dead
         } else if silence > limit && !is_reported_alive {
             LivenessStatus::Silent
         } else if connection == HeartbeatConnection::Closed || silence > (session_timeout + heartbeat_interval) / 2 {
@@ -192,7 +192,7 @@ impl LivenessTracker {
         if process.liveness_check >= liveness_check {
             ProcessPresence::Running
         } else if process.connection == HeartbeatConnection::Closed || status >= LivenessStatus::Silent {
-            ProcessPresence::Gone
+            ProcessPresence::NotRunning
         } else {
             ProcessPresence::Unknown
         }
@@ -309,12 +309,12 @@ mod tests {
         liveness.record_connection_closed(PROCESS);
         assert_eq!(liveness.assess(PROCESS, true, now), LivenessStatus::Suspected);
         assert!(liveness.record_connection_refused(PROCESS));
-        assert_eq!(liveness.assess(PROCESS, true, now), LivenessStatus::Gone);
+        assert_eq!(liveness.assess(PROCESS, true, now), LivenessStatus::Dead);
         liveness.record_heartbeat(PROCESS, 0, now);
         assert!(!liveness.record_connection_refused(PROCESS));
         liveness.record_connection(IncarnationId(2), &address, now);
         assert_eq!(liveness.assess(PROCESS, true, now), LivenessStatus::Alive);
         liveness.record_connection_closed(PROCESS);
-        assert_eq!(liveness.assess(PROCESS, true, now), LivenessStatus::Gone);
+        assert_eq!(liveness.assess(PROCESS, true, now), LivenessStatus::Dead);
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use floodmark_config::GroupConfig;
 use floodmark_host::{Host, RateLimitedLog, warn_rate_limited};
 use floodmark_metadata::OFFSETS_TOPIC;
-use floodmark_replication::{CommitWaiter, ReplicaManager, VerificationGuard};
+use floodmark_replication::{ReplicaManager, VerificationGuard, Waiter};
 use floodmark_wire::records::TransactionMarker;
 use floodmark_wire::{ApiError, ErrorCode, Offset, PartitionId, TopicId};
 use tokio::sync::oneshot;
@@ -154,7 +154,7 @@ impl GroupCoordinator {
         partition: PartitionId,
         marker: TransactionMarker,
         guard: Option<VerificationGuard>,
-    ) -> Result<CommitWaiter, ErrorCode> {
+    ) -> Result<Waiter, ErrorCode> {
         let shard = self.runtime.loaded_shard(partition).await.map_err(|_| ErrorCode::NotLeaderOrFollower)?;
         shard.append_marker(marker, guard)
     }

@@ -8,19 +8,19 @@
 //! # The path of a record
 //!
 //! 1. [`Replica::append`] (`replica/lead.rs`) writes the batch to the leader's log, wakes the followers' fetch
-//!    sessions, and returns a [`CommitWaiter`] for the producer.
+//!    sessions, and returns a [`Waiter`] for the producer.
 //! 2. Each session (`fetch_session.rs`) calls `Replica::serve_fetch` (`replica/serve.rs`) and sends the batch.
 //! 3. The follower's fetcher (`fetcher.rs`) calls `Replica::append_from_leader` (`replica/follow.rs`), and then sends
 //!    its new position. If the leader asks for a flush, the follower reports that too when it ends
 //!    (`replica/flush.rs`).
 //! 4. The leader records the position (`leadership/mod.rs`). `Replica::advance_leader` raises the high watermark to the
-//!    lowest position in the ISR, which completes the [`CommitWaiter`] and wakes the waiting consumers.
+//!    lowest position in the ISR, which completes the [`Waiter`] and wakes the waiting consumers.
 //! 5. [`Replica::fetch`] (`replica/consume.rs`) gives consumers the records below the high watermark.
 //!
 //! # A failover
 //!
 //! 1. The controller commits a partition record with a new leader and a new leader epoch.
-//! 2. On each broker, `roles.rs` passes the record to `Replica::apply_partition_record`. The old leader, if it is still
+//! 2. On each broker, `roles.rs` passes the record to `Replica::apply_partition_metadata`. The old leader, if it is still
 //!    running, fails its waiting writes. The new leader starts to take writes, and the followers fetch from it.
 //! 3. The new leader checks each follower's last epoch and log end against its own log (`replica/serve.rs`). A follower
 //!    whose log diverges truncates it (`replica/divergence.rs`) and fetches again.
@@ -52,8 +52,8 @@ mod unassigned;
 pub use change_set::ChangeSet;
 pub use directories::{DirectoryUsage, LogUsage};
 pub use replica::{
-    AppendOptions, AppendResult, CommitWaiter, ConsumerFetch, ConsumerFetchResult, CoordinatorRevision, IsolationLevel,
-    LogOffsets, OffsetQuery, Replica, ReplicaEvent, VerificationGuard,
+    AppendOptions, AppendResult, ConsumerFetch, ConsumerFetchResult, CoordinatorRevision, IsolationLevel, LogOffsets,
+    OffsetQuery, Replica, ReplicaEvent, VerificationGuard, Waiter,
 };
 pub use replicas::{FoundLog, ReplicaManager, ReplicaManagerOptions, ReplicaTasks, ReplicationMetrics};
 pub use storage_report::{DamagedLog, QuarantinedFileReport, StorageReport};

@@ -82,7 +82,7 @@ pub struct FetchPosition {
 pub struct LeaderDirectives {
     /// Every replica must flush the records before this offset. Until it has, only its flushed records count towards
     /// the high watermark.
-    pub flush_through: Offset,
+    pub flush_end: Offset,
     /// The number of the last leadership check. A follower that echoes it was still in this epoch after the check
     /// began.
     pub leadership_check: u64,

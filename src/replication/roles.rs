@@ -108,7 +108,7 @@ impl RoleAssigner {
             let is_throttled =
                 !partition.in_sync_replicas.contains(&me) && config.throttled_followers.contains(id.index, me);
             self.restore_stray_log(&image, id, topic, &config).await?;
-            self.find_or_create(id, topic, &config).apply_partition_record(partition, config, &image);
+            self.find_or_create(id, topic, &config).apply_partition_metadata(partition, config, &image);
             self.set_leader(id, leader_to_follow(partition, me));
             match partition.leader {
                 Some(leader) if is_throttled => {

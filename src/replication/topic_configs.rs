@@ -65,7 +65,7 @@ impl TopicConfigs {
     }
 
     fn is_durable(&self, image: &MetadataImage, topic: &Topic) -> bool {
-        !is_internal_topic(&topic.name) && self.for_topic(image, topic).is_durable()
+        !is_internal_topic(&topic.name) && self.for_topic(image, topic).requires_flush()
     }
 
     pub fn for_topic(&self, image: &MetadataImage, topic: &Topic) -> Arc<TopicConfig> {

@@ -97,8 +97,8 @@ impl Log {
     /// durable first, or a power failure could leave the log with no segment at all.
     pub fn begin_segment_deletion(&self) -> Option<SegmentDeletion> {
         let [first, next, ..] = &self.segments[..] else { return None };
-        let has_durable_successor = self.segments.len() > 2 || !self.unflushed.has_changed_file_names;
-        (self.is_expired(first) && has_durable_successor).then(|| SegmentDeletion {
+        let has_flushed_successor = self.segments.len() > 2 || !self.unflushed.has_changed_file_names;
+        (self.is_expired(first) && has_flushed_successor).then(|| SegmentDeletion {
             disk: self.resources.disk.clone(),
             directory: self.directory.clone(),
             files: first.files().map(Arc::clone),

@@ -1,7 +1,7 @@
 //! DeleteRecords. The response waits until no replica that could be elected would bring the records back.
 
 use floodmark_metadata::is_internal_topic;
-use floodmark_replication::CommitWaiter;
+use floodmark_replication::Waiter;
 use floodmark_security::Operation;
 use floodmark_wire::{ErrorCode, Offset, error_code};
 use kafka_protocol::messages::delete_records_request::DeleteRecordsPartition;
@@ -49,7 +49,7 @@ fn begin_deletion(
     context: &RequestContext<'_>,
     topic: &str,
     requested: &DeleteRecordsPartition,
-) -> Result<(Offset, CommitWaiter), ErrorCode> {
+) -> Result<(Offset, Waiter), ErrorCode> {
     let replica = context.broker.find_replica(
         context.authorized_topic_named(Operation::Delete, topic, &context.broker.replicas.image())?,
         requested.partition_index,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::{Host, watch};
-use floodmark_replication::{AppendOptions, CommitWaiter, Replica, ReplicaManager, VerificationGuard};
+use floodmark_replication::{AppendOptions, Replica, ReplicaManager, VerificationGuard, Waiter};
 use floodmark_wire::records::{Batch, BatchBuilder, BatchProducer, Batches, Codec, TransactionMarker};
 use floodmark_wire::{ErrorCode, LeaderEpoch, Malformed};
 use parking_lot::Mutex;
@@ -102,7 +102,7 @@ impl<M: CoordinatorStateMachine> Shard<M> {
         &self,
         marker: TransactionMarker,
         guard: Option<VerificationGuard>,
-    ) -> Result<CommitWaiter, ErrorCode> {
+    ) -> Result<Waiter, ErrorCode> {
         let mut state = self.state.lock();
         let state = state.as_mut().ok_or(ErrorCode::NotLeaderOrFollower)?;
         // The append requires this shard's epoch. A later epoch has a shard of its own, which would otherwise miss the

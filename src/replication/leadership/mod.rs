@@ -33,7 +33,7 @@ pub struct Leadership {
     pub epoch_start_offset: Offset,
     /// Whether the topic's settings let only flushed records commit. `partition.is_durable` follows this through an ISR
     /// proposal.
-    pub wants_durability: bool,
+    pub requires_flush: bool,
     /// The topic's `flush.messages`.
     pub flush_messages: i64,
     /// The end of the last write that reached the `flush.messages` limit. Even acks=1 waits for that write's flush.
@@ -89,7 +89,7 @@ impl Leadership {
         let mut leadership = Self {
             partition: partition.clone(),
             epoch_start_offset: log_end,
-            wants_durability: false,
+            requires_flush: false,
             flush_messages: i64::MAX,
             flush_messages_end: Offset(0),
             directives: LeaderDirectives::default(),
@@ -138,13 +138,13 @@ impl Leadership {
             self.flush_messages_end = leader_ends.end;
         }
         // As long as the controller may believe that every committed record is flushed, that must stay true.
-        let is_durable = self.wants_durability
+        let is_durable = self.requires_flush
             || self.partition.is_durable
             || self.proposal.as_ref().is_some_and(|proposal| proposal.is_durable);
-        let flush_through = if is_durable { leader_ends.end } else { self.flush_messages_end };
-        let is_due = flush_through > self.directives.flush_through;
+        let flush_end = if is_durable { leader_ends.end } else { self.flush_messages_end };
+        let is_due = flush_end > self.directives.flush_end;
         if is_due {
-            self.directives.flush_through = flush_through;
+            self.directives.flush_end = flush_end;
         }
         is_due
     }
@@ -336,7 +336,7 @@ impl LogEnds {
     /// The end that counts towards the high watermark. While the replica has not finished a flush that the leader has
     /// directed, only its flushed records count.
     pub fn countable_end(self, directives: LeaderDirectives) -> Offset {
-        if self.flushed_end < directives.flush_through { self.flushed_end } else { self.end }
+        if self.flushed_end < directives.flush_end { self.flushed_end } else { self.end }
     }
 }
 

@@ -36,12 +36,12 @@ impl Leadership {
     /// partition.
     pub fn needs_no_review(&self, leader_ends: LogEnds) -> bool {
         let is_durability_change_due =
-            self.partition.is_durable != self.wants_durability && !self.partition.is_under_min_isr();
+            self.partition.is_durable != self.requires_flush && !self.partition.is_under_min_isr();
         self.proposal.is_none() && self.followers_behind(leader_ends).next().is_none() && !is_durability_change_due
     }
 
     /// Whether a follower has stalled, so that nothing can commit, and there is no controller to shrink the ISR.
-    pub fn is_isolated(&self, leader_ends: LogEnds, context: &ReviewContext<'_>) -> bool {
+    pub fn cannot_commit(&self, leader_ends: LogEnds, context: &ReviewContext<'_>) -> bool {
         context.has_lost_controller
             && self
                 .followers_behind(leader_ends)
@@ -82,7 +82,7 @@ impl Leadership {
         {
             return Some(cause);
         }
-        let is_durable = self.wants_durability
+        let is_durable = self.requires_flush
             && (self.partition.is_durable || self.is_flushed_everywhere(leader_ends, high_watermark));
         self.propose(IsrProposal { is_durable, ..self.unchanged_proposal() }, PartitionChangeCause::DurabilityChanged)
     }

@@ -164,7 +164,7 @@ fn a_silent_follower_gets_one_second_a_slow_one_ten_and_the_last_one_thirty() {
 fn in_durable_mode_only_what_is_flushed_everywhere_commits_and_the_leader_counts_too() {
     let now = Instant::now();
     let mut leadership = leadership_with(&[1, 2], [10, 10], now);
-    leadership.wants_durability = true;
+    leadership.requires_flush = true;
     assert!(leadership.update_flush_directive(LEADER_ENDS));
     leadership.record_progress(progress_of(2, log_ends(10, 7)), LEADER_END, now);
     assert_eq!([5, 10].map(|flushed| leadership.high_watermark(log_ends(10, flushed))), [5, 7].map(Offset).map(Some));
@@ -188,7 +188,7 @@ fn a_follower_that_is_only_as_slow_as_its_leader_stays_in_the_isr() {
     let seconds_until_dropped = |leader_ends: LogEnds, leader_flush_seconds| {
         let mut leadership = leadership_with(&[1, 2, 3], [0, 0], start);
         leadership.partition = Arc::new(Partition { is_durable: true, ..Partition::clone(&leadership.partition) });
-        leadership.wants_durability = true;
+        leadership.requires_flush = true;
         leadership.update_flush_directive(leader_ends);
         let leader_flush_delay = Duration::from_secs(leader_flush_seconds);
         (0..100).find(|&seconds| {

@@ -7,7 +7,7 @@ use floodmark_storage::{CompactionBounds, CompactionJob, FlushDepth, RewrittenSe
 use floodmark_wire::{ErrorCode, Offset};
 use parking_lot::MutexGuard;
 
-use super::{CommitWaiter, Replica, ReplicaEvent, ReplicaRole, ReplicaState};
+use super::{Replica, ReplicaEvent, ReplicaRole, ReplicaState, Waiter};
 
 /// A compaction that is under way. It becomes invalid if the log is truncated.
 pub(crate) struct CompactionPass {
@@ -25,7 +25,7 @@ impl CompactionPass {
 impl Replica {
     /// Deletes the records before `offset`, or all committed records if it is `None`. Returns the new log start offset,
     /// and a waiter that completes once every electable replica has stored that offset.
-    pub fn delete_records(&self, offset: Option<Offset>) -> Result<(Offset, CommitWaiter), ErrorCode> {
+    pub fn delete_records(&self, offset: Option<Offset>) -> Result<(Offset, Waiter), ErrorCode> {
         let state = &mut *self.state.lock();
         state.role.as_leader_mut(None)?;
         if state.log.config().retention.is_none() {

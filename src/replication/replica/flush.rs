@@ -21,7 +21,7 @@ impl Replica {
     /// again.
     pub(super) fn start_flush_if_directed(&self, state: &mut ReplicaState) {
         let Some(directives) = state.directives() else { return };
-        let is_owed = state.log.flushed_records_end() < directives.flush_through.min(state.log.end_offset());
+        let is_owed = state.log.flushed_records_end() < directives.flush_end.min(state.log.end_offset());
         if is_owed
             && !self.context.store.is_offline(&state.log)
             && !state.is_flushing
@@ -157,7 +157,7 @@ impl Replica {
         let has_progress = match &state.role {
             ReplicaRole::Follower(follower) if follower.is_being_added(me) => true,
             ReplicaRole::Follower(follower) => {
-                flushed_before < follower.directives.flush_through.min(state.log.flushed_records_end())
+                flushed_before < follower.directives.flush_end.min(state.log.flushed_records_end())
             }
             _ => flushed_before < state.log.flushed_records_end(),
         };

@@ -12,9 +12,7 @@ use floodmark_wire::records::{Batch, BatchHeader, NO_TIMESTAMP};
 use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, NodeId, Offset, TopicId};
 use tokio::time::Instant;
 
-use super::{
-    CommitWaiter, LeaderState, Replica, ReplicaEvent, ReplicaRole, ReplicaState, VerificationGuard, log_ends_of,
-};
+use super::{LeaderState, Replica, ReplicaEvent, ReplicaRole, ReplicaState, VerificationGuard, Waiter, log_ends_of};
 use crate::leadership::ReviewContext;
 
 /// The conditions under which a batch is appended.
@@ -37,7 +35,7 @@ pub struct AppendResult {
     pub is_retry: bool,
     pub log_start: Offset,
     /// Completes when the write may be acknowledged.
-    pub commit: CommitWaiter,
+    pub commit: Waiter,
 }
 
 impl Replica {
@@ -78,7 +76,7 @@ impl Replica {
             }
         };
         let commit = if is_retry && host.planted_bugs().has(Bug::AcknowledgesRetriesAtOnce) {
-            CommitWaiter::default()
+            Waiter::default()
         } else if options.needs_commit {
             state.commit_waiter(written.end_offset, None)?
         } else {
@@ -128,7 +126,7 @@ impl Replica {
     pub(super) fn check_can_append(&self, state: &mut ReplicaState, options: AppendOptions) -> Result<(), ApiError> {
         let leader = state.role.as_leader_mut(options.leader_epoch)?;
         let partition = &leader.leadership.partition;
-        if leader.is_isolated {
+        if leader.cannot_commit {
             let problem =
                 format!("The leader of {} has lost contact with a follower and with the controller.", self.name);
             return Err(ApiError::new(ErrorCode::NotLeaderOrFollower, problem));
@@ -169,7 +167,7 @@ impl Replica {
     }
 
     /// Returns a waiter that completes when all that the log holds now is committed in `epoch`.
-    pub fn commit_waiter_for_log_end(&self, epoch: LeaderEpoch) -> Result<CommitWaiter, ErrorCode> {
+    pub fn commit_waiter_for_log_end(&self, epoch: LeaderEpoch) -> Result<Waiter, ErrorCode> {
         let mut state = self.state.lock();
         let end_offset = state.log.end_offset();
         state.commit_waiter(end_offset, Some(epoch))
@@ -208,8 +206,8 @@ impl Replica {
         let cannot_write = self.cannot_write(state);
         let ReplicaRole::Leader(leader) = &mut state.role else { return };
         leader.is_marked_for_review = false;
-        leader.is_isolated = leader.leadership.is_isolated(leader_ends, context);
-        if leader.is_isolated {
+        leader.cannot_commit = leader.leadership.cannot_commit(leader_ends, context);
+        if leader.cannot_commit {
             leader.commit_waiters.fail(ErrorCode::NotLeaderOrFollower);
         }
         let is_new_proposal =
@@ -258,7 +256,7 @@ impl Replica {
     /// Brings a leader into line with its partition record and settings, and proposes any follower that can now join.
     pub(super) fn after_isr_change(&self, state: &mut ReplicaState, image: &MetadataImage) {
         let ReplicaRole::Leader(leader) = &mut state.role else { return };
-        leader.leadership.wants_durability = state.log.config().is_durable();
+        leader.leadership.requires_flush = state.log.config().requires_flush();
         leader.leadership.flush_messages = state.log.config().flush_messages;
         if leader.leadership.partition.is_under_min_isr() {
             leader.commit_waiters.fail(ErrorCode::NotEnoughReplicasAfterAppend);
@@ -324,14 +322,10 @@ impl Replica {
 
 impl ReplicaState {
     /// Returns a waiter that completes when the high watermark reaches `offset`.
-    pub(super) fn commit_waiter(
-        &mut self,
-        offset: Offset,
-        epoch: Option<LeaderEpoch>,
-    ) -> Result<CommitWaiter, ErrorCode> {
+    pub(super) fn commit_waiter(&mut self, offset: Offset, epoch: Option<LeaderEpoch>) -> Result<Waiter, ErrorCode> {
         let leader = self.role.as_leader_mut(epoch)?;
         if offset <= self.high_watermark {
-            Ok(CommitWaiter::default())
+            Ok(Waiter::default())
         } else if leader.leadership.partition.is_under_min_isr() {
             Err(ErrorCode::NotEnoughReplicasAfterAppend)
         } else {
@@ -341,9 +335,9 @@ impl ReplicaState {
 
     /// Returns the waiter for an acks=1 write that ends at `offset`. Such a write waits only if `flush.messages` has
     /// called for a flush that covers it, and then only for the leader's own flush.
-    fn local_flush_waiter(&mut self, offset: Offset) -> Result<CommitWaiter, ErrorCode> {
+    fn local_flush_waiter(&mut self, offset: Offset) -> Result<Waiter, ErrorCode> {
         let leader = self.role.as_leader_mut(None)?;
         let is_owed = self.log.flushed_records_end() < offset && offset <= leader.leadership.flush_messages_end;
-        Ok(if is_owed { leader.flush_waiters.add(offset) } else { CommitWaiter::default() })
+        Ok(if is_owed { leader.flush_waiters.add(offset) } else { Waiter::default() })
     }
 }

@@ -37,7 +37,7 @@ pub use offsets::LogOffsets;
 pub(crate) use serve::ServeResult;
 use transactions::LatestRevisions;
 pub use transactions::{CoordinatorRevision, VerificationGuard};
-pub use waiters::CommitWaiter;
+pub use waiters::Waiter;
 use waiters::Waiters;
 
 use crate::ChangeSet;
@@ -121,7 +121,7 @@ struct LeaderState {
     is_marked_for_review: bool,
     /// Whether this leader has lost both a follower and the controller. It then refuses writes, so that clients look
     /// for another leader.
-    is_isolated: bool,
+    cannot_commit: bool,
 }
 
 /// A follower's state for one leader epoch. A replica is also a follower while its partition has no leader.
@@ -214,7 +214,7 @@ impl Replica {
 
     /// Takes on the role that `partition` gives this broker. A new leader epoch always starts a new role, even with the
     /// same leader: leadership may have moved away and back since the last record that this broker saw.
-    pub(crate) fn apply_partition_record(
+    pub(crate) fn apply_partition_metadata(
         &self,
         partition: &Arc<Partition>,
         config: Arc<TopicConfig>,
@@ -277,7 +277,7 @@ impl Replica {
             coordinator_revisions: LatestRevisions::default(),
             parked_sessions: Vec::new(),
             is_marked_for_review: false,
-            is_isolated: false,
+            cannot_commit: false,
         };
         self.change_role(state, ReplicaRole::Leader(Box::new(leader)));
     }

@@ -14,7 +14,7 @@ use floodmark_wire::records::{BatchHeader, TransactionMarker, TransactionResult}
 use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, ProducerId, ProducerIdAndEpoch};
 use serde::{Deserialize, Serialize};
 
-use super::{AppendOptions, CommitWaiter, Replica, ReplicaState};
+use super::{AppendOptions, Replica, ReplicaState, Waiter};
 
 /// Orders what transaction coordinators say about one producer: first by coordinator epoch, then by revision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -131,7 +131,7 @@ impl Replica {
         marker: TransactionMarker,
         leader_epoch: Option<LeaderEpoch>,
         guard: Option<VerificationGuard>,
-    ) -> Result<CommitWaiter, ErrorCode> {
+    ) -> Result<Waiter, ErrorCode> {
         let now_ms = self.context.host.wall_clock_ms();
         let id = marker.producer.id;
         let options = AppendOptions { needs_commit: true, leader_epoch, ..AppendOptions::default() };
@@ -142,7 +142,7 @@ impl Replica {
         if let Mirroring::From(_) = state.log.config().mirroring
             && state.log.producer(id).is_none_or(|producer_state| producer_state.transaction_first_offset.is_none())
         {
-            return Ok(CommitWaiter::default());
+            return Ok(Waiter::default());
         }
         state.log.check_sequence(batch.header(), now_ms).map_err(|error| error.code())?;
         let is_timely = if self.context.host.planted_bugs().has(Bug::AcceptsLateMarkers) {

@@ -14,11 +14,11 @@ pub struct Waiters<P>(VecDeque<(P, oneshot::Sender<Result<(), ErrorCode>>)>);
 /// One request's wait in a `Waiters` queue. The default value is already complete. After an error, the records that
 /// were waited for may still become committed.
 #[derive(Default)]
-pub struct CommitWaiter(Option<oneshot::Receiver<Result<(), ErrorCode>>>);
+pub struct Waiter(Option<oneshot::Receiver<Result<(), ErrorCode>>>);
 
 impl<P: Copy + Ord> Waiters<P> {
     /// Adds a request that waits until `point` is reached.
-    pub fn add(&mut self, point: P) -> CommitWaiter {
+    pub fn add(&mut self, point: P) -> Waiter {
         // While the leader is stuck, requests that have timed out must not pile up. Pruning only when the queue would
         // have to grow keeps this cheap.
         if self.0.len() == self.0.capacity() {
@@ -26,7 +26,7 @@ impl<P: Copy + Ord> Waiters<P> {
         }
         let (sender, receiver) = oneshot::channel();
         self.0.insert(self.count_through(point), (point, sender));
-        CommitWaiter(Some(receiver))
+        Waiter(Some(receiver))
     }
 
     /// Completes every request that waits for `reached` or an earlier point.
@@ -51,7 +51,7 @@ impl<P: Copy + Ord> Waiters<P> {
     }
 }
 
-impl CommitWaiter {
+impl Waiter {
     pub async fn wait(self) -> Result<(), ErrorCode> {
         let Some(outcome) = self.0 else { return Ok(()) };
         outcome.await.unwrap_or(Err(ErrorCode::NotLeaderOrFollower))

@@ -1,7 +1,7 @@
 //! Validates each batch of a Produce request and appends it to its log.
 
 use floodmark_metadata::is_internal_topic;
-use floodmark_replication::{AppendOptions, AppendResult, CommitWaiter, VerificationGuard};
+use floodmark_replication::{AppendOptions, AppendResult, VerificationGuard, Waiter};
 use floodmark_wire::records::{
     BatchRejection, Codec, TimestampType, ValidationBudget, validate, validate_mirrored_batches,
 };
@@ -40,7 +40,7 @@ pub(super) struct AppendOutcome {
     pub partition: PartitionId,
     /// The partition's response. Its error code is filled in later, from `result`.
     pub response: PartitionProduceResponse,
-    pub result: Result<CommitWaiter, ErrorCode>,
+    pub result: Result<Waiter, ErrorCode>,
 }
 
 impl BatchAppender<'_> {
