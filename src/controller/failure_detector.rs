@@ -38,7 +38,7 @@ pub struct FailureDetector {
     slowest_appliers: Mutex<BTreeSet<IncarnationId>>,
     /// This voter's current conclusions, which it sends to every node.
     pub view: watch::Sender<VoterView>,
-    /// The state changes that the active controller should commit for the brokers that this voter has lost.
+    /// The state changes that the active controller should commit for the brokers that this voter finds silent or dead.
     pub fencing_proposals: watch::Sender<Vec<SetBrokerState>>,
 }
 

@@ -4,7 +4,7 @@
 //! It runs the decisions of `floodmark-metadata` and commits their changes. Every node reaches it through a
 //! [`ControllerClient`], and gets the committed metadata from its own [`MetadataPublisher`].
 //!
-//! All of this runs on the control plane's thread, which hands immutable metadata images to the data path and never
+//! All of this runs on the control plane's thread, which hands immutable metadata images to the data plane and never
 //! waits for it. This crate knows nothing of partition logs or of Kafka clients.
 //!
 //! # A failover

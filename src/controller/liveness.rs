@@ -123,7 +123,7 @@ impl LivenessTracker {
         }
     }
 
-    /// Starts measuring every silence afresh, for a voter that cannot tell the others' silence from its own isolation.
+    /// Starts measuring every silence from now, for a voter that cannot tell the others' silence from its own isolation.
     pub fn reset_silences(&mut self, now: Instant) {
         self.clock.reset(now);
     }

@@ -1,4 +1,4 @@
-//! How the control plane and the data path, which are otherwise kept apart, each detect that the other is stuck.
+//! How the control plane and the data plane, which are otherwise kept apart, each detect that the other is stuck.
 //!
 //! A node whose data threads or disk are stuck stops its heartbeats, so that it is fenced. A node whose control thread
 //! is stuck turns its clients away, since it would not learn that it has been fenced.
@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 pub struct StallWatchdog {
     /// The newest metadata version that the replicas act on, which heartbeats report.
     applied_version: AtomicU64,
-    /// Whether a job on the data path is stuck.
+    /// Whether a job on the data plane is stuck.
     is_stuck: AtomicBool,
     next_job_id: AtomicU64,
     jobs: Mutex<BTreeMap<u64, JobProgress>>,
@@ -79,7 +79,7 @@ impl StallWatchdog {
         self.applied_version.load(Relaxed)
     }
 
-    /// Whether a job on the data path has made no progress for the stall timeout.
+    /// Whether a job on the data plane has made no progress for the stall timeout.
     pub fn is_stuck(&self) -> bool {
         self.is_stuck.load(Relaxed)
     }

@@ -27,7 +27,7 @@ pub struct PartitionView {
     pub replicas: Vec<ReplicaView>,
     /// The counts for this partition alone, which say whether it is offline, under-replicated and so on.
     pub counts: PartitionCounts,
-    /// Why the partition's record last changed.
+    /// Why the partition's metadata last changed.
     pub cause: PartitionChangeCause,
     /// If the partition has no leader, what it is waiting for, as words that complete "it waits …".
     pub leaderless_reason: Option<String>,

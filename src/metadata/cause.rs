@@ -1,4 +1,4 @@
-//! Why a partition's record last changed.
+//! Why a partition's metadata last changed.
 
 use std::fmt;
 

@@ -45,7 +45,7 @@ pub struct MetadataImage {
     client_record_bytes: usize,
 }
 
-/// The size that a partition's record is counted as. It is generous even for a dozen replicas.
+/// The size that a partition's metadata is counted as. It is generous even for a dozen replicas.
 const PARTITION_BYTES: usize = 128;
 
 impl MetadataImage {

@@ -1,4 +1,4 @@
-//! Queries on a partition's record, and the rules that move replicas between its sets of election candidates.
+//! Queries on a partition's metadata, and the rules that move replicas between its sets of election candidates.
 
 use floodmark_wire::NodeId;
 

@@ -19,7 +19,7 @@
 //!
 //! # A failover
 //!
-//! 1. The controller commits a partition record with a new leader and a new leader epoch.
+//! 1. The controller commits partition metadata with a new leader and a new leader epoch.
 //! 2. On each broker, `roles.rs` passes the record to `Replica::apply_partition_metadata`. The old leader, if it is still
 //!    running, fails its waiting writes. The new leader starts to take writes, and the followers fetch from it.
 //! 3. The new leader checks each follower's last epoch and log end against its own log (`replica/serve.rs`). A follower

@@ -27,9 +27,9 @@ const SMALL_SNAPSHOT_BYTES: usize = 4096;
 /// Tracks what has changed in a log since its last flush, and so could be lost in a power failure.
 #[derive(Debug)]
 pub(crate) struct UnflushedState {
-    /// Everything before this offset is durable, with its indexes and epochs.
+    /// Everything before this offset is flushed, with its indexes and epochs.
     pub fully_flushed_end: Offset,
-    /// The records before this offset are durable. It is never below `fully_flushed_end`.
+    /// The records before this offset are flushed. It is never below `fully_flushed_end`.
     pub flushed_records_end: Offset,
     /// [`Segment::newest_ms`](crate::segment::Segment::newest_ms) of the segment that holds the last fully flushed
     /// record, as of that flush.
@@ -102,7 +102,7 @@ impl UnflushedState {
     }
 }
 
-/// How much a flush makes durable. Each depth includes those before it.
+/// How much a flush covers. Each depth includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum FlushDepth {
     /// Only the records, from which recovery can rebuild the rest. That usually takes one fsync, and needs no free
@@ -114,7 +114,7 @@ pub enum FlushDepth {
     Closing,
 }
 
-/// What a [`FlushJob`] has made durable: the log as it was when the job was created.
+/// What a [`FlushJob`] has flushed: the log as it was when the job was created.
 #[derive(Debug)]
 pub struct CompletedFlush {
     end_offset: Offset,

@@ -56,7 +56,7 @@ number!(
     LeaderEpoch(i32)
 );
 number!(
-    /// Rises with each change of any kind to a partition's record.
+    /// Rises with each change of any kind to a partition's metadata.
     PartitionEpoch(i32)
 );
 number!(ProducerId(i64));

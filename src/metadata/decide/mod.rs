@@ -110,7 +110,7 @@ impl<'a> DraftBatch<'a> {
         Err(ApiError::new(ErrorCode::PolicyViolation, problem))
     }
 
-    /// Replaces a partition's record. It finishes the partition's reassignment if that has become possible, raises the
+    /// Replaces a partition's metadata. It finishes the partition's reassignment if that has become possible, raises the
     /// partition epoch, and raises the leader epoch if the leader has changed or a replica is removed.
     fn update_partition(&mut self, id: PartitionId, old: &Partition, mut new: Partition, cause: PartitionChangeCause) {
         reassignment::finish_reassignment_if_ready(self, id, &mut new);

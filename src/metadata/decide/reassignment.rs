@@ -1,6 +1,6 @@
 //! Reassigning a partition (KIP-455): its new replicas are added and catch up, and only then are the old ones removed.
 //!
-//! The reassignment is part of the partition's record, and any later change to that record finishes it if it can. So a
+//! The reassignment is part of the partition's metadata, and any later change to that finishes it if it can. So a
 //! new controller has nothing to resume.
 
 use std::collections::BTreeSet;

@@ -171,8 +171,8 @@ fn reports_of_live_replicas(
 /// Picks the longest log in the newest epoch of the intact replicas, or else of the last known ones. If neither kind
 /// has reported, it picks the best of all. A tie goes to the replica that is first in the assignment.
 fn most_complete_log(partition: &Partition, ends: &[(EpochEnd, NodeId)]) -> Option<(EpochEnd, NodeId)> {
-    // Any other replica's later epoch proves nothing: it may be a dead branch, beside records that were committed
-    // since. In a log that recovery has truncated, it may even be a flipped bit.
+    // Any other replica's later epoch proves nothing: that epoch's records may never have been committed, while others
+    // were committed at the same offsets. In a log that recovery has truncated, the epoch may even be a flipped bit.
     let newest_among =
         |trusted: &[NodeId]| ends.iter().filter(|(_, id)| trusted.contains(id)).map(|(end, _)| end.epoch).max();
     // Every log continues an empty one, so an intact log that is empty rules out no other. Its files may be missing.

@@ -2,7 +2,7 @@
 //! which replicas should join or leave the ISR. The caller passes in the time, and nothing here does I/O.
 //!
 //! The leader does not change the ISR itself. It makes one [`IsrProposal`] at a time, and learns the outcome from the
-//! partition's next record.
+//! partition's next metadata.
 
 mod lag_limits;
 mod review;
@@ -27,7 +27,7 @@ use crate::protocol::LeaderDirectives;
 /// What a leader tracks about its followers during one leader epoch.
 #[derive(Debug)]
 pub struct Leadership {
-    /// The partition's record, as the controller last committed it.
+    /// The partition's metadata, as the controller last committed it.
     pub partition: Arc<Partition>,
     /// The end of the log when this epoch began.
     pub epoch_start_offset: Offset,
@@ -67,8 +67,8 @@ struct TrackedFollower {
     catch_up_target: (Offset, Instant),
     /// Whether the follower has said that it cannot write to its disk. Its next position clears this.
     cannot_write: bool,
-    /// Set only for a replica that a reassignment is adding: the offset needed for joining the ISR, when it first got
-    /// that far. It must flush up to here before it joins.
+    /// Set only for a replica that a reassignment is adding: the offset that the ISR required of it at the moment
+    /// when it first caught up. Later writes do not move this offset. The replica must flush up to it before it joins.
     first_caught_up_offset: Option<Offset>,
 }
 
@@ -101,8 +101,7 @@ impl Leadership {
         leadership
     }
 
-    /// Applies a newer partition record of the same leader epoch. Such a record may add replicas, but never removes
-    /// any.
+    /// Applies newer partition metadata of the same leader epoch. It may add replicas, but never removes any.
     pub fn update(&mut self, partition: Arc<Partition>, log_end: Offset, now: Instant) {
         self.proposal.take_if(|proposal| proposal.partition_epoch < partition.partition_epoch);
         for &id in partition.replicas.iter().filter(|&&id| Some(id) != partition.leader) {
@@ -138,10 +137,10 @@ impl Leadership {
             self.flush_messages_end = leader_ends.end;
         }
         // As long as the controller may believe that every committed record is flushed, that must stay true.
-        let is_durable = self.requires_flush
+        let must_flush_all = self.requires_flush
             || self.partition.is_durable
             || self.proposal.as_ref().is_some_and(|proposal| proposal.is_durable);
-        let flush_end = if is_durable { leader_ends.end } else { self.flush_messages_end };
+        let flush_end = if must_flush_all { leader_ends.end } else { self.flush_messages_end };
         let is_due = flush_end > self.directives.flush_end;
         if is_due {
             self.directives.flush_end = flush_end;

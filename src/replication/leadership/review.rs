@@ -133,7 +133,8 @@ impl Leadership {
     /// leader, and it hears from none of them.
     fn are_all_followers_silent(&self, leader_ends: LogEnds, context: &ReviewContext<'_>) -> bool {
         let active = || self.followers.iter().filter(|follower| (context.is_active)(follower.id));
-        // Where no broker reaches any other and a leader may commit alone, leadership must not be passed on forever.
+        // With min.insync.replicas=1, a leader that has seen no follower in this epoch keeps its leadership. Perhaps no
+        // broker can reach any other, and then each successor would hand it on in turn, forever.
         let could_transfer_help = self.partition.min_isr > 1 || self.has_had_followers();
         let silence_limit = context.session_timeout.min(context.limits.when_silent) / 2;
         could_transfer_help

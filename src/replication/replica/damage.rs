@@ -66,7 +66,7 @@ impl Replica {
         }
     }
 
-    /// Checks the log against a new partition record. Also queues any known damage again, since the new record may be
+    /// Checks the log against new partition metadata. Also queues any known damage again, since the metadata may be
     /// what allows its repair.
     pub(super) fn check_for_damage(&self, state: &mut ReplicaState, partition: &Partition) {
         // No checksum covers a batch's epoch. A log with a corrupt, too high epoch would win any comparison of logs,

@@ -1,7 +1,7 @@
 //! What a follower does when its log does not match the leader's: it truncates the log where the two diverge.
 //!
 //! The leader detects the mismatch (`serve.rs`). The follower never truncates committed records unless the partition's
-//! record says that an election may have lost some.
+//! metadata says that an election may have lost some.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -20,9 +20,9 @@ use crate::replicas::ReplicaContext;
 impl Replica {
     /// Whether `log` may hold other records than the leader's at the same offsets and in the same epoch.
     ///
-    /// Voters that start on older copies of their files cannot know what was decided since, and issue the same leader
-    /// epochs again. Only a restore brings the brokers of two such histories together, and the first election after it
-    /// records a possible loss. A replica that has been in the ISR since then has already been compared with the
+    /// After the metadata is restored from a backup, the controller may issue a leader epoch a second time, so equal
+    /// epochs do not prove equal records. The first election after a restore is marked as lossy, which tells logs from
+    /// before the restore apart. A replica that has been in the ISR since then has already been compared with the
     /// leader.
     pub(super) fn may_be_from_another_history(&self, log: &Log, partition: &Partition, image: &MetadataImage) -> bool {
         let was_restored = image.restored_at_version > 0;
@@ -55,7 +55,7 @@ impl Replica {
                 }
             }
             LogMismatch::Diverges(leader_end) => {
-                // The logs agree at most up to where that epoch ends in whichever has less of it.
+                // The logs agree at most up to the lower of that epoch's two end offsets: the leader's and this log's.
                 let offset = leader_end.end_offset.min(state.log.end_of_epoch(leader_end.epoch).end_offset);
                 self.truncate_to(state, fetched_at, offset, "to match its leader");
             }
@@ -113,7 +113,8 @@ impl Replica {
             let lacking = format!("{}: its leader lacks the committed offsets {offset} to {last_committed}", self.name);
             // Only a bug could ask for this without a recorded loss, and truncating would destroy the evidence.
             if lossy_epoch <= state.log.epoch_at(offset) {
-                tracing::error!("{lacking}, for no known reason; this replica keeps them, and stops following");
+                tracing::error!("{lacking}, for no known reason; this replica keeps them, and stops following. This is a bug: \
+                     keep the data directories, and report it");
                 if let Some(follower) = state.follower_at(fetched_at) {
                     follower.is_halted = true;
                 }

@@ -55,8 +55,8 @@ impl Replica {
     pub(crate) fn log_report(&self) -> Option<(PartitionId, LogReport)> {
         let state = self.state.lock();
         let ReplicaRole::Follower(FollowerState { partition, .. }) = &state.role else { return None };
-        // A damaged log that has given up its candidacy is reported as empty. It must not win by its length, because no
-        // follower could copy all of it.
+        // A damaged log that the controller has made unelectable is reported as empty. It must not win by its length,
+        // because no follower could copy all of it.
         let has_forfeited = state.damage.is_some() && !partition.last_known_replicas.contains(&self.context.broker.id);
         let end = if has_forfeited { EpochEnd::default() } else { state.log.end() };
         let high_watermark = state.high_watermark.min(end.end_offset);

@@ -253,7 +253,7 @@ impl Replica {
         self.after_isr_change(&mut self.state.lock(), image);
     }
 
-    /// Brings a leader into line with its partition record and settings, and proposes any follower that can now join.
+    /// Brings a leader into line with its partition metadata and settings, and proposes any follower that can now join.
     pub(super) fn after_isr_change(&self, state: &mut ReplicaState, image: &MetadataImage) {
         let ReplicaRole::Leader(leader) = &mut state.role else { return };
         leader.leadership.requires_flush = state.log.config().requires_flush();

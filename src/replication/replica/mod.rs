@@ -70,7 +70,8 @@ struct ReplicaState {
     damage: Option<LogDamage>,
     /// At its last check, this replica's own retention would have deleted the records before this offset.
     expired_end: Offset,
-    /// Whether the log on disk may have been replaced with an older copy. Cleared once that has been dealt with.
+    /// Whether the log on disk may have been replaced with an older copy. Cleared when the partition first has a
+    /// leader, at which point a compacted log is fetched again, since it may have missed tombstones.
     may_be_older_copy: bool,
     /// True until the first response from a leader, which shows whether the log on disk has missed tombstones that the
     /// leader has since removed.
@@ -97,7 +98,7 @@ struct ReplicaState {
 enum ReplicaRole {
     Leader(Box<LeaderState>),
     Follower(FollowerState),
-    /// The replica has not had its first partition record yet.
+    /// The replica has not had any partition metadata yet.
     Unassigned,
     /// The replica is deleted, stopped, or in a directory that has failed. It never leaves this role.
     Retired,
@@ -207,7 +208,7 @@ impl Replica {
         self.state.lock().as_leader(None).ok().map(|leader| leader.leadership.partition.leader_epoch)
     }
 
-    /// The leader epoch of the last partition record, whether this replica leads or follows.
+    /// The leader epoch in the newest partition metadata, whether this replica leads or follows.
     pub(crate) fn leader_epoch(&self) -> Option<LeaderEpoch> {
         self.state.lock().leader_epoch()
     }

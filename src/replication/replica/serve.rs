@@ -175,8 +175,8 @@ fn find_mismatch(log: &Log, leadership: &Leadership, follower: NodeId, position:
         return (leader_end.epoch < follower_end.epoch || leader_end.end_offset < follower_end.end_offset)
             .then_some(diverges(leader_end));
     }
-    // All of this log is of later epochs than the follower's, and what came before it is deleted. That part was
-    // committed, so an electable follower holds it, and must not truncate it to a high watermark that may lag.
+    // Retention has deleted every epoch that the leader shared with the follower. Those records were committed, so an
+    // electable follower holds them, and must not truncate them to a high watermark that may lag.
     if !leadership.may_be_elected(follower) {
         if follower_end.end_offset > position.high_watermark {
             return Some(ServeResult::Mismatch(LogMismatch::EpochTooOld));
