@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use clap::Args;
-use floodmark_client::{Client, ClientOptions};
+use floodmark_client::{Client, ClientError, ClientOptions};
 use floodmark_config::{ClientSecurity, Property};
 use floodmark_host::{Address, os};
 use floodmark_security::SecureConnector;
@@ -60,8 +60,14 @@ impl ConnectionArgs {
         let mut options = client_options(&self.bootstrap_server, self.command_config.as_deref())?;
         adjust_options(&mut options);
         let client = Client::new(os::current(), options);
-        client.fetch_metadata(Some(&[]), false).await?;
-        Ok(client)
+        let uses_default_server = self.bootstrap_server.is_empty() && self.command_config.is_none();
+        match client.fetch_metadata(Some(&[]), false).await {
+            Ok(_) => Ok(client),
+            Err(error @ ClientError::Unreachable { .. }) if uses_default_server => {
+                Err(anyhow!("{error}; start a cluster there, or pass --bootstrap-server"))
+            }
+            Err(error) => Err(error.into()),
+        }
     }
 }
 

@@ -88,11 +88,11 @@ impl HealthCommand {
                 let moving = PartitionMove::all_in_progress(&check.snapshot);
                 let brokers = format_count(brokers.len(), "broker");
                 let partitions = format_count(partitions.len(), "partition");
-                (
-                    "healthy",
-                    format!("Healthy: {brokers} and {partitions}, of which {} are moving.", moving.len()),
-                    "Not healthy:".to_owned(),
-                )
+                let moves = match moving.len() {
+                    0 => String::new(),
+                    count => format!(", with {count} being reassigned"),
+                };
+                ("healthy", format!("Healthy: {brokers} and {partitions}{moves}."), "Not healthy:".to_owned())
             }
         };
         let problems = check.problems;

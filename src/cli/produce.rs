@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use floodmark_client::{Acks, Client, Partitioner, Producer, ProducerOptions, ProducerRecord};
 use floodmark_config::table::MAX_MESSAGE_BYTES;
+use floodmark_wire::ErrorCode;
 use floodmark_wire::records::{Codec, HEADER_BYTES};
 
 use super::connect::ConnectionArgs;
@@ -86,7 +87,12 @@ struct RecordWriter<'a> {
 impl ProduceCommand {
     pub async fn run(self) -> Result<()> {
         let client = self.connection.connect().await?;
+        let lookup = client.fetch_metadata(Some(&[&self.topic]), false).await;
+        let was_missing = lookup.is_err_and(|error| error.code() == Some(ErrorCode::UnknownTopicOrPartition));
         let producer = Producer::new(client.clone(), &self.topic, self.producer_options()).await?;
+        if was_missing {
+            print_stderr(format_args!("note: the topic {:?} did not exist, and was created", self.topic));
+        }
         let max_pending_bytes = self.max_pending_bytes(&client).await;
         let headers = self.headers.iter().map(|(name, value)| (name.as_bytes(), Some(value.as_bytes()))).collect();
         let mut writer = RecordWriter {

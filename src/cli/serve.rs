@@ -63,7 +63,9 @@ impl ServeCommand {
             let stop = async {
                 tokio::select! {
                     () = signalled => {}
-                    Some(_) = async { Some(lock_released?.await) } => {}
+                    Some(_) = async { Some(lock_released?.await) } => {
+                        tracing::info!("stopping, because no `floodmark cluster` holds the lock file of --stop-with");
+                    }
                 }
             };
             let node = Node::new(NodeOptions { loggers, ..NodeOptions::new(host, config, Box::new(SledStore::open)) })?;

@@ -96,6 +96,10 @@ impl BrokerConnection {
                 &self.address,
                 "it closed the connection at once; it may be full, or expect TLS or a login",
             ),
+            FrameError::BadSize { .. } if correlation_id == 1 => unreachable_error(
+                &self.address,
+                "its response is not in Kafka's protocol; it may be an HTTP port, or expect TLS",
+            ),
             error => unreachable_error(&self.address, error),
         })?;
         Ok(decode_response::<R>(frame, version, correlation_id)?)

@@ -37,7 +37,9 @@ impl Console {
         let listener = match host.network.listen(&config.bind).await {
             Ok(listener) => listener,
             Err(cause) if config.is_explicit => {
-                return Err(format!("http.listener cannot use {}: {cause}", config.bind));
+                let is_taken = cause.kind() == std::io::ErrorKind::AddrInUse;
+                let advice = if is_taken { "; is this node running already?" } else { "" };
+                return Err(format!("http.listener cannot use {}: {cause}{advice}", config.bind));
             }
             // The default port may be taken, as by another node on this machine, so try any free port.
             Err(_) => match host.network.listen(&Address { port: 0, ..config.bind.clone() }).await {

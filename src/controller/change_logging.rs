@@ -3,10 +3,11 @@
 use floodmark_config::{OverrideScope, Overrides, Support};
 use floodmark_metadata::{BrokerState, MetadataChange, MetadataImage, MetadataRecord, is_internal_topic};
 
-/// The most leaderless partitions that are logged by name for one batch.
+/// The most partitions of each kind, elected or leaderless, that are logged by name for one batch.
 const MAX_NAMED_PARTITIONS: usize = 10;
 
-/// Logs the brokers that have come or gone, the partitions left without a leader, and new settings that have no effect.
+/// Logs the brokers that have come or gone, the partitions with a new leader or none, and new settings that have no
+/// effect.
 pub fn log_committed_changes(before: &MetadataImage, after: &MetadataImage, changes: &[MetadataChange]) {
     for broker in after.brokers() {
         let was_active = broker.id_and_epoch().is_active(before);
@@ -20,6 +21,7 @@ pub fn log_committed_changes(before: &MetadataImage, after: &MetadataImage, chan
             _ => {}
         }
     }
+    log_new_leaders(before, after, changes);
     let mut leaderless = Vec::new();
     for change in changes {
         match change {
@@ -61,6 +63,26 @@ pub fn log_committed_changes(before: &MetadataImage, after: &MetadataImage, chan
                 "{more} more partitions have no leader; `floodmark topics describe` says whom they wait for"
             );
         }
+    }
+}
+
+/// Logs the partitions whose leadership has moved to another broker. A new partition's first leader is left out.
+fn log_new_leaders(before: &MetadataImage, after: &MetadataImage, changes: &[MetadataChange]) {
+    let mut elections = 0;
+    for change in changes {
+        if let MetadataChange::Put(MetadataRecord::Partition(id, new)) = change
+            && let Some(leader) = new.leader
+            && before.partition(*id).is_some_and(|old| old.leader != new.leader)
+            && let Some(topic) = after.topic(id.topic)
+        {
+            elections += 1;
+            if elections <= MAX_NAMED_PARTITIONS {
+                tracing::info!("broker {leader} leads {}-{}, in epoch {}", topic.name, id.index, new.leader_epoch);
+            }
+        }
+    }
+    if elections > MAX_NAMED_PARTITIONS {
+        tracing::info!("{} more partitions have a new leader", elections - MAX_NAMED_PARTITIONS);
     }
 }
 

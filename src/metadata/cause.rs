@@ -58,7 +58,7 @@ impl BrokerState {
     pub fn describe_transition(self) -> &'static str {
         match self {
             Self::Active => "is active",
-            Self::Fenced => "is gone",
+            Self::Fenced => "is down",
             Self::Silent => "has gone silent",
             Self::Stopped => "is stopping",
             Self::Unregistered => "is unregistered",

@@ -53,7 +53,7 @@ impl Partition {
         let list = |ids: &[NodeId], separator| ids.iter().map(NodeId::to_string).collect::<Vec<_>>().join(separator);
         match (&self.eligible_replicas[..], &self.last_known_replicas[..]) {
             ([], []) => "for an unclean election, since every complete replica has lost data".to_owned(),
-            ([], last_known) => format!("for the log of broker {}", list(last_known, " and ")),
+            ([], last_known) => format!("for a report of the log end from broker {}", list(last_known, " and ")),
             (eligible, _) => format!("for broker {}", list(eligible, " or ")),
         }
     }

@@ -33,6 +33,31 @@ fn topics_are_created_listed_grown_and_deleted() {
 }
 
 #[test]
+fn a_mistyped_topic_or_port_is_pointed_out() {
+    let cluster = Cluster::start(1, &[]);
+    let notes = || {
+        let mut produce = cluster.command("produce ordres a", "");
+        produce.output();
+        produce.stderr()
+    };
+    assert!(notes().contains("the topic \"ordres\" did not exist, and was created"));
+    assert!(!notes().contains("note"));
+
+    let console_address = cluster.console_url(1).replace("http://", "");
+    let error = cluster.command_at(&console_address, "topics list", "").error_line();
+    assert!(error.contains("it may be an HTTP port"), "{error}");
+}
+
+#[test]
+fn the_controller_logs_the_new_leader_after_a_failover() {
+    let mut cluster = Cluster::start(3, &[]);
+    cluster.create_topic("t", "--replica-assignment 3:2:1");
+    cluster.kill_node(3);
+    let is_logged = |id| cluster.log(id).contains("broker 2 leads t-0, in epoch");
+    wait_until("the election is logged", || [1, 2].into_iter().any(is_logged));
+}
+
+#[test]
 fn describe_shows_each_replicas_offsets_and_who_is_out_of_sync() {
     let mut cluster = Cluster::start(3, &[]);
     cluster.create_topic("t", "--replica-assignment 2:3:1");

@@ -82,7 +82,10 @@ impl ClusterCommand {
         let lock = File::create(lock_file(directory)).with_context(cannot_use)?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => {
-                bail!("the data directory {} is in use by another cluster", directory.display())
+                bail!(
+                    "the data directory {} is in use by another cluster; stop it, or pass another --data-dir",
+                    directory.display()
+                )
             }
             locked => locked.with_context(cannot_use)?,
         }
@@ -114,7 +117,9 @@ async fn supervise(nodes: &mut [ChildNode], connector: &Arc<SecureConnector>) ->
     print_ready(nodes)?;
     loop {
         let (node, status) = wait_for_next_exit(nodes).await;
-        print(format!("node {} is down ({status}). To bring it back:\n  {}", node.id, node.shell_command()))?;
+        let has_reported_error = status.code().is_some_and(|code| code != 0);
+        let reason = if has_reported_error { format!(": {}", node.exit_reason()) } else { String::new() };
+        print(format!("node {} is down ({status}){reason}. To bring it back:\n  {}", node.id, node.shell_command()))?;
     }
 }
 

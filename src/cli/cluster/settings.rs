@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use floodmark_config::{NodeConfig, Properties};
 use floodmark_host::Address;
 
@@ -49,8 +49,12 @@ impl ClusterCommand {
 
         // Every port stays bound until this function returns, so that no port is chosen twice.
         let bind = |port| {
-            TcpListener::bind((HOST, port))
-                .with_context(|| format!("cannot listen on {HOST}:{port}; try another --port"))
+            TcpListener::bind((HOST, port)).map_err(|error| {
+                anyhow!(
+                    "cannot listen on {HOST}:{port}: {error}; if a cluster is running already, stop it, or pass \
+                     another --port and --data-dir"
+                )
+            })
         };
         let mut held_listeners =
             (1..=nodes).map(|id| bind(self.client_address(id).port)).collect::<Result<Vec<_>>>()?;

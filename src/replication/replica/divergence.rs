@@ -113,8 +113,10 @@ impl Replica {
             let lacking = format!("{}: its leader lacks the committed offsets {offset} to {last_committed}", self.name);
             // Only a bug could ask for this without a recorded loss, and truncating would destroy the evidence.
             if lossy_epoch <= state.log.epoch_at(offset) {
-                tracing::error!("{lacking}, for no known reason; this replica keeps them, and stops following. This is a bug: \
-                     keep the data directories, and report it");
+                tracing::error!(
+                    "{lacking}, for no known reason; this replica keeps them, and stops following. This is a bug: \
+                     keep the data directories, and report it"
+                );
                 if let Some(follower) = state.follower_at(fetched_at) {
                     follower.is_halted = true;
                 }
