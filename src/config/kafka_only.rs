@@ -75,7 +75,7 @@ const NAMES: &str = "
     log.dir.failure.timeout.ms log.flush.offset.checkpoint.interval.ms log.flush.scheduler.interval.ms
     log.flush.start.offset.checkpoint.interval.ms log.initial.task.delay.ms log.message.format.version
     log.roll.jitter.hours metric.reporters num.io.threads num.network.threads num.recovery.threads.per.data.dir
-    num.replica.alter.log.dirs.threads num.replica.fetchers offsets.load.buffer.size offsets.topic.compression.codec
+    num.replica.alter.log.dirs.threads offsets.load.buffer.size offsets.topic.compression.codec
     producer.purgatory.purge.interval.requests queued.max.requests replica.fetch.backoff.ms replica.fetch.min.bytes
     replica.fetch.wait.max.ms replica.socket.receive.buffer.bytes replica.socket.timeout.ms request.timeout.ms
     security.providers socket.listen.backlog.size socket.receive.buffer.bytes socket.send.buffer.bytes

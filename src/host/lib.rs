@@ -56,6 +56,8 @@ pub trait Machine: Send + Sync {
     fn wall_clock_ms(&self) -> i64;
     fn random(&self) -> u64;
     fn host_name(&self) -> String;
+    /// How many threads can run at once, within any CPU limit of the process.
+    fn cores(&self) -> usize;
     /// An id that changes at every boot, and so whenever the page cache may have been lost. `None` if the system has
     /// none.
     fn boot_id(&self) -> Option<String>;
@@ -170,6 +172,10 @@ impl Host {
 
     pub fn host_name(&self) -> String {
         self.machine.host_name()
+    }
+
+    pub fn cores(&self) -> usize {
+        self.machine.cores()
     }
 
     pub fn boot_id(&self) -> Option<String> {

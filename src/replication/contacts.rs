@@ -12,14 +12,15 @@ use parking_lot::Mutex;
 use tokio::time::{Duration, Instant, timeout_at};
 
 use crate::ReplicaManager;
+use crate::protocol::FetcherId;
 
 /// What this broker knows of the liveness of its leaders and followers.
 #[derive(Clone, Default)]
 pub struct PeerContacts {
-    /// When each follower last sent a request, for any partition.
-    pub follower_last_seen: BTreeMap<NodeId, Instant>,
-    /// The ping counters of each leader that this broker fetches from. The fetcher owns them.
-    pub leader_pings: BTreeMap<NodeId, Weak<LeaderPings>>,
+    /// When each follower last sent a request on each of its connections, for any partition.
+    pub follower_last_seen: BTreeMap<(NodeId, FetcherId), Instant>,
+    /// The ping counters of each connection to a leader. The fetcher owns them.
+    pub leader_pings: BTreeMap<(NodeId, FetcherId), Weak<LeaderPings>>,
     /// When each broker last sent a message, as either a follower or a leader.
     pub peer_last_seen: BTreeMap<NodeId, Instant>,
 }
@@ -63,8 +64,15 @@ impl ReplicaManager {
     ///
     /// `timeout` counts from a leader's oldest outstanding ping, so a broken connection delays callers only once.
     pub async fn ping_leaders(&self, timeout: Duration, is_wanted: impl Fn(NodeId) -> bool) {
-        let leaders = self.context.contacts.lock().leader_pings.clone();
-        let wanted = leaders.into_iter().filter_map(|(id, pings)| pings.upgrade().filter(|_| is_wanted(id)));
+        let connections = self.context.contacts.lock().leader_pings.clone();
+        // One connection answers for a leader. The one for catching up sorts last, and so is the last choice: its echo
+        // may be queued behind megabytes of records.
+        let mut wanted = BTreeMap::new();
+        for ((leader, _), pings) in connections {
+            if let Some(pings) = pings.upgrade().filter(|_| is_wanted(leader)) {
+                wanted.entry(leader).or_insert(pings);
+            }
+        }
         let ping = async |pings: Arc<LeaderPings>| {
             let (number, owed_since) = pings.send();
             let mut echoed = pings.echoed.subscribe();
@@ -74,13 +82,13 @@ impl ReplicaManager {
             // The caller only wants the delay, and goes on whether or not the leader has responded.
             let _ = timeout_at(owed_since + timeout, echo).await;
         };
-        join_all(wanted.map(ping)).await;
+        join_all(wanted.into_values().map(ping)).await;
     }
 }
 
 impl PeerContacts {
-    pub fn record_follower_contact(&mut self, id: NodeId) {
-        self.follower_last_seen.insert(id, Instant::now());
+    pub fn record_follower_contact(&mut self, id: NodeId, fetcher: FetcherId) {
+        self.follower_last_seen.insert((id, fetcher), Instant::now());
         self.record_peer_contact(id);
     }
 

@@ -1,7 +1,7 @@
 //! The leader's end of a follower's replication connection. `protocol.rs` describes the messages.
 //!
-//! A session keeps one pending fetch for each partition. It looks at a fetch when that arrives, and again whenever the
-//! replica wakes the session, until there is something to respond with.
+//! A session keeps one stream for each partition. It looks at a stream when that starts, whenever the replica wakes the
+//! session, and when the follower's report opens a full window.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::convert::Infallible;
@@ -15,9 +15,9 @@ use floodmark_wire::{PartitionId, native};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use crate::fetch_stream::FetchStream;
 use crate::protocol::{
-    self, FetchPosition, LeaderUpdate, LogMismatch, OpenFetchSession, PartitionFetchResult, PartitionRequest,
-    PartitionResponse, ReplicaFetchRequest,
+    self, LogMismatch, OpenFetchSession, PartitionFetchResult, PartitionRequest, PartitionResponse, ReplicaFetchRequest,
 };
 use crate::replica::ServeResult;
 use crate::throttle::SessionThrottle;
@@ -28,7 +28,7 @@ use crate::{ChangeSet, ReplicaManager};
 const HIGH_WATERMARK_LINGER: Duration = Duration::from_millis(20);
 const MAX_QUEUED_MESSAGES: usize = 256;
 
-/// The sets in which a leader replica marks itself, to wake the session of a follower that has all of its log.
+/// The sets in which a leader replica marks itself, to wake a follower's session.
 #[derive(Default)]
 pub struct SessionWakers {
     /// The replicas that have new records, new directives, or a new role.
@@ -42,9 +42,8 @@ struct ReplicaFetchSession<'a> {
     replicas: &'a ReplicaManager,
     open: OpenFetchSession,
     wakers: Arc<SessionWakers>,
-    /// The fetches that have had no records or mismatch in response yet.
-    pending: BTreeMap<PartitionId, PendingFetch>,
-    /// The partitions whose pending fetch is to be looked at, oldest first so that none is starved.
+    streams: BTreeMap<PartitionId, FetchStream>,
+    /// The partitions whose stream is to be looked at, oldest first so that none is starved.
     due: VecDeque<PartitionId>,
     /// The partitions that this broker does not lead in the follower's epoch. They are retried on new metadata.
     awaiting_metadata: BTreeSet<PartitionId>,
@@ -54,13 +53,6 @@ struct ReplicaFetchSession<'a> {
     /// The partitions that a throttle holds back. They are retried at `throttled_until`.
     throttled: Vec<PartitionId>,
     throttled_until: Instant,
-}
-
-/// A follower's fetch of one partition, until the leader responds with records or a mismatch.
-struct PendingFetch {
-    position: FetchPosition,
-    /// The high watermark and directives that the follower already has, or that are on their way to it.
-    last_update: LeaderUpdate,
 }
 
 impl ReplicaManager {
@@ -75,7 +67,7 @@ impl ReplicaManager {
             loop {
                 let frame = timeout(idle_timeout, connection.frames.next()).await.map_err(io::Error::from)??;
                 if self.image().broker(open.follower.id).is_some() {
-                    self.context.contacts.lock().record_follower_contact(open.follower.id);
+                    self.context.contacts.lock().record_follower_contact(open.follower.id, open.fetcher);
                 }
                 // The queue closes only when the session has ended, and then this future is dropped too.
                 drop(request_sender.send(native::decode(&frame)?).await);
@@ -85,7 +77,7 @@ impl ReplicaManager {
             replicas: self,
             open,
             wakers: Arc::default(),
-            pending: BTreeMap::new(),
+            streams: BTreeMap::new(),
             due: VecDeque::new(),
             awaiting_metadata: BTreeSet::new(),
             failed: Vec::new(),
@@ -122,21 +114,26 @@ impl ReplicaFetchSession<'_> {
                 biased;
                 () = &mut keepalive => {
                     keepalive.as_mut().reset(self.replicas.context.host.next_tick(interval));
-                    self.due.extend(self.failed.drain(..));
+                    let failed = std::mem::take(&mut self.failed);
+                    self.make_due(failed);
                     must_respond = true;
                 }
                 () = &mut linger, if is_lingering => {
-                    self.due.extend(wakers.committed.take());
+                    self.make_due(wakers.committed.take());
                     is_lingering = false;
                     must_send_high_watermark = true;
                 }
-                () = images.next_change() => self.due.extend(std::mem::take(&mut self.awaiting_metadata)),
+                () = images.next_change() => {
+                    let awaiting_metadata = std::mem::take(&mut self.awaiting_metadata);
+                    self.make_due(awaiting_metadata);
+                }
                 () = wakers.committed.wait(), if !is_lingering => {
                     linger.as_mut().reset(Instant::now() + HIGH_WATERMARK_LINGER);
                     is_lingering = true;
                 }
                 () = async { sleep_until(self.throttled_until).await }, if !self.throttled.is_empty() => {
-                    self.due.extend(self.throttled.drain(..));
+                    let throttled = std::mem::take(&mut self.throttled);
+                    self.make_due(throttled);
                 }
                 Some(ReplicaFetchRequest { ping, throttled_rate, partitions }) = requests.recv() => {
                     self.throttle.follower_rate = throttled_rate;
@@ -147,129 +144,167 @@ impl ReplicaFetchSession<'_> {
                 () = wakers.changed.wait() => {}
                 () = std::future::ready(()), if !self.due.is_empty() => {}
             }
-            self.due.extend(wakers.changed.take());
-            let (responses, records) = self.build_responses(must_send_high_watermark).await;
-            if must_respond || !responses.is_empty() {
-                let mut frame = message_frame(&(last_ping, responses));
-                frame.splice(records);
+            self.make_due(wakers.changed.take());
+            let response = self.build_response(must_send_high_watermark).await;
+            if must_respond || !response.partitions.is_empty() {
+                let mut frame = message_frame(&(last_ping, response.partitions));
+                frame.splice(response.records);
                 writer.send(frame.finish()).await?;
             }
         }
     }
 
+    /// Queues those of `partitions` that have a stream and are not queued yet.
+    fn make_due(&mut self, partitions: impl IntoIterator<Item = PartitionId>) {
+        for partition in partitions {
+            if let Some(stream) = self.streams.get_mut(&partition)
+                && !stream.is_due
+            {
+                stream.is_due = true;
+                self.due.push_back(partition);
+            }
+        }
+    }
+
     fn accept_requests(&mut self, requests: Vec<(PartitionId, PartitionRequest)>) {
-        let follower = self.open.follower;
         for (id, request) in requests {
             match request {
-                PartitionRequest::Fetch(position @ FetchPosition { high_watermark, directives, .. }) => {
-                    let last_update = LeaderUpdate { high_watermark, directives, ..LeaderUpdate::default() };
-                    self.pending.insert(id, PendingFetch { position, last_update });
-                    self.due.push_back(id);
+                PartitionRequest::Fetch(stream, position) => {
+                    self.streams.insert(id, FetchStream::new(stream, position, self.open.window_bytes));
+                    self.make_due([id]);
                 }
                 PartitionRequest::Progress(position) => {
-                    if let Some(pending) = self.pending.get_mut(&id) {
-                        pending.position.cleaned = position.cleaned;
-                        pending.position.expired_end = position.expired_end;
-                    }
                     if let Some(replica) = self.replicas.get(id) {
-                        replica.record_follower_progress(follower, position);
+                        replica.record_follower_progress(&self.open, position);
+                    }
+                    let Some(stream) = self.streams.get_mut(&id) else { continue };
+                    let was_window_full = stream.is_window_full();
+                    stream.record_report(position);
+                    if was_window_full {
+                        self.make_due([id]);
                     }
                 }
                 PartitionRequest::Withdraw => {
-                    self.pending.remove(&id);
+                    self.streams.remove(&id);
                 }
                 PartitionRequest::CannotWrite(epoch) => {
-                    self.pending.remove(&id);
+                    self.streams.remove(&id);
                     if let Some(replica) = self.replicas.get(id) {
-                        replica.mark_follower_cannot_write(follower.id, epoch);
+                        replica.mark_follower_cannot_write(self.open.follower.id, epoch);
                     }
                 }
             }
         }
     }
 
-    /// Serves the due partitions until the response is full. Returns the partitions' responses, and their records in
-    /// the same order. With `must_send_high_watermark`, a new high watermark is reason enough for a partition's
-    /// response.
-    async fn build_responses(&mut self, must_send_high_watermark: bool) -> (Vec<PartitionResponse>, Payload) {
-        let mut responses = Vec::new();
-        let mut records = Payload::default();
-        let OpenFetchSession { follower, max_partition_bytes, max_response_bytes } = self.open;
-        let mut snapshot_bytes = 0;
+    /// Serves each partition that is due now, at most once, until the response is full. With
+    /// `must_send_high_watermark`, a new high watermark is reason enough for a partition's response.
+    async fn build_response(&mut self, must_send_high_watermark: bool) -> ResponseParts {
+        let mut response = ResponseParts::default();
         let mut slice = TimeSlice::start();
-        while records.len() + snapshot_bytes < max_response_bytes.max(1)
-            && let Some(partition) = self.due.pop_front()
-        {
+        for _ in 0..self.due.len() {
+            if response.records.len() + response.snapshot_bytes >= self.open.max_response_bytes.max(1) {
+                break;
+            }
             slice.yield_if_elapsed().await;
-            let Some(PendingFetch { position, last_update }) = self.pending.get_mut(&partition) else { continue };
-            let fetched_at = (position.leader_epoch, position.end);
-            let mut respond = |result| responses.push(PartitionResponse { partition, fetched_at, result });
-            let Some(replica) = self.replicas.get(partition) else {
-                self.awaiting_metadata.insert(partition);
-                continue;
-            };
-            // A disk error below only makes the partition wait in `failed`, so that the others are still served.
-            match replica.serve_fetch(follower, *position, max_partition_bytes, &self.wakers, &mut self.throttle) {
-                ServeResult::NotLeading => {
-                    self.awaiting_metadata.insert(partition);
-                }
-                ServeResult::Parked(update) => {
-                    let has_new_high_watermark = update.high_watermark > last_update.high_watermark;
-                    if update.directives != last_update.directives
-                        || (has_new_high_watermark && must_send_high_watermark)
-                    {
-                        *last_update = update;
-                        respond(PartitionFetchResult::Matches { update, record_bytes: 0 });
-                    } else if has_new_high_watermark {
-                        // Starts the linger, in case records arrive for the high watermark to travel with.
-                        self.wakers.committed.mark(partition);
-                    }
-                }
-                ServeResult::Mismatch(mismatch) => {
-                    respond(PartitionFetchResult::Mismatch(mismatch));
-                    self.pending.remove(&partition);
-                }
-                ServeResult::NeedsLogStart => {
-                    match self.replicas.context.host.blocking(move || replica.log_start_snapshot()).await {
-                        Ok(snapshot) => {
-                            snapshot_bytes += snapshot.size_bytes();
-                            respond(PartitionFetchResult::Mismatch(LogMismatch::StartsAt(snapshot)));
-                            self.pending.remove(&partition);
-                        }
-                        Err(error) => {
-                            tracing::error!("{error}");
-                            self.failed.push(partition);
-                        }
-                    }
-                }
-                ServeResult::NeedsChecksum => {
-                    let last_offset = position.end.end_offset + -1;
-                    match self.replicas.context.host.blocking(move || replica.checksum_at(last_offset)).await {
-                        Ok(checksum) => {
-                            respond(PartitionFetchResult::Mismatch(LogMismatch::LastBatchChecksum(checksum)));
-                            self.pending.remove(&partition);
-                        }
-                        // The replica has logged the cause.
-                        Err(_) => self.failed.push(partition),
-                    }
-                }
-                ServeResult::Throttled(pause) => {
-                    if self.throttled.is_empty() {
-                        self.throttled_until = Instant::now() + pause;
-                    }
-                    self.throttled.push(partition);
-                }
-                ServeResult::Records(update, read, throttled) => match replica.finish_read(read).await {
-                    Ok(fetched) if !fetched.records.is_empty() => {
-                        self.throttle.charge(throttled, fetched.records.len());
-                        respond(PartitionFetchResult::Matches { update, record_bytes: fetched.records.len() });
-                        records.append(fetched.records);
-                        self.pending.remove(&partition);
-                    }
-                    _ => self.failed.push(partition),
-                },
+            if let Some(partition) = self.due.pop_front() {
+                self.serve_partition(partition, must_send_high_watermark, &mut response).await;
             }
         }
-        (responses, records)
+        response
+    }
+
+    /// Adds to `response` whatever the partition's stream has to send. A disk error only makes the partition wait in
+    /// `failed`, so that the others are still served.
+    async fn serve_partition(
+        &mut self,
+        partition: PartitionId,
+        must_send_high_watermark: bool,
+        response: &mut ResponseParts,
+    ) {
+        let Some(stream) = self.streams.get_mut(&partition) else { return };
+        stream.is_due = false;
+        let Some(replica) = self.replicas.get(partition) else {
+            self.awaiting_metadata.insert(partition);
+            return;
+        };
+        let host = &self.replicas.context.host;
+        match replica.serve_fetch(&self.open, stream, &self.wakers, &mut self.throttle) {
+            ServeResult::NotLeading => {
+                self.awaiting_metadata.insert(partition);
+            }
+            ServeResult::Parked(update) => {
+                let has_new_high_watermark = update.high_watermark > stream.last_update.high_watermark;
+                let has_new_directives = update.directives != stream.last_update.directives;
+                if has_new_directives || (has_new_high_watermark && must_send_high_watermark) {
+                    stream.last_update = update;
+                    response.add(partition, stream, PartitionFetchResult::Matches { update, record_bytes: 0 });
+                } else if has_new_high_watermark {
+                    // Starts the linger, in case records arrive for the high watermark to travel with.
+                    self.wakers.committed.mark(partition);
+                }
+            }
+            ServeResult::Mismatch(mismatch) => self.end_stream(partition, mismatch, response),
+            ServeResult::NeedsLogStart => match host.blocking(move || replica.log_start_snapshot()).await {
+                Ok(snapshot) => {
+                    response.snapshot_bytes += snapshot.size_bytes();
+                    self.end_stream(partition, LogMismatch::StartsAt(snapshot), response);
+                }
+                Err(error) => {
+                    tracing::error!("{error}");
+                    self.failed.push(partition);
+                }
+            },
+            ServeResult::NeedsChecksum => {
+                let last_offset = stream.position.end.end_offset + -1;
+                match host.blocking(move || replica.checksum_at(last_offset)).await {
+                    Ok(checksum) => self.end_stream(partition, LogMismatch::LastBatchChecksum(checksum), response),
+                    // The replica has logged the cause.
+                    Err(_) => self.failed.push(partition),
+                }
+            }
+            ServeResult::Throttled(pause) => {
+                if self.throttled.is_empty() {
+                    self.throttled_until = Instant::now() + pause;
+                }
+                self.throttled.push(partition);
+            }
+            ServeResult::Records(update, read, throttled) => match replica.finish_read(read).await {
+                Ok(fetched) if !fetched.records.is_empty() => {
+                    let record_bytes = fetched.records.len();
+                    self.throttle.charge(throttled, record_bytes);
+                    stream.record_sent(update, fetched.end_offset, record_bytes);
+                    response.add(partition, stream, PartitionFetchResult::Matches { update, record_bytes });
+                    response.records.append(fetched.records);
+                    if fetched.has_more {
+                        self.make_due([partition]);
+                    }
+                }
+                _ => self.failed.push(partition),
+            },
+        }
+    }
+
+    fn end_stream(&mut self, partition: PartitionId, mismatch: LogMismatch, response: &mut ResponseParts) {
+        if let Some(stream) = self.streams.remove(&partition) {
+            let reported_end = stream.position.end;
+            response.add(partition, &stream, PartitionFetchResult::Mismatch { reported_end, mismatch });
+        }
+    }
+}
+
+/// A response to a follower, while it is being built.
+#[derive(Default)]
+struct ResponseParts {
+    partitions: Vec<PartitionResponse>,
+    /// The records of each of `partitions`, in the same order.
+    records: Payload,
+    /// The size of the log start snapshots among `partitions`.
+    snapshot_bytes: usize,
+}
+
+impl ResponseParts {
+    fn add(&mut self, partition: PartitionId, stream: &FetchStream, result: PartitionFetchResult) {
+        self.partitions.push(PartitionResponse { partition, stream: stream.id, result });
     }
 }

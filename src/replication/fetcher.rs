@@ -1,30 +1,37 @@
-//! The follower's end of its replication connection to one leader. `protocol.rs` describes the messages.
+//! The follower's end of one replication connection to a leader. `protocol.rs` describes the messages.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 use floodmark_host::{SocketWriter, Task};
 use floodmark_peer::{Channel, PeerError, message_frame};
-use floodmark_wire::{FrameReader, Malformed, NodeId, PartitionId, native};
+use floodmark_wire::{EpochEnd, FrameReader, Malformed, NodeId, PartitionId, native};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::contacts::LeaderPings;
 use crate::protocol::{
-    self, OpenFetchSession, PartitionFetchResult, PartitionRequest, PartitionResponse, ReplicaFetchRequest,
+    self, FetcherId, LeaderUpdate, LogMismatch, OpenFetchSession, PartitionFetchResult, PartitionRequest,
+    PartitionResponse, ReplicaFetchRequest, StreamId,
 };
+use crate::replica::{AfterResponse, FetchedAt};
 use crate::time_slice::TimeSlice;
 use crate::{ChangeSet, ReplicaManager};
 
 const INITIAL_BACKOFF: Duration = Duration::from_millis(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
 const PARTITION_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// A partition's window holds this many responses of `replica.fetch.max.bytes`. With the default of 1 MiB, that keeps a
+/// link of 10 ms full at 800 MB/s.
+const RESPONSES_PER_WINDOW: usize = 8;
+/// A follower reports at least this often for each window, so that the leader need not pause while it flushes.
+const REPORTS_PER_WINDOW: usize = 4;
 
-/// The task that fetches every partition which this broker follows from one leader. Dropping this ends the task.
+/// The task that fetches some of the partitions which this broker follows from one leader. Dropping this ends the task.
 pub struct ReplicaFetcher {
     state: Arc<FetcherState>,
     _task: Task,
@@ -34,29 +41,44 @@ pub struct ReplicaFetcher {
 struct FetcherState {
     replicas: ReplicaManager,
     leader: NodeId,
-    partitions: Mutex<BTreeSet<PartitionId>>,
+    id: FetcherId,
+    window_bytes: usize,
+    /// This fetcher's partitions, each with its stream if it has one.
+    partitions: Mutex<BTreeMap<PartitionId, Option<ReceivedStream>>>,
     outbox: Arc<FetcherOutbox>,
     pings: Arc<LeaderPings>,
+}
+
+/// The follower's end of one partition's stream.
+#[derive(Clone, Copy)]
+struct ReceivedStream {
+    id: StreamId,
+    fetched_at: FetchedAt,
+    /// The size of the records that have arrived since the last report.
+    unreported_bytes: usize,
 }
 
 /// The partitions for which the fetcher has something to send to the leader. The replicas mark themselves here.
 #[derive(Default)]
 pub struct FetcherOutbox {
-    /// The partitions that need a new fetch, because their log end or their role has changed.
+    /// The partitions that need a new stream, because their log was truncated or their role has changed.
     pub new_position: ChangeSet,
-    /// The partitions that have progress to report, such as a finished flush. Their pending fetch stays valid.
+    /// The partitions that have progress to report, such as a finished flush. Their stream goes on.
     pub new_progress: ChangeSet,
     /// The partitions that have had an error. They fetch again after a delay, without holding up the others.
     retry_later: ChangeSet,
 }
 
 impl ReplicaFetcher {
-    pub fn start(replicas: &ReplicaManager, leader: NodeId) -> Self {
+    pub fn start(replicas: &ReplicaManager, leader: NodeId, id: FetcherId) -> Self {
         let pings = Arc::<LeaderPings>::default();
-        replicas.context.contacts.lock().leader_pings.insert(leader, Arc::downgrade(&pings));
+        replicas.context.contacts.lock().leader_pings.insert((leader, id), Arc::downgrade(&pings));
+        let response_bytes = replicas.context.control.config.replication.fetch_partition_bytes;
         let state = Arc::new(FetcherState {
             replicas: replicas.clone(),
             leader,
+            id,
+            window_bytes: response_bytes.saturating_mul(RESPONSES_PER_WINDOW),
             partitions: Mutex::default(),
             outbox: Arc::default(),
             pings,
@@ -66,7 +88,7 @@ impl ReplicaFetcher {
 
     /// Starts following `partition`, or starts again in a new epoch.
     pub fn add(&self, partition: PartitionId) {
-        self.state.partitions.lock().insert(partition);
+        self.state.partitions.lock().insert(partition, None);
         self.state.outbox.new_position.mark(partition);
     }
 
@@ -118,12 +140,15 @@ impl FetcherState {
             peers.connect_within(&address, Channel::Replication, context.timeouts().session_timeout).await?;
         let open = OpenFetchSession {
             follower: context.broker,
+            fetcher: self.id,
             max_partition_bytes: config.replication.fetch_partition_bytes,
             max_response_bytes: config.replication.fetch_response_bytes,
+            window_bytes: self.window_bytes,
         };
         connection.send(&open).await?;
-        // The leader's new session has no pending fetch for any partition.
-        for &partition in self.partitions.lock().iter() {
+        // The leader's new session has no stream for any partition.
+        for (&partition, stream) in self.partitions.lock().iter_mut() {
+            *stream = None;
             self.outbox.new_position.mark(partition);
         }
         // Sending and receiving run concurrently. Otherwise both sides could block while writing to each other.
@@ -141,6 +166,7 @@ impl FetcherState {
         let mut pings = self.pings.sent.subscribe();
         let mut keepalive = Box::pin(sleep(interval));
         let mut last_retry = Instant::now();
+        let mut next_stream = StreamId::default();
         loop {
             tokio::select! {
                 biased;
@@ -157,33 +183,48 @@ impl FetcherState {
                 () = new_progress.wait() => {}
                 () = pings.next_change() => {}
             }
-            writer.send(message_frame(&self.build_request()).finish()).await?;
+            writer.send(message_frame(&self.build_request(next_stream)).finish()).await?;
+            next_stream.0 += 1;
         }
     }
 
-    /// Empties the outbox into one request.
-    fn build_request(&self) -> ReplicaFetchRequest {
+    /// Empties the outbox into one request. Any stream that it starts gets the id `new_stream`.
+    fn build_request(&self, new_stream: StreamId) -> ReplicaFetchRequest {
         let new_position = self.outbox.new_position.take();
         let new_progress = self.outbox.new_progress.take();
         let ping = *self.pings.sent.borrow();
         let throttled_rate = self.replicas.context.throttles.lock().follower_share();
-        let mut partitions = Vec::with_capacity(new_position.len().max(new_progress.len()));
-        for &id in new_position.union(&new_progress) {
-            let mut request = match self.replicas.get(id) {
-                Some(replica) => replica.partition_request(self.leader, &self.outbox),
-                None => PartitionRequest::Withdraw,
-            };
-            match request {
-                // The leader already has this fetch, or its response is on the way, so it must not be sent twice.
-                PartitionRequest::Fetch(position) if !new_position.contains(&id) => {
-                    request = PartitionRequest::Progress(position);
-                }
-                PartitionRequest::CannotWrite(_) => self.outbox.retry_later.mark(id),
-                _ => {}
-            }
-            partitions.push((id, request));
-        }
+        let request_for = |&id| (id, self.partition_request(id, new_position.contains(&id).then_some(new_stream)));
+        let partitions = new_position.union(&new_progress).map(request_for).collect();
         ReplicaFetchRequest { ping, throttled_rate, partitions }
+    }
+
+    /// Builds one partition's part of a request. It starts `new_stream` if one is given, and otherwise only reports.
+    fn partition_request(&self, id: PartitionId, new_stream: Option<StreamId>) -> PartitionRequest {
+        // The lock is held throughout. Otherwise the partition could move to another fetcher meanwhile, and its replica
+        // would be left with this fetcher's outbox.
+        let mut partitions = self.partitions.lock();
+        let Some(stream) = partitions.get_mut(&id) else { return PartitionRequest::Withdraw };
+        let request = match self.replicas.get(id) {
+            Some(replica) => replica.partition_request(self.leader, &self.outbox),
+            None => PartitionRequest::Withdraw,
+        };
+        let PartitionRequest::Progress(position) = request else {
+            *stream = None;
+            if let PartitionRequest::CannotWrite(_) = request {
+                self.outbox.retry_later.mark(id);
+            }
+            return request;
+        };
+        if let Some(id) = new_stream {
+            *stream =
+                Some(ReceivedStream { id, fetched_at: (position.leader_epoch, position.end), unreported_bytes: 0 });
+            return PartitionRequest::Fetch(id, position);
+        }
+        if let Some(stream) = stream {
+            stream.unreported_bytes = 0;
+        }
+        request
     }
 
     /// Passes each partition's response to its replica, which appends the records or resolves the mismatch.
@@ -197,33 +238,85 @@ impl FetcherState {
             self.pings.echoed.send_if_different(ping);
             frame.advance(header_bytes);
             let mut slice = TimeSlice::start();
-            for PartitionResponse { partition, fetched_at, result } in responses {
+            for PartitionResponse { partition, stream, result } in responses {
                 slice.yield_if_elapsed().await;
-                let replica = self.replicas.get(partition);
+                let current = self.partitions.lock().get(&partition).copied().flatten();
+                let current = current.filter(|current| current.id == stream);
                 match result {
                     PartitionFetchResult::Matches { record_bytes, .. } if record_bytes > frame.len() => {
                         return Err(Malformed::new("a fetch response has fewer record bytes than it declares").into());
                     }
                     PartitionFetchResult::Matches { update, record_bytes } => {
                         let records = frame.split_to(record_bytes);
-                        if let Some(replica) = replica
-                            && replica.append_from_leader(fetched_at, records, update).is_err()
-                        {
-                            self.outbox.retry_later.mark(partition);
+                        if let Some(current) = current {
+                            self.append(partition, current, records, update);
                         }
                     }
-                    PartitionFetchResult::Mismatch(mismatch) => {
-                        let Some(replica) = replica else { continue };
-                        let outbox = self.outbox.clone();
-                        // A truncation takes several fsyncs. The job is not awaited, so that other partitions go on.
-                        drop(context.host.blocking(move || {
-                            if replica.resolve_mismatch(fetched_at, mismatch).is_err() {
-                                outbox.retry_later.mark(partition);
-                            }
-                        }));
+                    PartitionFetchResult::Mismatch { reported_end, mismatch } => {
+                        if let Some(current) = current {
+                            self.resolve_mismatch(partition, current, reported_end, mismatch);
+                        }
                     }
                 }
             }
+        }
+    }
+
+    /// Gives a partition's replica the next response of its stream.
+    fn append(&self, partition: PartitionId, mut stream: ReceivedStream, records: Bytes, update: LeaderUpdate) {
+        let Some(replica) = self.replicas.get(partition) else { return };
+        stream.unreported_bytes += records.len();
+        let is_window_filling = stream.unreported_bytes > self.window_bytes / REPORTS_PER_WINDOW;
+        match replica.append_from_leader(stream.fetched_at, records, update) {
+            Ok(AfterResponse::Continue { end, needs_report }) => {
+                let (leader_epoch, _) = stream.fetched_at;
+                self.replace_stream(partition, Some(ReceivedStream { fetched_at: (leader_epoch, end), ..stream }));
+                if needs_report || is_window_filling {
+                    self.outbox.new_progress.mark(partition);
+                }
+            }
+            Ok(AfterResponse::Restart) => {
+                self.replace_stream(partition, None);
+                self.outbox.new_position.mark(partition);
+            }
+            // The replica has logged the bad batch.
+            Err(_) => {
+                self.replace_stream(partition, None);
+                self.outbox.retry_later.mark(partition);
+            }
+        }
+    }
+
+    /// Handles a stream that the leader has ended, because the log that ends at `reported_end` does not match its own.
+    fn resolve_mismatch(
+        &self,
+        partition: PartitionId,
+        stream: ReceivedStream,
+        reported_end: EpochEnd,
+        mismatch: LogMismatch,
+    ) {
+        self.replace_stream(partition, None);
+        let (_, end) = stream.fetched_at;
+        if end != reported_end {
+            // The leader has judged an old report, as when its retention passed that position while later records were
+            // on their way. The log as it is now may well match.
+            self.outbox.new_position.mark(partition);
+            return;
+        }
+        let Some(replica) = self.replicas.get(partition) else { return };
+        let outbox = self.outbox.clone();
+        // A truncation takes several fsyncs. The job is not awaited, so that other partitions go on.
+        drop(self.replicas.context.host.blocking(move || {
+            if replica.resolve_mismatch(stream.fetched_at, mismatch).is_err() {
+                outbox.retry_later.mark(partition);
+            }
+        }));
+    }
+
+    /// Replaces the stream of `partition`, unless the partition has been removed or added anew since it had one.
+    fn replace_stream(&self, partition: PartitionId, new: Option<ReceivedStream>) {
+        if let Some(stream @ Some(_)) = self.partitions.lock().get_mut(&partition) {
+            *stream = new;
         }
     }
 }

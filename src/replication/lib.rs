@@ -10,9 +10,8 @@
 //! 1. [`Replica::append`] (`replica/lead.rs`) writes the batch to the leader's log, wakes the followers' fetch
 //!    sessions, and returns a [`Waiter`] for the producer.
 //! 2. Each session (`fetch_session.rs`) calls `Replica::serve_fetch` (`replica/serve.rs`) and sends the batch.
-//! 3. The follower's fetcher (`fetcher.rs`) calls `Replica::append_from_leader` (`replica/follow.rs`), and then sends
-//!    its new position. If the leader asks for a flush, the follower reports that too when it ends
-//!    (`replica/flush.rs`).
+//! 3. The follower's fetcher (`fetcher.rs`) calls `Replica::append_from_leader` (`replica/follow.rs`), and reports
+//!    its new position. If the leader asks for a flush, the follower reports when that ends (`replica/flush.rs`).
 //! 4. The leader records the position (`leadership/mod.rs`). `Replica::advance_leader` raises the high watermark to the
 //!    lowest position in the ISR, which completes the [`Waiter`] and wakes the waiting consumers.
 //! 5. [`Replica::fetch`] (`replica/consume.rs`) gives consumers the records below the high watermark.
@@ -20,7 +19,7 @@
 //! # A failover
 //!
 //! 1. The controller commits partition metadata with a new leader and a new leader epoch.
-//! 2. On each broker, `roles.rs` passes the record to `Replica::apply_partition_metadata`. The old leader, if it is still
+//! 2. On each broker, `roles.rs` passes that to `Replica::apply_partition_metadata`. The old leader, if it is still
 //!    running, fails its waiting writes. The new leader starts to take writes, and the followers fetch from it.
 //! 3. The new leader checks each follower's last epoch and log end against its own log (`replica/serve.rs`). A follower
 //!    whose log diverges truncates it (`replica/divergence.rs`) and fetches again.
@@ -31,7 +30,9 @@ mod contacts;
 mod controller_requests;
 mod directories;
 mod fetch_session;
+mod fetch_stream;
 mod fetcher;
+mod fetchers;
 mod flush_delay;
 mod leadership;
 mod leadership_check;

@@ -1,10 +1,14 @@
-//! The messages on the replication channel. Each follower has one connection to each of its leaders.
+//! The messages on the replication channel. A follower has a few connections to each of its leaders, one for each
+//! [`FetcherId`].
 //!
 //! The follower opens with [`OpenFetchSession`], and then sends [`ReplicaFetchRequest`]s. Unlike in Kafka, requests and
-//! responses are not paired. A [`PartitionRequest::Fetch`] is a fetch with no time limit: the leader responds to it
-//! once, when it has records or finds that the logs diverge, and the follower then fetches from its new position. So an
-//! idle partition costs neither side anything. A fetch in a leader epoch that the leader does not know yet gets no
-//! error and no back-off, and simply waits until the leader's metadata catches up.
+//! responses are not paired. A [`PartitionRequest::Fetch`] starts a stream: the leader sends whatever follows that
+//! position, as soon as it has it, and the follower only reports what it has written and flushed. So a record never
+//! waits for a round trip to end, and an idle partition costs neither side anything.
+//!
+//! A stream ends when the logs turn out to diverge, or when the follower replaces or withdraws it. A fetch in a leader
+//! epoch that the leader does not know yet gets no error and no back-off, and simply waits until the leader's metadata
+//! catches up.
 
 use std::time::Duration;
 
@@ -24,12 +28,28 @@ pub fn idle_timeout(timeouts: FailureTimeouts) -> Duration {
     2 * timeouts.extended_session_timeout
 }
 
+/// Which of a follower's connections to one leader. `fetchers.rs` says why there are several.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum FetcherId {
+    InSync(u8),
+    CatchUp,
+}
+
+/// Numbers the streams of one connection. Responses of a replaced stream may still be on their way, and this is how the
+/// follower recognizes them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StreamId(pub u64);
+
 /// The follower's first message.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct OpenFetchSession {
     pub follower: BrokerIdAndEpoch,
+    pub fetcher: FetcherId,
+    /// The most records of one partition in one response.
     pub max_partition_bytes: usize,
     pub max_response_bytes: usize,
+    /// How far the leader may send ahead of the follower's last report, in each partition.
+    pub window_bytes: usize,
 }
 
 /// Every message from the follower after [`OpenFetchSession`]. It names only the partitions that have changed.
@@ -45,13 +65,13 @@ pub struct ReplicaFetchRequest {
 /// What a follower says about one partition.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum PartitionRequest {
-    /// Asks for the records after this position, and replaces any pending fetch.
-    Fetch(FetchPosition),
-    /// Reports progress that needs no response, such as a finished flush. The pending fetch stays valid.
+    /// Starts a stream of the records after this position, in place of any earlier stream.
+    Fetch(StreamId, FetchPosition),
+    /// Reports what the follower has written and flushed. The stream goes on.
     Progress(FetchPosition),
-    /// Cancels the pending fetch.
+    /// Ends the stream.
     Withdraw,
-    /// Cancels the pending fetch, and asks the leader not to wait for this follower, whose disk takes no writes.
+    /// Ends the stream, and asks the leader not to wait for this follower, whose disk takes no writes.
     CannotWrite(LeaderEpoch),
 }
 
@@ -97,22 +117,18 @@ pub struct LeaderDirectives {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PartitionResponse {
     pub partition: PartitionId,
-    /// The leader epoch and log end of the fetch that this responds to. The follower ignores the response if either has
-    /// changed since.
-    pub fetched_at: (LeaderEpoch, EpochEnd),
+    pub stream: StreamId,
     pub result: PartitionFetchResult,
 }
 
 /// The outcome of comparing a follower's position with the leader's log.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum PartitionFetchResult {
-    /// The follower's log is a prefix of the leader's. If `record_bytes` is 0, this only delivers `update`, and the
-    /// fetch stays pending.
-    Matches {
-        update: LeaderUpdate,
-        record_bytes: usize,
-    },
-    Mismatch(LogMismatch),
+    /// The follower's log is a prefix of the leader's, and these records continue the stream. If `record_bytes` is 0,
+    /// this only delivers `update`.
+    Matches { update: LeaderUpdate, record_bytes: usize },
+    /// The log that ends at `reported_end` cannot be continued. This ends the stream.
+    Mismatch { reported_end: EpochEnd, mismatch: LogMismatch },
 }
 
 /// The leader's state that comes with every matching response.

@@ -1,5 +1,5 @@
 //! Applying metadata to a broker's replicas: creating and removing them, making each a leader or a follower, and
-//! keeping one fetcher for each leader that the broker follows.
+//! having each follower fetch from its leader.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,11 +9,11 @@ use floodmark_controller::MetadataUpdate;
 use floodmark_host::DiskResult;
 use floodmark_metadata::{BrokerState, MetadataChange, MetadataImage, MetadataRecord, Partition, Topic};
 use floodmark_storage::LogName;
-use floodmark_wire::{LeaderEpoch, NodeId, PartitionId, TopicId};
+use floodmark_wire::{NodeId, PartitionId, TopicId};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use crate::fetcher::ReplicaFetcher;
+use crate::fetchers::ReplicaFetchers;
 use crate::topic_configs::TopicConfigs;
 use crate::{Replica, ReplicaManager};
 
@@ -21,10 +21,7 @@ use crate::{Replica, ReplicaManager};
 pub struct RoleAssigner {
     replicas: ReplicaManager,
     configs: TopicConfigs,
-    /// The fetcher for each broker that leads a partition which this broker follows.
-    fetchers: BTreeMap<NodeId, ReplicaFetcher>,
-    /// The leader that each follower replica fetches from, and its leader epoch.
-    leaders: BTreeMap<PartitionId, (NodeId, LeaderEpoch)>,
+    fetchers: ReplicaFetchers,
     /// The throttled followers that are outside the ISR, each with its leader.
     catching_up: BTreeMap<PartitionId, NodeId>,
 }
@@ -34,8 +31,7 @@ impl RoleAssigner {
         Self {
             replicas: replicas.clone(),
             configs: TopicConfigs::new(replicas.context.broker.id, replicas.context.control.config.clone()),
-            fetchers: BTreeMap::new(),
-            leaders: BTreeMap::new(),
+            fetchers: ReplicaFetchers::new(replicas),
             catching_up: BTreeMap::new(),
         }
     }
@@ -84,7 +80,8 @@ impl RoleAssigner {
         }
         if !removed.is_empty() {
             for replica in &removed {
-                self.set_leader(replica.id(), None);
+                self.fetchers.remove(replica.id());
+                self.catching_up.remove(&replica.id());
             }
             let predates_restore = image.restored_at_version != self.replicas.image().restored_at_version;
             let store = context.store.clone();
@@ -109,7 +106,8 @@ impl RoleAssigner {
                 !partition.in_sync_replicas.contains(&me) && config.throttled_followers.contains(id.index, me);
             self.restore_stray_log(&image, id, topic, &config).await?;
             self.find_or_create(id, topic, &config).apply_partition_metadata(partition, config, &image);
-            self.set_leader(id, leader_to_follow(partition, me));
+            self.fetchers.update(id, partition);
+            self.catching_up.remove(&id);
             match partition.leader {
                 Some(leader) if is_throttled => {
                     self.catching_up.insert(id, leader);
@@ -220,32 +218,4 @@ impl RoleAssigner {
         };
         self.replicas.table.write().entry(id).or_insert_with(create).clone()
     }
-
-    /// Moves a partition to the fetcher for `leader`, or with `None` stops fetching it. Starts and stops fetchers as
-    /// needed.
-    fn set_leader(&mut self, id: PartitionId, leader: Option<(NodeId, LeaderEpoch)>) {
-        self.catching_up.remove(&id);
-        let old = match leader {
-            Some(leader) => self.leaders.insert(id, leader),
-            None => self.leaders.remove(&id),
-        };
-        if old == leader {
-            return;
-        }
-        if let Some((old_leader, _)) = old
-            && let Some(fetcher) = self.fetchers.get(&old_leader)
-        {
-            let has_partitions_left = fetcher.remove(id);
-            if !has_partitions_left {
-                self.fetchers.remove(&old_leader);
-            }
-        }
-        if let Some((new, _)) = leader {
-            self.fetchers.entry(new).or_insert_with(|| ReplicaFetcher::start(&self.replicas, new)).add(id);
-        }
-    }
-}
-
-fn leader_to_follow(partition: &Partition, me: NodeId) -> Option<(NodeId, LeaderEpoch)> {
-    partition.leader.filter(|&leader| leader != me).map(|leader| (leader, partition.leader_epoch))
 }

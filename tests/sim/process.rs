@@ -164,6 +164,10 @@ impl Machine for Process {
         self.computer.name.clone()
     }
 
+    fn cores(&self) -> usize {
+        2
+    }
+
     fn boot_id(&self) -> Option<String> {
         Some(self.computer.boot_count.lock().to_string())
     }

@@ -139,8 +139,11 @@ node_settings! {
     /// How long a follower may stay behind before it is removed from the ISR. If unset, it is removed sooner as long as
     /// two other replicas remain in the ISR.
     REPLICA_LAG_TIME_MAX_MS: "replica.lag.time.max.ms", Long(1), "30000";
-    /// The maximum number of bytes that a follower fetches from one partition at a time, unless a single batch is
-    /// larger.
+    /// How many connections this broker opens to each leader for its in-sync replicas, up to 64. Replicas that are
+    /// catching up use one more. -1 means one for every two cores, up to 8.
+    NUM_REPLICA_FETCHERS: "num.replica.fetchers", Int(-1), "-1";
+    /// The maximum number of bytes of one partition in a response to a follower, unless a single batch is larger. The
+    /// leader sends up to eight times this much before it waits for the follower.
     REPLICA_FETCH_MAX_BYTES: "replica.fetch.max.bytes", Int(0), "1048576";
     /// The size at which no further partitions are added to a response to a follower.
     REPLICA_FETCH_RESPONSE_MAX_BYTES: "replica.fetch.response.max.bytes", Int(0), "10485760";

@@ -128,6 +128,10 @@ impl Machine for OsMachine {
         rustix::system::uname().nodename().to_string_lossy().into_owned()
     }
 
+    fn cores(&self) -> usize {
+        self.data.metrics().num_workers()
+    }
+
     fn boot_id(&self) -> Option<String> {
         let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
         Some(id.trim().to_owned()).filter(|id| !id.is_empty())

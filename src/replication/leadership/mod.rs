@@ -22,7 +22,7 @@ use tokio::time::Instant;
 pub use lag_limits::LagLimits;
 pub use review::ReviewContext;
 
-use crate::protocol::LeaderDirectives;
+use crate::protocol::{FetcherId, LeaderDirectives};
 
 /// What a leader tracks about its followers during one leader epoch.
 #[derive(Debug)]
@@ -76,6 +76,8 @@ struct TrackedFollower {
 #[derive(Clone, Copy, Debug)]
 pub struct FollowerProgress {
     pub broker: BrokerIdAndEpoch,
+    /// The connection that the report came on.
+    pub fetcher: FetcherId,
     pub log_ends: LogEnds,
     pub cleaned: CleanedOffsets,
     /// The follower's own retention would delete the records before this offset.

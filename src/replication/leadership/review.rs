@@ -11,6 +11,8 @@ use floodmark_metadata::decide::IsrProposal;
 use floodmark_wire::{NodeId, Offset};
 use tokio::time::Instant;
 
+use crate::protocol::FetcherId;
+
 /// A follower's write may wait for one flush to end before its own begins, and its lag is sampled only as it catches
 /// up. So a follower whose disk is no slower than the leader's can seem to lag by this many of the leader's flush
 /// delays.
@@ -22,8 +24,8 @@ pub struct ReviewContext<'a> {
     pub clock: &'a PauseAwareClock,
     pub limits: LagLimits,
     pub session_timeout: Duration,
-    /// When each follower last sent a request, for any partition.
-    pub follower_last_seen: &'a BTreeMap<NodeId, Instant>,
+    /// When each follower last sent a request on each of its connections, for any partition.
+    pub follower_last_seen: &'a BTreeMap<(NodeId, FetcherId), Instant>,
     /// Whether a broker is active in the current metadata.
     pub is_active: &'a (dyn Fn(NodeId) -> bool + Sync),
     pub has_lost_controller: bool,
@@ -181,9 +183,15 @@ impl ReviewContext<'_> {
         self.lag(follower).saturating_sub(EXCUSED_FLUSH_DELAYS * self.leader_flush_delay)
     }
 
-    /// The time since the follower last sent a request, for any partition.
+    /// The time since the follower last sent a request on this partition's connection, which may be stuck while its
+    /// others work. Until the follower has fetched in this epoch, any of its connections counts.
     fn silence(&self, follower: &TrackedFollower) -> Duration {
-        let last_seen = self.follower_last_seen.get(&follower.id).copied().unwrap_or(follower.caught_up_at);
+        let (first, last) = match follower.progress {
+            Some(progress) => (progress.fetcher, progress.fetcher),
+            None => (FetcherId::InSync(0), FetcherId::CatchUp),
+        };
+        let connections = self.follower_last_seen.range((follower.id, first)..=(follower.id, last));
+        let last_seen = connections.map(|(_, &seen)| seen).max().unwrap_or(follower.caught_up_at);
         self.clock.observed_time_since(last_seen)
     }
 

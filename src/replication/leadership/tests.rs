@@ -19,6 +19,7 @@ const fn log_ends(end: i64, flushed_end: i64) -> LogEnds {
 fn progress_of(id: i32, ends: LogEnds) -> FollowerProgress {
     FollowerProgress {
         broker: BrokerIdAndEpoch { id: NodeId(id), epoch: BrokerEpoch(5) },
+        fetcher: FetcherId::InSync(0),
         log_ends: ends,
         cleaned: CleanedOffsets::default(),
         expired_end: Offset(0),
@@ -74,7 +75,7 @@ fn review_on_slow_disk(
         clock: &clock,
         limits: LagLimits { when_silent: silent, when_slow: slow, when_needed_in_isr: longest },
         session_timeout: silent,
-        follower_last_seen: &BTreeMap::from_iter(heard.iter().map(|&id| (NodeId(id), now))),
+        follower_last_seen: &BTreeMap::from_iter(heard.iter().map(|&id| ((NodeId(id), FetcherId::InSync(0)), now))),
         is_active: &|_| true,
         has_lost_controller: false,
         leader_flush_delay,

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use floodmark_host::DiskResult;
 use floodmark_storage::{FlushDepth, ReplicaCompleteness};
+use floodmark_wire::Offset;
 use tokio::time::{Instant, sleep};
 
 use super::{Replica, ReplicaRole, ReplicaState};
@@ -20,9 +21,7 @@ impl Replica {
     /// Starts a flush if the leader's directives call for one and none is running. When the flush ends, it checks
     /// again.
     pub(super) fn start_flush_if_directed(&self, state: &mut ReplicaState) {
-        let Some(directives) = state.directives() else { return };
-        let is_owed = state.log.flushed_records_end() < directives.flush_end.min(state.log.end_offset());
-        if is_owed
+        if state.owes_flush()
             && !self.context.store.is_offline(&state.log)
             && !state.is_flushing
             && let Some(this) = self.weak_self.upgrade()
@@ -196,6 +195,12 @@ impl Replica {
 }
 
 impl ReplicaState {
+    /// Whether the log holds records that the leader's directives require to be flushed, and that are not.
+    pub(super) fn owes_flush(&self) -> bool {
+        let flush_end = self.directives().map_or(Offset(0), |directives| directives.flush_end);
+        self.log.flushed_records_end() < flush_end.min(self.log.end_offset())
+    }
+
     /// Takes the quarantined files that are no longer needed, at the end of a flush. `was_in_sync` is whether the
     /// replica was in the ISR when that flush began.
     fn take_replaced_files(&mut self, was_in_sync: bool) -> Vec<PathBuf> {

@@ -13,14 +13,24 @@ use floodmark_wire::{EpochEnd, LeaderEpoch, Malformed, NodeId, PartitionId};
 
 use super::{FollowerState, Replica, ReplicaRole, ReplicaState};
 use crate::fetcher::FetcherOutbox;
-use crate::protocol::{FetchPosition, LeaderUpdate, PartitionRequest};
+use crate::protocol::{FetchPosition, LeaderDirectives, LeaderUpdate, PartitionRequest};
 
-/// The leader epoch and the log end of a fetch. A response is valid only while the follower still has both.
-pub(super) type FetchedAt = (LeaderEpoch, EpochEnd);
+/// The leader epoch of a stream, and the log end that its next response continues from. The response is valid only
+/// while the follower still has both.
+pub(crate) type FetchedAt = (LeaderEpoch, EpochEnd);
+
+/// What the fetcher must do once a replica has taken a response.
+pub(crate) enum AfterResponse {
+    /// The stream goes on from `end`. Unless `needs_report`, the leader would learn nothing from a report now that it
+    /// can act on.
+    Continue { end: EpochEnd, needs_report: bool },
+    /// The replica is no longer where the stream is, and needs a new one.
+    Restart,
+}
 
 impl Replica {
-    /// Builds this replica's part of the next request to `leader`. The replica remembers `outbox`, and marks itself
-    /// there when it has more to send.
+    /// Builds this replica's part of the next request to `leader`: its position, or the reason why it does not fetch.
+    /// The replica remembers `outbox`, and marks itself there when it has more to send.
     pub(crate) fn partition_request(&self, leader: NodeId, outbox: &Arc<FetcherOutbox>) -> PartitionRequest {
         let state = &mut *self.state.lock();
         let cannot_write = self.cannot_write(state);
@@ -36,7 +46,7 @@ impl Replica {
         } else if cannot_write {
             PartitionRequest::CannotWrite(follower.partition.leader_epoch)
         } else {
-            PartitionRequest::Fetch(FetchPosition {
+            PartitionRequest::Progress(FetchPosition {
                 leader_epoch: follower.partition.leader_epoch,
                 end: state.log.end(),
                 flushed_end: state.log.flushed_records_end(),
@@ -71,7 +81,7 @@ impl Replica {
         fetched_at: FetchedAt,
         records: Bytes,
         update: LeaderUpdate,
-    ) -> Result<(), Malformed> {
+    ) -> Result<AfterResponse, Malformed> {
         self.context.metrics.replicated_bytes.fetch_add(records.len() as u64, Relaxed);
         // Checksums are verified before the lock is taken.
         let batches = parse_and_check_batches(fetched_at, records);
@@ -81,7 +91,7 @@ impl Replica {
             state.must_check_tombstones = false;
             self.check_for_missed_tombstones(state, update.removed_tombstones_end);
         }
-        let Some(follower) = state.follower_at(fetched_at) else { return Ok(()) };
+        let Some(follower) = state.follower_at(fetched_at) else { return Ok(AfterResponse::Restart) };
         if let Err(problem) = &batches
             && !follower.received_corrupt_batch
         {
@@ -90,20 +100,16 @@ impl Replica {
         }
         follower.received_corrupt_batch = batches.is_err();
         let batches = batches?;
-        let outbox = follower.outbox.upgrade();
         let is_being_added = follower.is_being_added(self.context.broker.id)
             && !self.context.host.planted_bugs().has(Bug::JoinsBeforeFlushingCopy);
-        let has_new_directives = follower.directives != update.directives;
+        // The leader waits for an echo of any new directive, except that it waits for the flush itself.
+        let must_echo =
+            update.directives != LeaderDirectives { flush_end: update.directives.flush_end, ..follower.directives };
         follower.directives = update.directives;
+        let mut is_appended = true;
         if !batches.is_empty() {
             let appended = state.log.append_replicated(&batches, now_ms);
-            // If the append failed, the next request tells the leader so.
-            drop(self.after_write(state, appended));
-            if let Some(outbox) = outbox {
-                outbox.new_position.mark(self.id());
-            }
-        } else if has_new_directives && let Some(outbox) = outbox {
-            outbox.new_progress.mark(self.id());
+            is_appended = self.after_write(state, appended).is_ok();
         }
         self.raise_high_watermark(state, update.high_watermark.min(state.log.end_offset()));
         self.delete_before(state, update.directives.log_start.min(state.high_watermark));
@@ -112,7 +118,13 @@ impl Replica {
         if is_being_added && state.log.end_offset() >= update.high_watermark {
             self.schedule_flush(state, Duration::ZERO);
         }
-        Ok(())
+        if !is_appended {
+            // The next request tells the leader that this replica cannot write.
+            return Ok(AfterResponse::Restart);
+        }
+        // Records that are waiting for a flush do not count yet, and the end of that flush is reported anyway.
+        let needs_report = must_echo || (!batches.is_empty() && !state.owes_flush());
+        Ok(AfterResponse::Continue { end: state.log.end(), needs_report })
     }
 }
 

@@ -32,6 +32,7 @@ use tokio::time::Instant;
 pub(crate) use clean::CompactionPass;
 pub use consume::{ConsumerFetch, ConsumerFetchResult, IsolationLevel, OffsetQuery};
 use damage::LogDamage;
+pub(crate) use follow::{AfterResponse, FetchedAt};
 pub use lead::{AppendOptions, AppendResult};
 pub use offsets::LogOffsets;
 pub(crate) use serve::ServeResult;
@@ -116,7 +117,7 @@ struct LeaderState {
     /// The reads that wait for the followers to confirm a leadership check.
     leadership_check_waiters: Waiters<u64>,
     coordinator_revisions: LatestRevisions,
-    /// The fetch sessions of the followers that have all of the log. The next append wakes them.
+    /// The followers' fetch sessions that the next append, or a new directive, wakes.
     parked_sessions: Vec<Weak<SessionWakers>>,
     /// Whether this replica is marked in [`ReplicaContext::needs_review`].
     is_marked_for_review: bool,
@@ -389,7 +390,7 @@ impl ReplicaRole {
 }
 
 impl LeaderState {
-    /// Wakes the parked fetch sessions. Each parks itself again once its follower has caught up.
+    /// Wakes the parked fetch sessions. Each parks itself again when it next looks at this replica.
     fn wake_followers(&mut self, partition: PartitionId) {
         for session in self.parked_sessions.drain(..) {
             if let Some(session) = session.upgrade() {

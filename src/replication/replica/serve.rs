@@ -14,8 +14,9 @@ use tokio::time::Instant;
 use super::disk::PlannedRead;
 use super::{Replica, ReplicaState, register_waker};
 use crate::fetch_session::SessionWakers;
+use crate::fetch_stream::FetchStream;
 use crate::leadership::{FollowerProgress, Leadership, LogEnds};
-use crate::protocol::{FetchPosition, LeaderUpdate, LogMismatch};
+use crate::protocol::{FetchPosition, LeaderUpdate, LogMismatch, OpenFetchSession};
 use crate::throttle::{SessionThrottle, ThrottledSides};
 
 /// What the fetch session should do about a follower's fetch.
@@ -29,7 +30,7 @@ pub(crate) enum ServeResult {
     NeedsLogStart,
     /// Send the follower the result of [`Replica::checksum_at`] for its last offset.
     NeedsChecksum,
-    /// The follower has the whole log. The session will be woken when that changes.
+    /// The whole log has been sent, or the stream's window is full. Only the update may be sent.
     Parked(LeaderUpdate),
     /// A throttle lets nothing through for this long.
     Throttled(Duration),
@@ -38,17 +39,18 @@ pub(crate) enum ServeResult {
 }
 
 impl Replica {
-    /// Records a follower's position, and decides how to respond to its fetch. Does no disk I/O for the read itself.
+    /// Records a follower's position, and decides what its stream sends next. Does no disk I/O for the read itself.
     pub(crate) fn serve_fetch(
         &self,
-        follower: BrokerIdAndEpoch,
-        position: FetchPosition,
-        max_bytes: usize,
+        session: &OpenFetchSession,
+        stream: &FetchStream,
         wakers: &Arc<SessionWakers>,
         throttle: &mut SessionThrottle<'_>,
     ) -> ServeResult {
+        let OpenFetchSession { follower, max_partition_bytes: max_bytes, .. } = *session;
+        let position = stream.position;
         let state = &mut *self.state.lock();
-        if let Some(result) = self.check_and_record_position(state, follower, position) {
+        if let Some(result) = self.check_and_record_position(state, session, position) {
             return result;
         }
         let Ok(leader) = state.role.as_leader_mut(None) else { return ServeResult::NotLeading };
@@ -57,11 +59,11 @@ impl Replica {
             directives: leader.leadership.directives,
             removed_tombstones_end: state.log.removed_tombstones_end(),
         };
+        // Wakers are kept by session, not by follower, so that a dying session cannot displace its successor.
+        register_waker(&mut leader.parked_sessions, wakers);
         let mut range =
-            ReadRange { from: position.end.end_offset, until: state.log.end_offset(), max_bytes, at_least_one: true };
-        if range.from == range.until {
-            // Wakers are kept by session, not by follower, so that a dying session cannot displace its successor.
-            register_waker(&mut leader.parked_sessions, wakers);
+            ReadRange { from: stream.next_offset(), until: state.log.end_offset(), max_bytes, at_least_one: true };
+        if range.from == range.until || stream.is_window_full() {
             return ServeResult::Parked(update);
         }
         let config = state.log.config();
@@ -84,9 +86,9 @@ impl Replica {
         ServeResult::Records(update, read, throttled)
     }
 
-    /// Records a position that the follower has sent without asking for a response.
-    pub(crate) fn record_follower_progress(&self, follower: BrokerIdAndEpoch, position: FetchPosition) {
-        self.check_and_record_position(&mut self.state.lock(), follower, position);
+    /// Records a position that the follower has reported.
+    pub(crate) fn record_follower_progress(&self, session: &OpenFetchSession, position: FetchPosition) {
+        self.check_and_record_position(&mut self.state.lock(), session, position);
     }
 
     /// What a follower needs in order to start its log where this one begins. Does blocking I/O.
@@ -123,9 +125,10 @@ impl Replica {
     fn check_and_record_position(
         &self,
         state: &mut ReplicaState,
-        follower: BrokerIdAndEpoch,
+        session: &OpenFetchSession,
         position: FetchPosition,
     ) -> Option<ServeResult> {
+        let follower = session.follower;
         let Ok(leader) = state.role.as_leader_mut(Some(position.leader_epoch)) else {
             return Some(ServeResult::NotLeading);
         };
@@ -141,6 +144,7 @@ impl Replica {
         }
         let progress = FollowerProgress {
             broker: follower,
+            fetcher: session.fetcher,
             log_ends: LogEnds { end, flushed_end: position.flushed_end.min(end) },
             cleaned: position.cleaned,
             expired_end: position.expired_end,

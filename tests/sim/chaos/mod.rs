@@ -148,6 +148,9 @@ async fn set_up(world: &Arc<World>, profile: RunProfile) -> Cluster {
         ("log.cleaner.backoff.ms", "900"),
         ("log.cleaner.dedupe.buffer.size", "1024"),
         ("replica.high.watermark.checkpoint.interval.ms", ["1000", "5000"][world.random(0..2) as usize]),
+        ("num.replica.fetchers", ["1", "1", "3"][world.random(0..3) as usize]),
+        // The small size makes one batch a response, and fills the window after a few.
+        ("replica.fetch.max.bytes", ["40", "1048576"][world.random(0..2) as usize]),
     ];
     if world.random(0..2) == 0 {
         settings.push(("replica.lag.time.max.ms", "2000"));
