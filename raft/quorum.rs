@@ -226,8 +226,13 @@ impl Quorum {
 
     /// Whether `member` has responded to this leader within half a lease. It is always true for this node itself.
     pub fn has_recent_response_from(&self, member: VoterId) -> bool {
+        self.has_response_within(member, self.options.lease / 2)
+    }
+
+    /// Whether `member` has responded to this leader within the last `period`. It is always true for this node itself.
+    pub fn has_response_within(&self, member: VoterId, period: Duration) -> bool {
         member == self.voter()
-            || self.progress().time_since_response.get(&member).is_some_and(|&elapsed| elapsed < self.options.lease / 2)
+            || self.progress().time_since_response.get(&member).is_some_and(|&elapsed| elapsed < period)
     }
 
     /// How long it is since this node heard from a leader, or was one.

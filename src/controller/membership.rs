@@ -62,10 +62,12 @@ impl Voter {
                 format!("Node {id} is not a voter, or has another directory."),
             )));
         };
-        let count_responsive = || voters.iter().filter(|voter| self.quorum.has_recent_response_from(**voter)).count();
-        // A controller that has just taken over may have yet to hear from voters that are running.
+        // Only responses from after the request count. A voter that was stopped just before it has responded recently.
+        let requested_at = Instant::now();
+        let count_responsive =
+            || voters.iter().filter(|voter| self.quorum.has_response_within(**voter, requested_at.elapsed())).count();
         let timeouts = self.control.timeouts;
-        let deadline = Instant::now() + timeouts.session_timeout;
+        let deadline = requested_at + timeouts.session_timeout;
         while 2 * count_responsive() <= voters.len() && Instant::now() < deadline {
             sleep(timeouts.tick_interval()).await;
         }

@@ -83,6 +83,19 @@ fn a_change_that_would_leave_no_live_majority_or_names_the_wrong_node_is_refused
 }
 
 #[test]
+fn a_voter_that_died_a_moment_ago_does_not_count_towards_the_remaining_majority() {
+    on_cluster(3, &[], async |cluster| {
+        let controller = controller_id(cluster, 1).await;
+        let others = Vec::from_iter(cluster.ids().into_iter().filter(|&id| id != controller));
+        let client = cluster.client_via(&[controller]);
+        cluster.kill(others[0]).await;
+        let refusal = client.remove_voter(NodeId(others[1])).await.unwrap_err();
+        assert_eq!(refusal.code(), Some(ErrorCode::InvalidRequest), "{refusal}");
+        assert_eq!(voter_ids(cluster).await, [1, 2, 3]);
+    });
+}
+
+#[test]
 fn a_change_of_voters_is_atomic_whenever_the_controller_dies() {
     for changes in 0..8 {
         with_two_observers(async |cluster| {
