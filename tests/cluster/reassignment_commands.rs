@@ -98,7 +98,10 @@ fn an_operators_own_throttle_is_neither_replaced_nor_lifted() {
     let throttled_replicas =
         "--config leader.replication.throttled.replicas=* --config follower.replication.throttled.replicas=*";
     cluster.create_topic("t", &format!("--replication-factor 1 {throttled_replicas}"));
-    cluster.run("configs set --cluster leader.replication.throttled.rate=7000000");
+    cluster.run(
+        "configs set --cluster leader.replication.throttled.rate=7000000 follower.replication.throttled.rate=7000000 \
+         replica.alter.log.dirs.io.max.bytes.per.second=7000000",
+    );
     let mut refused = cluster.command("topics alter t --replication-factor 2 --throttle 1MB --yes", "");
     assert!(refused.error_line().contains("would replace"));
     cluster.run("topics alter t --replication-factor 2 --yes");

@@ -1,19 +1,26 @@
 //! Setting and removing Kafka's replication throttles for the duration of a plan.
 //!
 //! This tool sets the three rates as cluster-wide defaults, and sets the throttled replicas of each affected topic to
-//! `*`. That pattern is also how a later run recognizes the throttle as its own.
+//! `*`. It makes the rate for moves between log directories one byte per second higher than the other two. No operator
+//! would choose that, so it is how a later run recognizes the throttle as its own.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use floodmark_client::{Client, ConfigResource};
-use floodmark_config::table::{FOLLOWER_THROTTLED_REPLICAS, LEADER_THROTTLED_REPLICAS, RATE_SETTINGS};
+use floodmark_config::table::{
+    FOLLOWER_THROTTLED_RATE, FOLLOWER_THROTTLED_REPLICAS, LEADER_THROTTLED_RATE, LEADER_THROTTLED_REPLICAS,
+    LOG_DIR_MOVE_RATE, RATE_SETTINGS,
+};
 
 use crate::cli::snapshot::ClusterSnapshot;
 
 const THROTTLED_REPLICAS_SETTINGS: [&str; 2] =
     [LEADER_THROTTLED_REPLICAS.setting.name, FOLLOWER_THROTTLED_REPLICAS.setting.name];
 const ALL_REPLICAS: &str = "*";
+
+/// The throttle rates that are set cluster-wide, by the name of their setting.
+type ClusterRates = BTreeMap<String, String>;
 
 /// Throttles the replication of `topics` to `rate` bytes per second. The rate is set cluster-wide, so that it also
 /// applies to a broker that is down at the moment. Fails rather than replace a throttle that someone else has set.
@@ -27,7 +34,7 @@ pub async fn set(client: &Client, topics: &BTreeSet<&str>, rate: u64) -> Result<
         is_unthrottled || is_own_throttle,
         "--throttle would replace throttle settings of the cluster or of a topic; leave it out, or delete those"
     );
-    set_cluster_rates(client, Some(&rate.to_string())).await?;
+    set_cluster_rates(client, Some(rate)).await?;
     let changes = THROTTLED_REPLICAS_SETTINGS.map(|name| (name, Some(ALL_REPLICAS)));
     for topic in topics {
         alter_with_retries(client, ConfigResource::Topic(topic), &changes).await?;
@@ -69,17 +76,23 @@ pub async fn find_topics_throttled_for_reassignment(
         .collect())
 }
 
-/// Whether all three rates are set cluster-wide to the same value, which only [`set`] does.
-fn were_set_by_this_tool(rates: &[String]) -> bool {
-    rates.len() == RATE_SETTINGS.len() && rates.iter().all(|rate| *rate == rates[0])
+/// The cluster-wide settings by which [`set`] throttles to `rate`.
+fn rates_of_this_tool(rate: u64) -> ClusterRates {
+    let rate = rate.min(i64::MAX as u64 - 1);
+    let rates = [(&LEADER_THROTTLED_RATE, rate), (&FOLLOWER_THROTTLED_RATE, rate), (&LOG_DIR_MOVE_RATE, rate + 1)];
+    rates.into_iter().map(|(overridable, rate)| (overridable.setting.name.to_owned(), rate.to_string())).collect()
 }
 
-/// Returns the values of the throttle rates that are set cluster-wide.
-async fn fetch_cluster_rates(client: &Client) -> Result<Vec<String>> {
+fn were_set_by_this_tool(rates: &ClusterRates) -> bool {
+    let leader_rate = rates.get(LEADER_THROTTLED_RATE.setting.name).and_then(|rate| rate.parse().ok());
+    leader_rate.is_some_and(|rate| *rates == rates_of_this_tool(rate))
+}
+
+async fn fetch_cluster_rates(client: &Client) -> Result<ClusterRates> {
     let settings = client.backoff().retry(|| client.describe_settings(ConfigResource::Cluster)).await?;
     let rates =
         settings.into_iter().filter(|setting| RATE_SETTINGS.iter().any(|rate| rate.setting.name == setting.name));
-    Ok(rates.filter_map(|setting| setting.value).collect())
+    Ok(rates.filter_map(|setting| Some((setting.name, setting.value?))).collect())
 }
 
 /// Returns the members of `topics` that have a list of throttled replicas, each with whether both of its lists are `*`.
@@ -94,8 +107,11 @@ async fn fetch_throttled_topics(client: &Client, topics: &[&str]) -> Result<Vec<
         .collect())
 }
 
-async fn set_cluster_rates(client: &Client, rate: Option<&str>) -> Result<()> {
-    let changes = Vec::from_iter(RATE_SETTINGS.iter().map(|overridable| (overridable.setting.name, rate)));
+/// Sets the cluster-wide rates, or with `None` deletes them.
+async fn set_cluster_rates(client: &Client, rate: Option<u64>) -> Result<()> {
+    let rates = rate.map(rates_of_this_tool).unwrap_or_default();
+    let names = RATE_SETTINGS.iter().map(|overridable| overridable.setting.name);
+    let changes = Vec::from_iter(names.map(|name| (name, rates.get(name).map(String::as_str))));
     alter_with_retries(client, ConfigResource::Cluster, &changes).await
 }
 
