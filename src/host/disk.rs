@@ -173,20 +173,21 @@ pub struct DiskError {
     action: &'static str,
     path: PathBuf,
     cause: io::Error,
+    /// What the operator can do about the error.
+    advice: Option<String>,
 }
 
 impl DiskError {
     /// An error for a file that could be read, but does not hold what it should.
     pub fn damaged(path: &Path, problem: impl fmt::Display) -> Self {
         let cause = io::Error::new(io::ErrorKind::InvalidData, problem.to_string());
-        Self { action: "use", path: path.to_owned(), cause }
+        Self { action: "use", path: path.to_owned(), cause, advice: None }
     }
 
     /// Appends to the message what the operator can do about the error.
     #[must_use]
     pub fn with_advice(self, advice: &str) -> Self {
-        let cause = io::Error::new(self.kind(), format!("{}; {advice}", self.cause));
-        Self { cause, ..self }
+        Self { advice: Some(advice.to_owned()), ..self }
     }
 
     pub fn kind(&self) -> io::ErrorKind {
@@ -227,7 +228,8 @@ impl DiskError {
 
 impl fmt::Display for DiskError {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "cannot {} {}: {}", self.action, self.path.display(), self.cause)
+        write!(formatter, "cannot {} {}: {}", self.action, self.path.display(), self.cause)?;
+        self.advice.as_ref().map_or(Ok(()), |advice| write!(formatter, "; {advice}"))
     }
 }
 
@@ -255,7 +257,7 @@ pub trait IoContext<T> {
 
 impl<T> IoContext<T> for io::Result<T> {
     fn during(self, action: &'static str, path: &Path) -> DiskResult<T> {
-        self.map_err(|cause| DiskError { action, path: path.to_owned(), cause })
+        self.map_err(|cause| DiskError { action, path: path.to_owned(), cause, advice: None })
     }
 }
 

@@ -6,12 +6,12 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use floodmark_config::Properties;
-use floodmark_host::{Disk, DiskError, FileLock, Host, IoContext};
+use floodmark_host::{Disk, DiskError, DiskResult, FileLock, Host, IoContext, OpenMode};
 use floodmark_wire::{ClusterId, DirectoryId, NodeId};
 
 use crate::{checksummed, parse_log_directory};
 
-pub(crate) const IDENTITY_FILE: &str = "meta.properties";
+const IDENTITY_FILE: &str = "meta.properties";
 /// The key for the version of the directory's layout and of every file in it. Kafka's own directories lack this key.
 const FORMAT_KEY: &str = "floodmark.format";
 const FORMAT: &str = "2";
@@ -19,7 +19,7 @@ const FORMAT: &str = "2";
 const READABLE_FORMATS: [&str; 2] = ["1", FORMAT];
 /// A copy of `meta.properties` with a checksum. Without it, one damaged character in an id would make the directory
 /// look like another node's, or like a new disk.
-pub(crate) const IDENTITY_COPY_FILE: &str = "meta.properties.copy";
+const IDENTITY_COPY_FILE: &str = "meta.properties.copy";
 
 /// Every directory that a node uses. They stay locked until this value is dropped.
 pub struct DataDirs {
@@ -36,12 +36,32 @@ pub struct DataDirs {
 /// Why a node cannot use its data directories.
 #[derive(Debug, thiserror::Error)]
 pub enum DirectoryError {
-    #[error("the data directory {} is in use by another process", .0.display())]
+    #[error("the data directory {} is in use by another process; stop that, or set another log.dirs", .0.display())]
     Locked(PathBuf),
     #[error("the data directory {} {problem}; nothing in it was changed", path.display())]
     Foreign { path: PathBuf, problem: String },
     #[error(transparent)]
     Disk(#[from] DiskError),
+}
+
+/// Fails with [`ErrorKind::NotFound`] unless `path` is still a data directory. Either identity file is enough, since
+/// the next startup restores one from the other.
+pub(crate) fn check_is_present(disk: &dyn Disk, path: &Path) -> DiskResult<()> {
+    let find = |name| {
+        let file = path.join(name);
+        disk.open(&file, OpenMode::Existing).during("open", &file).map(drop)
+    };
+    match find(IDENTITY_COPY_FILE) {
+        Err(error) if error.kind() == ErrorKind::NotFound => find(IDENTITY_FILE),
+        found => found,
+    }
+}
+
+/// Creates a folder in a data directory. It fails if that directory has been removed or unmounted, because the folder
+/// would then be on another disk, where no startup would look for it.
+pub(crate) fn create_folder(disk: &dyn Disk, folder: &Path) -> DiskResult<()> {
+    check_is_present(disk, folder.parent().unwrap_or(folder))?;
+    disk.create_dir_all(folder).during("create", folder)
 }
 
 /// Fails if one data directory lies inside another, under a folder whose name looks like a partition's. Other nesting
@@ -119,13 +139,13 @@ impl DataDirs {
     }
 
     fn lock_and_add(&mut self, host: &Host, path: &Path) -> Result<(), DirectoryError> {
-        self.disk.create_dir_all(path).during("create", path)?;
+        self.disk.create_dir_all(path).during("create", path).map_err(advise_on_path)?;
         // Check once before locking, so that no lock file is left in somebody else's directory, and again under the
         // lock.
         self.verify_identity(path)?;
         let lock = match self.disk.lock(&path.join(".lock")) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(DirectoryError::Locked(path.to_owned())),
-            lock => lock.during("lock", path)?,
+            lock => lock.during("lock", path).map_err(advise_on_path)?,
         };
         self._locks.push(lock);
         let id = self.verify_identity(path)?.unwrap_or_else(|| DirectoryId::random(host));
@@ -229,6 +249,15 @@ impl DataDirs {
     }
 }
 
+/// Adds a next step to the errors that a wrong path in the settings causes.
+fn advise_on_path(error: DiskError) -> DiskError {
+    match error.kind() {
+        ErrorKind::AlreadyExists => error.with_advice("a data directory must be a directory, so check log.dirs"),
+        ErrorKind::PermissionDenied => error.with_advice("let this user write there, or check log.dirs"),
+        _ => error,
+    }
+}
+
 fn parse_field<T: FromStr>(identity: &Properties, key: &str) -> Result<Option<T>, String> {
     let parse =
         |text: &str| text.parse().map_err(|_| format!("has the unreadable {key} {text:?} in its {IDENTITY_FILE}"));
@@ -243,7 +272,7 @@ fn adopt_or_match_id<T: Copy + PartialEq + std::fmt::Display>(
 ) -> Result<(), String> {
     match (*known, found) {
         (Some(known), Some(found)) if known != found => {
-            Err(format!("belongs to {what} {found}, not to {what} {known}"))
+            Err(format!("belongs to {what} {found}, not to {what} {known}; check this node's settings"))
         }
         _ => {
             *known = known.or(found);

@@ -13,6 +13,7 @@ use floodmark_wire::records::{Batch, BatchHeader};
 use floodmark_wire::{ApiError, EpochEnd, ErrorCode, LeaderEpoch, Offset, PartitionId, TopicId};
 
 use crate::cleaner_checkpoint::CleanerCheckpoint;
+use crate::directory::create_folder;
 use crate::epochs::LeaderEpochCache;
 use crate::flush::UnflushedState;
 use crate::producers::ProducerStates;
@@ -296,7 +297,7 @@ impl Log {
     pub(crate) fn create_directory(&mut self) -> DiskResult<()> {
         let disk = &self.resources.disk;
         let path = self.directory.join(TOPIC_ID_FILE);
-        disk.create_dir_all(&self.directory).during("create", &self.directory)?;
+        create_folder(&**disk, &self.directory)?;
         let content = Self::render_topic_id(self.name.id.topic);
         let file = disk.open(&path, OpenMode::CreateIfMissing).during("create", &path)?;
         self.unflushed.is_new_directory = true;

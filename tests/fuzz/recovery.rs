@@ -134,6 +134,7 @@ fn read_all(log: &mut Log) -> Offset {
 fn open_log(directory: &Path) -> Log {
     let config = TopicConfig { segment_bytes: 500, index_interval_bytes: 100, ..TopicConfig::default() };
     let name = LogName { id: PartitionId::new(TopicId(1), 0), topic: "t".into() };
+    std::fs::write(directory.join("meta.properties"), "").unwrap();
     Log::new(&LogResources::new(Arc::new(OsDisk)), directory, name, Arc::new(config))
 }
 

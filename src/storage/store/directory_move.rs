@@ -11,6 +11,7 @@ use floodmark_host::{DiskResult, IoContext, OpenMode};
 use floodmark_wire::Offset;
 
 use super::{FUTURE_SUFFIX, LogStore, TRASH_SUFFIX};
+use crate::directory::create_folder;
 use crate::files::LazyFile;
 use crate::producers::SNAPSHOT_EXTENSION;
 use crate::segment::{SEGMENT_EXTENSIONS, offset_file};
@@ -60,7 +61,7 @@ impl LogDirectoryMove {
     pub fn copy_next_chunk(&mut self, limit: u64) -> DiskResult<bool> {
         let SourceSegment { base_offset, size, end_offset } = self.segment;
         let name = |extension| offset_file(Path::new(""), base_offset, extension);
-        self.resources.disk.create_dir_all(&self.future_directory).during("create", &self.future_directory)?;
+        create_folder(&*self.resources.disk, &self.future_directory)?;
         let copied_size =
             if size == 0 { 0 } else { self.extend_copy(&name("log"), |copied| size.min(copied + limit))? };
         if let Some(end_offset) = end_offset.filter(|_| copied_size >= size) {

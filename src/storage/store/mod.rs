@@ -24,7 +24,7 @@ pub use open::{RecoveredLogs, RecoveryLoss};
 pub use strays::{StrayLog, StrayReason};
 
 use crate::checkpoint::{self, Checkpoints};
-use crate::directory::{IDENTITY_COPY_FILE, IDENTITY_FILE};
+use crate::directory::check_is_present;
 use crate::{Log, LogName, LogResources, last_shutdown};
 
 /// The suffix of a deleted log's folder until its files are removed.
@@ -282,16 +282,7 @@ impl LogStore {
     /// notice. Fails if the last one has disappeared.
     pub fn check_directories(&self) -> DiskResult<()> {
         for StoreDirectory { path, .. } in self.online_directories() {
-            let open = |name| {
-                let file = path.join(name);
-                self.resources.disk.open(&file, OpenMode::Existing).during("open", &file)
-            };
-            // Either identity file is enough, since the next startup restores one from the other.
-            let opened = match open(IDENTITY_COPY_FILE) {
-                Err(error) if error.kind() == ErrorKind::NotFound => open(IDENTITY_FILE),
-                opened => opened,
-            };
-            match opened {
+            match check_is_present(&*self.resources.disk, path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => self.handle_directory_error(path, error)?,
                 Err(error) if error.is_directory_failure() => {
                     self.take_directory_offline(path, &error);

@@ -89,7 +89,9 @@ impl TestDir {
     fn new(change: impl FnOnce(&mut TopicConfig)) -> Self {
         let mut config = TopicConfig::default();
         change(&mut config);
-        Self { directory: TempDir::new().unwrap(), config: Arc::new(config) }
+        let directory = TempDir::new().unwrap();
+        fs::write(directory.path().join("meta.properties"), "").unwrap();
+        Self { directory, config: Arc::new(config) }
     }
 
     fn log(&self) -> Log {
