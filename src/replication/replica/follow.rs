@@ -123,7 +123,8 @@ impl Replica {
             return Ok(AfterResponse::Restart);
         }
         // Records that are waiting for a flush do not count yet, and the end of that flush is reported anyway.
-        let needs_report = must_echo || (!batches.is_empty() && !state.owes_flush());
+        let awaits_flush = state.owes_flush() && !self.context.host.planted_bugs().has(Bug::CommitsBeforeFlush);
+        let needs_report = must_echo || (!batches.is_empty() && !awaits_flush);
         Ok(AfterResponse::Continue { end: state.log.end(), needs_report })
     }
 }
