@@ -78,8 +78,12 @@ impl Backup {
 
     /// Reads a backup file.
     pub fn load(disk: &(dyn Disk + 'static), path: &Path) -> DiskResult<Self> {
-        let MapSnapshot::V1 { applied, records } =
-            MapSnapshot::read(disk, path)?.ok_or(ErrorKind::NotFound.into()).during("read", path)?;
+        let found = match MapSnapshot::read(disk, path) {
+            Err(error) if error.is_damage() => return Err(error.with_advice("it is damaged, or no metadata backup")),
+            found => found?,
+        };
+        let missing = || io::Error::new(ErrorKind::NotFound, "there is no such file");
+        let MapSnapshot::V1 { applied, records } = found.ok_or_else(missing).during("read", path)?;
         Ok(Self { version: applied.version, records, last_entry: applied.last_applied })
     }
 

@@ -15,7 +15,10 @@ impl Quorum {
         let QuorumStatus { voters, addresses, .. } = self.status().borrow().clone();
         let is_old_identity = |voter: &VoterId| voter.node == member.node && *voter != member;
         if voters.iter().any(|voter| is_old_identity(voter) && self.has_recent_response_from(*voter)) {
-            return Err(quorum_error(format!("another voter with the id {member} is still responding")));
+            return Err(quorum_error(format!(
+                "another voter with the id {member} is still responding; give this node another node.id, or stop \
+                 that one"
+            )));
         }
         if !addresses.contains_key(&member) {
             self.raft().add_learner(member, address, false).await.map_err(quorum_error)?;

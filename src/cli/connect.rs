@@ -64,7 +64,7 @@ impl ConnectionArgs {
         match client.fetch_metadata(Some(&[]), false).await {
             Ok(_) => Ok(client),
             Err(error @ ClientError::Unreachable { .. }) if uses_default_server => {
-                Err(anyhow!("{error}; start a cluster there, or pass --bootstrap-server"))
+                Err(anyhow!("{error}; start a cluster there and most of its voters, or pass --bootstrap-server"))
             }
             Err(error) => Err(error.into()),
         }

@@ -119,7 +119,12 @@ impl OverrideScope {
     pub fn find(self, name: &str) -> Result<&'static Overridable, ConfigError> {
         let found = self.settings().find(|&(known, _)| known == name);
         found.map(|(_, setting)| setting).ok_or_else(|| {
-            let hint = suggestion(name, self.settings().map(|(known, _)| known));
+            // A topic's setting and the default for it have different names, which are easily mixed up.
+            let is_other_name = |known: &Overridable| known.setting.name == name || known.node_name == Some(name);
+            let hint = match self.settings().find(|(_, known)| is_other_name(known)) {
+                Some((name_here, _)) => format!("; did you mean {name_here}?"),
+                None => suggestion(name, self.settings().map(|(known, _)| known)),
+            };
             ConfigError(match self {
                 Self::Topic => format!("Unknown topic config name: {name}{hint}"),
                 Self::Group => format!("Unknown group config name: {name}{hint}"),

@@ -69,8 +69,12 @@ pub(crate) fn check_unknown_key(property: &Property) -> Result<IgnoredKey, Confi
     if scope_name_splits(key).any(|(_, name)| kafka_only::is_kafka_setting(name)) {
         return Ok(IgnoredKey::WithoutEffect);
     }
-    if let Some(node_name) = node_name_of_topic_setting(key).filter(|name| is_critical(name)) {
-        return Err(property.error(format!("that is a topic's setting; in a node's file it is {node_name}")));
+    if let Some(node_name) = node_name_of_topic_setting(key) {
+        let problem = format!("that is a topic's setting; in a node's file it is {node_name}");
+        if is_critical(node_name) {
+            return Err(property.error(problem));
+        }
+        return Ok(IgnoredKey::WithWarning(format!("{origin}: unknown setting {key:?} is ignored: {problem}")));
     }
 
     let likely_name =

@@ -37,7 +37,9 @@ impl MetadataBackup {
         }
         let salvaged = Backup::salvage(disk, &quorum_folder(disk, path), open_store);
         salvaged.and_then(|stored| Self::decode(stored, path)).map_err(|error| {
-            error.with_advice("--from takes a backup, or a folder quorum.old.<n> in which former files are kept")
+            error.with_advice(
+                "check the path; --from takes a backup, or a folder quorum.old.<n> in which former files are kept",
+            )
         })
     }
 

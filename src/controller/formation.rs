@@ -19,8 +19,9 @@ use crate::protocol::{ControlRequest, ControlResponse, ControllerRequest, ProbeR
 use crate::{ControllerClient, Voter, log_while_waiting};
 
 const INITIAL_BACKOFF: Duration = Duration::from_millis(5);
-const DEFAULT_JOIN_ADVICE: &str = "that needs a majority of its voters, with their files intact; if there is none any more, run `floodmark \
-     quorum restore` on the voter with the newest metadata";
+const DEFAULT_JOIN_ADVICE: &str = "check that no other running node has this node.id, and that a majority of the \
+     voters is running; only if most voters have lost their files, run `floodmark quorum restore` on the voter with \
+     the newest metadata";
 /// How many session timeouts a member goes without a leader before it looks for another way into a quorum.
 const LEADERLESS_SESSIONS: u32 = 3;
 

@@ -164,9 +164,10 @@ impl Peers {
             HelloResponse::IncompatibleProtocol => {
                 Err(PeerError::Refused("it does not support this node's protocol version".to_owned()))
             }
-            HelloResponse::WrongListener => {
-                Err(PeerError::Refused(format!("that listener is not for {channel:?} traffic")))
-            }
+            HelloResponse::WrongListener => Err(PeerError::Refused(format!(
+                "that listener is not for {channel:?} traffic; check that the address has the port of the right \
+                     listener, which for a controller is the one in controller.listener.names"
+            ))),
             HelloResponse::NotANode => Err(PeerError::Refused(
                 "it does not accept this node as a member of the cluster; its log says why".to_owned(),
             )),

@@ -222,6 +222,9 @@ impl BrokerRole {
             match self.controller_client.submit(registration.clone()).await {
                 Ok((epoch, _)) => return Ok(epoch),
                 Err(error) if error.code() == ErrorCode::DuplicateBrokerRegistration => {
+                    if retry_deadline.is_none() {
+                        tracing::info!("another broker seems to have this node.id, so waiting for its session to end");
+                    }
                     let now = Instant::now();
                     let deadline = *retry_deadline.get_or_insert(now + 2 * timeouts.extended_session_timeout);
                     if now >= deadline {

@@ -61,7 +61,7 @@ type OnReady<'a> = Box<dyn FnOnce(ReadyNode) + Send + 'a>;
 /// Why the node could not start or could not go on. It displays as one line.
 #[derive(Debug, thiserror::Error)]
 pub enum NodeError {
-    #[error("listener {name} cannot use {address}: {cause}")]
+    #[error("listener {name} cannot use {address}: {cause}; free that address, or change the setting listeners")]
     Listen { name: String, address: Address, cause: std::io::Error },
     #[error(transparent)]
     Directory(#[from] DirectoryError),
@@ -70,9 +70,15 @@ pub enum NodeError {
     #[error(transparent)]
     Quorum(#[from] QuorumError),
     #[error("the controller refused this broker: {0}")]
-    Refused(#[from] ApiError),
+    Refused(ApiError),
     #[error("{0}")]
     Fatal(String),
+}
+
+impl From<ApiError> for NodeError {
+    fn from(refusal: ApiError) -> Self {
+        Self::Refused(refusal)
+    }
 }
 
 /// A listener that has bound its port, but does not accept connections yet.

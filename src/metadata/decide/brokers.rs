@@ -104,7 +104,10 @@ impl Decision for Register {
             // If only some directories are the same, the broker itself reports what the others held as lost.
             let has_same_disks = previous.directories.iter().any(|directory| directories.contains(directory));
             if !has_same_disks && previous.state == BrokerState::Active {
-                let problem = format!("a live broker with other data directories already has the id {id}");
+                let problem = format!(
+                    "a live broker with other data directories already has the id {id}; give this node another \
+                     node.id, or stop that broker"
+                );
                 return Err(ApiError::new(ErrorCode::DuplicateBrokerRegistration, problem));
             }
             let unreported_loss = if !has_same_disks {

@@ -99,7 +99,7 @@ fn a_voter_that_has_lost_part_of_its_log_waits_for_the_voter_that_has_it() {
             assert!(!cluster.has_stopped_by_itself(2), "{}", cluster.wait_for_failure(2).await);
             assert!(!cluster.world.log.contains("is the active controller"));
             assert_eq!(cluster.image().version, version);
-            assert!(cluster.world.log.contains("a majority of its voters, with their files intact"));
+            assert!(cluster.world.log.contains("a majority of the voters is running"));
 
             cluster.start(1);
             assert_votes_again(cluster, 2).await;
