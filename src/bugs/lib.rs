@@ -49,6 +49,12 @@ pub enum Bug {
     FinishesReassignmentUnderMinIsr,
     /// An adding replica joins the ISR before it has flushed what it copied.
     JoinsBeforeFlushingCopy,
+    /// Records count as flushed once they are queued for the write-ahead log, before its fsync.
+    AcknowledgesBeforeWalFlush,
+    /// A truncation leaves the removed records in the write-ahead log, so that a replay brings them back.
+    ReplaysOverTruncation,
+    /// A deleted topic's records stay in the write-ahead log, and are replayed into a new topic of the same name.
+    ReplaysIntoRecreatedTopic,
     /// The controller fences brokers at random. Unlike the other bugs, this one must not make any check fail.
     FencesAtRandom,
 }

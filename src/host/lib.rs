@@ -15,6 +15,7 @@ mod planted;
 mod rate_limited_log;
 mod resolver;
 mod slow_disk;
+mod steps;
 mod task;
 pub mod watch;
 
@@ -34,6 +35,7 @@ pub use payload::{Chunk, FileRange, Payload, SendfileGuard};
 pub use planted::PlantedBugs;
 pub use rate_limited_log::RateLimitedLog;
 pub use slow_disk::SlowDiskLog;
+pub use steps::{end_of_step, run_steps};
 pub use task::{Task, TaskSet};
 
 /// A handle to one machine. Clones are cheap.
@@ -53,6 +55,8 @@ pub struct Host {
 pub trait Machine: Send + Sync {
     fn spawn(&self, plane: Plane, task: BoxFuture<'static, ()>);
     fn spawn_blocking(&self, plane: Plane, job: BlockingJob);
+    /// See [`Host::spawn_disk_job`].
+    fn spawn_disk_job(&self, job: BoxFuture<'static, ()>);
     fn wall_clock_ms(&self) -> i64;
     fn random(&self) -> u64;
     fn host_name(&self) -> String;
@@ -61,12 +65,6 @@ pub trait Machine: Send + Sync {
     /// An id that changes at every boot, and so whenever the page cache may have been lost. `None` if the system has
     /// none.
     fn boot_id(&self) -> Option<String>;
-
-    /// The current time, as seen from inside a blocking job. The simulator runs a job in one step with its clock
-    /// stopped, so it adds the time that the job's fsyncs have taken so far.
-    fn now_in_blocking_job(&self) -> tokio::time::Instant {
-        tokio::time::Instant::now()
-    }
 
     /// The bugs that a test has planted in this node. There are none in production.
     fn planted_bugs(&self) -> PlantedBugs {
@@ -144,6 +142,12 @@ impl Host {
         .await
     }
 
+    /// Runs a job that waits for a data directory's disk, in steps (see [`end_of_step`]), on a thread of its own. Nothing
+    /// limits the number of these threads, so the caller must.
+    pub fn spawn_disk_job(&self, job: impl Future<Output = ()> + Send + 'static) {
+        self.machine.spawn_disk_job(Box::pin(job));
+    }
+
     /// Returns when work that recurs every `period` is next due. All periodic work is aligned to one starting instant,
     /// so that it shares wake-ups, which are most of what an idle node costs.
     pub fn next_tick(&self, period: Duration) -> Instant {
@@ -156,10 +160,6 @@ impl Host {
     /// Milliseconds since the Unix epoch. It may jump; measure durations with `tokio::time::Instant`.
     pub fn wall_clock_ms(&self) -> i64 {
         self.machine.wall_clock_ms()
-    }
-
-    pub fn now_in_blocking_job(&self) -> tokio::time::Instant {
-        self.machine.now_in_blocking_job()
     }
 
     pub fn random(&self) -> u64 {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use floodmark_host::DiskResult;
 use tokio::time::sleep;
 
+use crate::disk_scheduler::JobClass;
 use crate::replica::CompactionPass;
 use crate::{Replica, ReplicaManager};
 
@@ -14,8 +15,8 @@ pub async fn apply_retention(replicas: ReplicaManager) {
     loop {
         sleep(replicas.context.control.config.cleaning.retention_interval).await;
         for replica in replicas.all() {
-            if replicas.context.may_delete_records() && replica.check_retention() {
-                replicas.context.host.blocking(move || replica.delete_expired_segments()).await;
+            if replicas.context.may_delete_records() {
+                replica.check_retention();
             }
         }
     }
@@ -32,7 +33,10 @@ pub async fn compact_logs(replicas: ReplicaManager) {
             }
             let Some(pass) = replica.begin_compaction() else { continue };
             let (pass, outcome) = run_pass(&replicas, &replica, pass).await;
-            has_worked |= replicas.context.host.blocking(move || replica.end_compaction(&pass, outcome)).await;
+            // Dropping the pass closes the old segments, which frees their space and can take a while.
+            let end =
+                replica.clone().run_on_disk(JobClass::Bulk, async move { replica.end_compaction(&pass, outcome) });
+            has_worked |= end.await;
         }
         if !has_worked {
             sleep(interval.max(Duration::from_millis(10))).await;
@@ -40,7 +44,7 @@ pub async fn compact_logs(replicas: ReplicaManager) {
     }
 }
 
-/// Runs a compaction pass as a series of blocking jobs. The first builds the offset map, and each later one rewrites a
+/// Runs a compaction pass as a series of disk jobs. The first builds the offset map, and each later one rewrites a
 /// part of the log and swaps it in. Stops early on an error, or if the pass is no longer valid.
 async fn run_pass(
     replicas: &ReplicaManager,
@@ -49,7 +53,7 @@ async fn run_pass(
 ) -> (CompactionPass, DiskResult<()>) {
     let host = &replicas.context.host;
     let max_bytes = replicas.context.control.config.cleaning.dedupe_buffer_bytes;
-    // Cancelling this task does not stop a blocking job, but it drops `task_alive`, which the job checks as it goes.
+    // Cancelling this task does not stop a disk job, but it drops `task_alive`, which the job checks as it goes.
     let task_alive = Arc::new(());
     let hash_secret = host.random_u128();
     let mut outcome = Ok(());
@@ -58,21 +62,28 @@ async fn run_pass(
             break;
         }
         let task = Arc::downgrade(&task_alive);
-        let replica = replica.clone();
-        let job = move || {
+        let rewrite = async move {
             let is_wanted = || task.strong_count() > 0;
-            let outcome = if step == 0 {
-                pass.compaction.build_offset_map(max_bytes, hash_secret, &is_wanted)
+            let rewritten = if step == 0 {
+                pass.compaction.build_offset_map(max_bytes, hash_secret, &is_wanted).map(|()| None)
             } else {
-                match pass.compaction.rewrite_next(&is_wanted) {
-                    Ok(Some(rewritten)) => replica.swap_in_compacted(&pass, rewritten),
-                    Ok(None) => Ok(()),
-                    Err(error) => Err(error),
-                }
+                pass.compaction.rewrite_next(&is_wanted)
             };
-            (pass, outcome)
+            (pass, rewritten)
         };
-        (pass, outcome) = host.blocking(job).await;
+        let rewritten;
+        (pass, rewritten) = replica.run_on_disk(JobClass::Bulk, rewrite).await;
+        (pass, outcome) = match rewritten {
+            Ok(Some(rewritten)) => {
+                let swapped_replica = replica.clone();
+                let swap = async move {
+                    let outcome = swapped_replica.swap_in_compacted(&pass, rewritten).await;
+                    (pass, outcome)
+                };
+                replica.run_log_job(JobClass::Bulk, swap).await
+            }
+            nothing_to_swap => (pass, nothing_to_swap.map(drop)),
+        };
     }
     (pass, outcome)
 }

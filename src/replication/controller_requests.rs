@@ -8,6 +8,7 @@ use floodmark_metadata::decide::{AlterIsr, ForfeitLogs, MAX_PARTITIONS_PER_DECIS
 use floodmark_wire::ApiError;
 use tokio::time::{sleep, timeout};
 
+use crate::disk_scheduler::JobClass;
 use crate::{Replica, ReplicaManager};
 
 /// How often a log is reported again while its partition has no leader.
@@ -68,7 +69,7 @@ pub async fn repair_damaged_logs(replicas: ReplicaManager) -> Result<(), ApiErro
                 context.controller_client.submit(ForfeitLogs { broker: context.broker, logs }).await?;
             replicas.watch_image().wait_until(|image| image.version >= version).await;
             for replica in forfeited.into_iter().filter_map(|id| replicas.get(id)) {
-                context.host.blocking(move || replica.quarantine_damage()).await;
+                replica.clone().run_log_job(JobClass::Urgent, async move { replica.quarantine_damage().await }).await;
             }
         }
         // Each attempt raises the healthy leader's epoch, so a repair that keeps failing must not be retried quickly.

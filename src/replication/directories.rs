@@ -6,17 +6,19 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use floodmark_host::{DiskResult, DiskSpace};
+use floodmark_host::{DiskError, DiskResult, DiskSpace};
 use floodmark_metadata::decide::{MAX_PARTITIONS_PER_DECISION, TakeOffline};
-use floodmark_storage::{LogDirectoryMove, LogName};
+use floodmark_storage::{Log, LogDirectoryMove, LogName};
 use floodmark_wire::{ApiError, ErrorCode, Offset, PartitionId, TopicId};
 use tokio::time::{Instant, sleep};
 
+use crate::disk_scheduler::JobClass;
+use crate::log_directory::LogDirectory;
 use crate::replicas::ReplicaContext;
 use crate::throttle::RateLimiter;
 use crate::{Replica, ReplicaEvent, ReplicaManager};
 
-/// The most bytes that one blocking job copies while moving a log.
+/// The most bytes that one disk job copies while moving a log.
 const MAX_CHUNK_BYTES: usize = 8 << 20;
 
 /// One log directory and the logs in it, as DescribeLogDirs reports them.
@@ -125,6 +127,23 @@ impl ReplicaManager {
 }
 
 impl ReplicaContext {
+    pub fn directory_of(&self, log: &Log) -> Arc<LogDirectory> {
+        let holds_log = |directory: &&Arc<LogDirectory>| directory.path == log.data_directory();
+        self.directories.iter().find(holds_log).expect("every log comes from this broker's store").clone()
+    }
+
+    /// Takes the directory at `path` offline, after an error that leaves nothing there to be trusted. If the node cannot go
+    /// on without the directory, it stops.
+    pub fn fail_directory(&self, path: &Path, error: &DiskError) {
+        if self.store.take_directory_offline(path, error) {
+            self.check_failed_directories();
+        } else {
+            // The node is stopping with `error`, so a second failure on the same disk has nobody to go to.
+            drop(self.store.unmark_running());
+            self.control.fatal.raise(error);
+        }
+    }
+
     /// Publishes the number of failed directories, and stops the node if one of them holds the quorum's files. Call it
     /// after any operation that may have taken a directory offline.
     pub fn check_failed_directories(&self) {
@@ -217,13 +236,8 @@ async fn try_directory_move(
                 continue;
             }
         };
-        let replica = replica.clone();
         let copied_before = directory_move.copied_bytes;
-        let job = move || {
-            let has_moved = copy_next_chunk(&replica, &mut directory_move, limit);
-            (has_moved, directory_move)
-        };
-        (has_moved, directory_move) = context.host.blocking(job).await;
+        (has_moved, directory_move) = copy_next_chunk(replica, directory_move, limit).await;
         if rate.is_some() {
             limiter.charge((directory_move.copied_bytes - copied_before) as usize);
         }
@@ -232,25 +246,38 @@ async fn try_directory_move(
         context.host.report_to_simulator(&ReplicaEvent::MovedDirectory);
         tracing::info!("{} has moved to {}", replica.name(), path.display());
     } else {
-        context.host.blocking(move || directory_move.abandon()).await;
+        replica.run_on_disk(JobClass::Bulk, async move { directory_move.abandon() }).await;
     }
     context.check_failed_directories();
     has_moved.map(drop)
 }
 
 /// Copies up to `limit` bytes, and switches the log to its new directory once there is no more to copy. Returns whether
-/// the log has moved. Does blocking I/O.
-fn copy_next_chunk(replica: &Replica, directory_move: &mut LogDirectoryMove, limit: usize) -> DiskResult<bool> {
+/// the log has moved.
+async fn copy_next_chunk(
+    replica: &Arc<Replica>,
+    mut directory_move: LogDirectoryMove,
+    limit: usize,
+) -> (DiskResult<bool>, LogDirectoryMove) {
     let position = directory_move.current_base_offset();
-    match directory_move.copy_next_chunk(limit as u64) {
-        Ok(false) => replica.finish_directory_move(directory_move),
-        // A missing or short segment is no fault if retention has deleted it meanwhile, or the log was truncated.
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) => {
-            let _disk_guard = replica.disk_lock.lock();
-            let is_explained =
-                !replica.update_directory_move(directory_move) || directory_move.current_base_offset() != position;
-            if is_explained { Ok(false) } else { Err(error) }
-        }
-        copied => copied.map(|_| false),
+    let copy = async move { (directory_move.copy_next_chunk(limit as u64), directory_move) };
+    let (has_more, mut directory_move) = replica.run_on_disk(JobClass::Bulk, copy).await;
+    if let Ok(true) = has_more {
+        return (Ok(false), directory_move);
     }
+    let moved_replica = replica.clone();
+    let finish = async move {
+        let has_moved = match has_more {
+            Ok(_) => moved_replica.finish_directory_move(&mut directory_move),
+            // A missing or short segment is no fault if retention has deleted it meanwhile, or the log was truncated.
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) => {
+                let is_explained = !moved_replica.update_directory_move(&mut directory_move)
+                    || directory_move.current_base_offset() != position;
+                if is_explained { Ok(false) } else { Err(error) }
+            }
+            Err(error) => Err(error),
+        };
+        (has_moved, directory_move)
+    };
+    replica.run_log_job(JobClass::Bulk, finish).await
 }

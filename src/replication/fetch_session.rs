@@ -15,6 +15,7 @@ use floodmark_wire::{PartitionId, native};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use crate::disk_scheduler::JobClass;
 use crate::fetch_stream::FetchStream;
 use crate::protocol::{
     self, LogMismatch, OpenFetchSession, PartitionFetchResult, PartitionRequest, PartitionResponse, ReplicaFetchRequest,
@@ -228,7 +229,6 @@ impl ReplicaFetchSession<'_> {
             self.awaiting_metadata.insert(partition);
             return;
         };
-        let host = &self.replicas.context.host;
         match replica.serve_fetch(&self.open, stream, &self.wakers, &mut self.throttle) {
             ServeResult::NotLeading => {
                 self.awaiting_metadata.insert(partition);
@@ -245,19 +245,22 @@ impl ReplicaFetchSession<'_> {
                 }
             }
             ServeResult::Mismatch(mismatch) => self.end_stream(partition, mismatch, response),
-            ServeResult::NeedsLogStart => match host.blocking(move || replica.log_start_snapshot()).await {
-                Ok(snapshot) => {
-                    response.snapshot_bytes += snapshot.size_bytes();
-                    self.end_stream(partition, LogMismatch::StartsAt(snapshot), response);
+            ServeResult::NeedsLogStart => {
+                match replica.clone().run_log_job(JobClass::Urgent, async move { replica.log_start_snapshot() }).await {
+                    Ok(snapshot) => {
+                        response.snapshot_bytes += snapshot.size_bytes();
+                        self.end_stream(partition, LogMismatch::StartsAt(snapshot), response);
+                    }
+                    Err(error) => {
+                        tracing::error!("{error}");
+                        self.failed.push(partition);
+                    }
                 }
-                Err(error) => {
-                    tracing::error!("{error}");
-                    self.failed.push(partition);
-                }
-            },
+            }
             ServeResult::NeedsChecksum => {
                 let last_offset = stream.position.end.end_offset + -1;
-                match host.blocking(move || replica.checksum_at(last_offset)).await {
+                match replica.clone().run_on_disk(JobClass::Read, async move { replica.checksum_at(last_offset) }).await
+                {
                     Ok(checksum) => self.end_stream(partition, LogMismatch::LastBatchChecksum(checksum), response),
                     // The replica has logged the cause.
                     Err(_) => self.failed.push(partition),

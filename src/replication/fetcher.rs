@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::contacts::LeaderPings;
+use crate::disk_scheduler::JobClass;
 use crate::protocol::{
     self, FetcherId, LeaderUpdate, LogMismatch, OpenFetchSession, PartitionFetchResult, PartitionRequest,
     PartitionResponse, ReplicaFetchRequest, StreamId,
@@ -306,8 +307,8 @@ impl FetcherState {
         let Some(replica) = self.replicas.get(partition) else { return };
         let outbox = self.outbox.clone();
         // A truncation takes several fsyncs. The job is not awaited, so that other partitions go on.
-        drop(self.replicas.context.host.blocking(move || {
-            if replica.resolve_mismatch(stream.fetched_at, mismatch).is_err() {
+        drop(replica.clone().run_log_job(JobClass::Urgent, async move {
+            if replica.resolve_mismatch(stream.fetched_at, mismatch).await.is_err() {
                 outbox.retry_later.mark(partition);
             }
         }));

@@ -2,7 +2,8 @@
 //!
 //! A [`Replica`] is a log, a role and the requests that wait on them, behind one mutex. It has no task of its own. The
 //! [`ReplicaManager`] holds all of a broker's replicas and runs a few tasks that drive them, each of which looks only
-//! at the replicas marked in its [`ChangeSet`]. This crate knows nothing of Kafka's requests, or of what the records
+//! at the replicas marked in its [`ChangeSet`]. Whatever waits for a disk runs as a job in its log directory's scheduler
+//! (`disk_scheduler.rs`). This crate knows nothing of Kafka's requests, or of what the records
 //! mean.
 //!
 //! # The path of a record
@@ -29,6 +30,7 @@ mod cleaning;
 mod contacts;
 mod controller_requests;
 mod directories;
+mod disk_scheduler;
 mod fetch_session;
 mod fetch_stream;
 mod fetcher;
@@ -36,6 +38,7 @@ mod fetchers;
 mod flush_delay;
 mod leadership;
 mod leadership_check;
+mod log_directory;
 mod log_flusher;
 mod periodic_review;
 pub mod protocol;

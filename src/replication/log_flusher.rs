@@ -1,21 +1,26 @@
 //! The background flush of all changed logs, which bounds what a power loss can take and what a recovery must check.
-//! The same task writes the checkpoints and empties the trash.
+//! The same task trims the write-ahead logs, writes the checkpoints and empties the trash.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::{DiskResult, Task};
 use floodmark_storage::FlushDepth;
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::FutureExt;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
+use crate::disk_scheduler::JobClass;
 use crate::replicas::ReplicaContext;
 use crate::{Replica, ReplicaManager};
 
 /// The longest time between two background flush rounds.
 pub const FLUSH_INTERVAL: Duration = Duration::from_secs(5);
-const CONCURRENT_FLUSHES: usize = 4;
+/// A log whose records are safe in the write-ahead log is flushed within this many rounds. With thousands of active
+/// partitions, flushing each in every round would take all of the disk's time.
+const MAX_ROUNDS_PER_DEFERRED_FLUSH: u32 = 12;
+/// A round flushes this many of those logs in any case, so that a smaller broker puts none off.
+const MIN_DEFERRABLE_FLUSHES_PER_ROUND: usize = 64;
 
 /// The handle of the background flush task.
 pub struct LogFlusher {
@@ -39,7 +44,7 @@ impl LogFlusher {
         let Self { context, stop, task } = self;
         drop(stop);
         task.await;
-        let flushed = flush_all(&context, replicas, Replica::close).await;
+        let flushed = flush_all(&context, replicas, FlushDepth::Closing).await;
         if context.control.fatal.reason().is_some() {
             return Ok(());
         }
@@ -65,9 +70,14 @@ async fn run(replicas: ReplicaManager, mut stop_signal: oneshot::Receiver<()>) {
             biased;
             _ = &mut stop_signal => return,
             () = sleep(FLUSH_INTERVAL.min(checkpoint_interval)) => {}
+            () = context.is_flush_round_due.notified(), if !was_failing => {}
         }
-        let dirty = replicas.take_marked(&context.dirty);
-        let flushed = flush_all(context, dirty, |replica| replica.flush(FlushDepth::Everything)).await;
+        // The roll comes first, so that the flushes below leave no pin on the older files.
+        let store = context.store.clone();
+        let job = context.control.watchdog.watch_queued_job("a roll of the write-ahead log");
+        let rolled = context.host.blocking(move || store.roll_wals()).await;
+        drop(job);
+        let flushed = flush_all(context, take_due_replicas(&replicas), FlushDepth::Everything).await;
         let is_checkpoint_due = last_checkpoint.elapsed() >= checkpoint_interval;
         if is_checkpoint_due {
             last_checkpoint = Instant::now();
@@ -85,12 +95,13 @@ async fn run(replicas: ReplicaManager, mut stop_signal: oneshot::Receiver<()>) {
                 return Ok(());
             }
             let emptied = store.empty_trash();
+            let trimmed = store.trim_wals();
             let saved = if is_checkpoint_due { store.save_checkpoints() } else { Ok(()) };
-            emptied.and(saved)
+            emptied.and(trimmed).and(saved)
         };
         // A failure is only logged, once until a round succeeds. An old checkpoint is safe, and only makes recovery
         // longer.
-        let outcome = context.host.blocking(maintain_store).await.and(flushed);
+        let outcome = context.host.blocking(maintain_store).await.and(flushed).and(rolled);
         context.check_failed_directories();
         if let Err(error) = &outcome
             && !was_failing
@@ -101,20 +112,48 @@ async fn run(replicas: ReplicaManager, mut stop_signal: oneshot::Receiver<()>) {
     }
 }
 
-/// Calls `flush` on every replica, a few at a time. A failure does not stop the others, and the first is returned.
-async fn flush_all(
-    context: &ReplicaContext,
-    replicas: Vec<Arc<Replica>>,
-    flush: fn(&Replica) -> DiskResult<()>,
-) -> DiskResult<()> {
-    let host = context.host.clone();
-    let watchdog = context.control.watchdog.clone();
-    let flushes = stream::iter(replicas).map(move |replica| {
-        // The watchdog watches the flush until `job` is dropped.
-        let job = watchdog.watch_queued_job("a flush");
-        host.blocking(move || flush(&replica)).inspect(|_| drop(job))
-    });
-    flushes.buffer_unordered(CONCURRENT_FLUSHES).boxed().fold(Ok(()), async |first, next| first.and(next)).await
+/// Takes the dirty replicas that this round is to flush, and leaves the others marked.
+fn take_due_replicas(replicas: &ReplicaManager) -> Vec<Arc<Replica>> {
+    let context = &replicas.context;
+    let dirty = replicas.take_marked(&context.dirty);
+    let must_shrink_wal = *context.is_disk_full.borrow() || context.store.wals().any(|(_, wal)| wal.is_large());
+    if must_shrink_wal {
+        return dirty;
+    }
+    let mut due = Vec::new();
+    let mut deferrable = Vec::new();
+    for replica in dirty {
+        match replica.try_defer_flush() {
+            Some(dirty_since) => deferrable.push((dirty_since, replica)),
+            None => due.push(replica),
+        }
+    }
+    deferrable.sort_by_key(|&(dirty_since, _)| dirty_since);
+    let share = MIN_DEFERRABLE_FLUSHES_PER_ROUND.max(deferrable.len() / MAX_ROUNDS_PER_DEFERRED_FLUSH as usize);
+    for (rank, (dirty_since, replica)) in deferrable.into_iter().enumerate() {
+        if rank < share || dirty_since.elapsed() >= MAX_ROUNDS_PER_DEFERRED_FLUSH * FLUSH_INTERVAL {
+            due.push(replica);
+        } else {
+            context.dirty.mark(replica.id());
+        }
+    }
+    due
+}
+
+/// Flushes every replica. A failure does not stop the others, and the first is returned.
+async fn flush_all(context: &ReplicaContext, replicas: Vec<Arc<Replica>>, depth: FlushDepth) -> DiskResult<()> {
+    let flush = |replica: Arc<Replica>| match depth {
+        FlushDepth::Closing => {
+            replica.clone().run_log_job(JobClass::Urgent, async move { replica.close().await }).boxed()
+        }
+        _ => replica.clone().run_log_job(JobClass::Background, async move { replica.flush(depth).await }).boxed(),
+    };
+    let mut outcome = Ok(());
+    for queued in Vec::from_iter(replicas.into_iter().map(flush)) {
+        let _job = context.control.watchdog.watch_queued_job("a flush");
+        outcome = outcome.and(queued.await);
+    }
+    outcome
 }
 
 /// After a write has failed, probes the disk once in each session timeout. When there is free space again, it clears

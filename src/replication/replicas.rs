@@ -1,6 +1,7 @@
 //! The [`ReplicaManager`]: all of a broker's replicas, and the background tasks that drive them.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
@@ -14,11 +15,13 @@ use floodmark_metrics::Histogram;
 use floodmark_storage::{Log, LogStore};
 use floodmark_wire::{ApiError, NodeId, Offset, PartitionId};
 use parking_lot::{Mutex, RwLock};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::contacts::PeerContacts;
 use crate::directories::{self, MoveDestination};
 use crate::flush_delay::FlushDelay;
+use crate::log_directory::LogDirectory;
 use crate::roles::RoleAssigner;
 use crate::throttle::BrokerThrottles;
 use crate::{ChangeSet, Replica, cleaning, controller_requests, log_flusher, periodic_review, retention_guard};
@@ -39,6 +42,7 @@ pub(crate) struct ReplicaContext {
     pub control: ControlPlane,
     pub controller_client: ControllerClient,
     pub store: Arc<LogStore>,
+    pub directories: Vec<Arc<LogDirectory>>,
     /// The newest image that the replicas have taken their roles from.
     pub image: watch::Sender<Arc<MetadataImage>>,
     /// The last time that each broker was seen to stop or be fenced, with the broker epoch that it had.
@@ -53,6 +57,8 @@ pub(crate) struct ReplicaContext {
     pub restore_checked_ms: watch::Sender<Option<i64>>,
     /// The replicas that have something to flush or to checkpoint.
     pub dirty: ChangeSet,
+    /// Wakes the background flusher before its time, because a write-ahead log has grown large.
+    pub is_flush_round_due: Notify,
     /// The leaders that the periodic review must look at, because a follower is behind or a proposal is outstanding.
     pub needs_review: ChangeSet,
     /// The leaders that have an ISR proposal to send now.
@@ -132,6 +138,7 @@ impl ReplicaManager {
             broker,
             control,
             controller_client,
+            directories: store.wals().map(|(path, wal)| LogDirectory::new(&host, path, wal)).collect(),
             store,
             image: watch::Sender::new(image.clone()),
             departures: Mutex::default(),
@@ -140,6 +147,7 @@ impl ReplicaManager {
             is_disk_full: watch::Sender::new(false),
             restore_checked_ms: watch::Sender::new(None),
             dirty: ChangeSet::default(),
+            is_flush_round_due: Notify::new(),
             needs_review: ChangeSet::default(),
             pending_proposals: ChangeSet::default(),
             leaderless: ChangeSet::default(),
@@ -232,6 +240,14 @@ impl ReplicaManager {
 impl ReplicaContext {
     pub fn timeouts(&self) -> FailureTimeouts {
         self.control.timeouts
+    }
+
+    /// Records how long a write to `target`, which is a log or a directory, has waited for its flush.
+    pub fn record_flush_delay(&self, target: &dyn Display, delay: Duration) {
+        let should_log = self.flush_delay.lock().observe(delay, Instant::now());
+        if should_log {
+            tracing::warn!("the disk is slow: a write to {target} waited {delay:.1?} for its flush");
+        }
     }
 }
 

@@ -13,6 +13,7 @@ use floodmark_wire::{NodeId, PartitionId, TopicId};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use crate::disk_scheduler::JobClass;
 use crate::fetchers::ReplicaFetchers;
 use crate::topic_configs::TopicConfigs;
 use crate::{Replica, ReplicaManager};
@@ -84,16 +85,16 @@ impl RoleAssigner {
                 self.catching_up.remove(&replica.id());
             }
             let predates_restore = image.restored_at_version != self.replicas.image().restored_at_version;
-            let store = context.store.clone();
-            let image = image.clone();
-            let remove = move || {
-                for replica in &removed {
-                    replica.remove(&image, predates_restore)?;
-                }
-                // The checkpoints must forget the old log before a new one can take its directory's name.
-                store.flush_lowered_checkpoints()
+            let remove = |replica: Arc<Replica>| {
+                let image = image.clone();
+                replica.clone().run_log_job(JobClass::Urgent, async move { replica.remove(&image, predates_restore) })
             };
-            context.host.blocking(remove).await?;
+            for removal in Vec::from_iter(removed.into_iter().map(remove)) {
+                removal.await?;
+            }
+            // The checkpoints must forget the old log before a new one can take its directory's name.
+            let store = context.store.clone();
+            context.host.blocking(move || store.flush_lowered_checkpoints()).await?;
             context.check_failed_directories();
         }
 

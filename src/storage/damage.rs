@@ -53,6 +53,7 @@ impl Log {
     }
 
     fn quarantine_and_rebuild(&mut self, mut first: usize, replacement: Replacement, now_ms: i64) -> DiskResult<()> {
+        self.leave_wal()?;
         self.invalidate_reads();
         loop {
             let first_offset = self.first_offset();

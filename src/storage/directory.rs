@@ -14,9 +14,10 @@ use crate::{checksummed, parse_log_directory};
 const IDENTITY_FILE: &str = "meta.properties";
 /// The key for the version of the directory's layout and of every file in it. Kafka's own directories lack this key.
 const FORMAT_KEY: &str = "floodmark.format";
-const FORMAT: &str = "2";
-/// A directory of format 1 only lacks files that it gains as it is used, so it needs no migration beyond being opened.
-const READABLE_FORMATS: [&str; 2] = ["1", FORMAT];
+const FORMAT: &str = "3";
+/// A directory of an earlier format only lacks files that it gains as it is used, so it needs no migration beyond being
+/// opened.
+const READABLE_FORMATS: [&str; 3] = ["1", "2", FORMAT];
 /// A copy of `meta.properties` with a checksum. Without it, one damaged character in an id would make the directory
 /// look like another node's, or like a new disk.
 const IDENTITY_COPY_FILE: &str = "meta.properties.copy";

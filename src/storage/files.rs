@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
 
-use floodmark_host::{Disk, DiskError, DiskResult, File, IoContext, OpenMode};
+use floodmark_host::{Disk, DiskError, DiskResult, File, FileId, IoContext, OpenMode, PlantedBugs};
 use parking_lot::Mutex;
 
 use crate::write_back::{DescriptorBudget, UnflushedRecords};
@@ -16,6 +16,7 @@ const MAX_OPEN_FILES: usize = 2048;
 /// What all of a node's logs share: the disk, the cache of open files, and the budgets for descriptors and memory.
 pub struct LogResources {
     pub(crate) disk: Arc<dyn Disk>,
+    pub(crate) planted_bugs: PlantedBugs,
     /// The memory that the tail caches of all logs hold together.
     pub(crate) tail_cache_bytes: AtomicUsize,
     max_open_files: usize,
@@ -27,10 +28,21 @@ pub struct LogResources {
 
 impl LogResources {
     pub fn new(disk: Arc<dyn Disk>) -> Arc<Self> {
+        Self::with_planted_bugs(disk, PlantedBugs::default())
+    }
+
+    pub fn with_planted_bugs(disk: Arc<dyn Disk>, planted_bugs: PlantedBugs) -> Arc<Self> {
         let max_open_files = (disk.max_descriptors() / 4).clamp(1, MAX_OPEN_FILES);
         let spare_descriptors = DescriptorBudget::new(disk.max_descriptors() / 8);
         let open_files = Mutex::default();
-        Arc::new(Self { disk, tail_cache_bytes: AtomicUsize::new(0), max_open_files, open_files, spare_descriptors })
+        Arc::new(Self {
+            disk,
+            planted_bugs,
+            tail_cache_bytes: AtomicUsize::new(0),
+            max_open_files,
+            open_files,
+            spare_descriptors,
+        })
     }
 
     /// Closes every file that is not in use at this moment. The busy ones are soon opened again.
@@ -67,7 +79,10 @@ pub(crate) struct LazyFile {
     handle: Mutex<Option<Weak<dyn File>>>,
     /// The strong reference that [`Self::pin`] takes.
     pinned: OnceLock<Arc<dyn File>>,
-    unflushed: Mutex<Option<UnflushedRecords>>,
+    /// The records that were appended since the last flush began, and the file that they went to.
+    unflushed: Mutex<Option<(UnflushedRecords, FileId)>>,
+    /// False only if this process has flushed the file, and not changed it since.
+    may_have_changed: AtomicBool,
 }
 
 impl LazyFile {
@@ -78,6 +93,7 @@ impl LazyFile {
             handle: Mutex::new(None),
             pinned: OnceLock::new(),
             unflushed: Mutex::new(None),
+            may_have_changed: AtomicBool::new(true),
         })
     }
 
@@ -124,15 +140,22 @@ impl LazyFile {
     }
 
     pub fn write(&self, parts: &mut [IoSlice<'_>], position: u64) -> DiskResult<()> {
-        self.open(OpenMode::Existing)?.write_all_at(parts, position).during("write", &self.path)
+        let written = self.open(OpenMode::Existing)?.write_all_at(parts, position);
+        self.may_have_changed.store(true, SeqCst);
+        written.during("write", &self.path)
     }
 
     /// Appends at `position`, so that [`Self::flush`] is sure to fail if the disk does not get the bytes.
     pub fn append_records(&self, parts: &mut [IoSlice<'_>], position: u64) -> DiskResult<()> {
         let file = self.open(OpenMode::Existing)?;
-        let mut unflushed = self.unflushed.lock();
-        let records = unflushed
-            .get_or_insert_with(|| UnflushedRecords::begin(&self.resources.spare_descriptors, &file, position));
+        let unflushed = &mut *self.unflushed.lock();
+        let (records, _) = match unflushed {
+            Some(earlier) => earlier,
+            None => {
+                let id = file.id().during("find", &self.path)?;
+                unflushed.insert((UnflushedRecords::begin(&self.resources.spare_descriptors, &file, position), id))
+            }
+        };
         records.append(&*file, parts, position).during("write", &self.path)
     }
 
@@ -140,23 +163,27 @@ impl LazyFile {
     /// back, the file is flushed first.
     pub fn truncate(&self, size: u64) -> DiskResult<()> {
         let file = self.open(OpenMode::CreateIfMissing)?;
-        let must_flush_first = self.unflushed.lock().as_ref().is_some_and(|records| records.needs_bytes_past(size));
+        let must_flush_first =
+            self.unflushed.lock().as_ref().is_some_and(|(records, _)| records.needs_bytes_past(size));
         if must_flush_first {
             self.flush()?;
         }
-        file.truncate(size).during("truncate", &self.path)
+        let truncated = file.truncate(size);
+        self.may_have_changed.store(true, SeqCst);
+        truncated.during("truncate", &self.path)
+    }
+
+    /// Whether [`Self::flush`] may have anything to do.
+    pub fn needs_flush(&self) -> bool {
+        self.may_have_changed.load(SeqCst) || self.unflushed.lock().is_some()
     }
 
     /// Fsyncs the file, and makes sure that the records appended since the last flush have reached the disk.
     pub fn flush(&self) -> DiskResult<()> {
         let file = self.open(OpenMode::Existing)?;
-        let has_unflushed_records = self.unflushed.lock().is_some();
-        let mut unflushed = None;
-        if has_unflushed_records {
-            self.check_not_replaced(&*file)?;
-            // Take the records before the fsync, so that an append which this fsync misses is left to the next flush.
-            unflushed = self.unflushed.lock().take();
-        }
+        // This comes before the fsync, so that a change which the fsync misses is left to the next flush.
+        let unflushed = self.take_unflushed_records()?;
+        self.may_have_changed.store(false, SeqCst);
         file.fsync().during_fsync(&self.path)?;
         if let Some(records) = unflushed {
             records.verify_after_fsync(&*file).during_fsync(&self.path)?;
@@ -164,14 +191,22 @@ impl LazyFile {
         Ok(())
     }
 
-    /// Fails if the path no longer leads to `file`. A file that somebody has removed or replaced still accepts writes
-    /// and fsyncs, but the next startup would find none of the data.
-    fn check_not_replaced(&self, file: &dyn File) -> DiskResult<()> {
-        let id_at_path = self.resources.disk.file_id(&self.path).during("find", &self.path)?;
-        if id_at_path != file.id().during("find", &self.path)? {
+    fn take_unflushed_records(&self) -> DiskResult<Option<UnflushedRecords>> {
+        if !self.check_not_replaced()? {
+            return Ok(None);
+        }
+        Ok(self.unflushed.lock().take().map(|(records, _)| records))
+    }
+
+    /// Fails if the path no longer leads to the file that holds the unflushed records, and otherwise returns whether
+    /// there are any. A file that somebody has removed or replaced still accepts writes and fsyncs, but the next startup
+    /// would find none of the data.
+    pub fn check_not_replaced(&self) -> DiskResult<bool> {
+        let Some(id) = self.unflushed.lock().as_ref().map(|&(_, id)| id) else { return Ok(false) };
+        if self.resources.disk.file_id(&self.path).during("find", &self.path)? != id {
             return Err(DiskError::damaged(&self.path, "it was replaced by another file while in use"));
         }
-        Ok(())
+        Ok(true)
     }
 
     pub fn remove(&self) -> DiskResult<()> {

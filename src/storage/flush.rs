@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use floodmark_host::{DiskResult, IoContext};
+use floodmark_host::{DiskResult, IoContext, end_of_step, run_steps};
 use floodmark_wire::Offset;
 use floodmark_wire::records::{Batch, NO_TIMESTAMP};
 
@@ -29,8 +29,14 @@ const SMALL_SNAPSHOT_BYTES: usize = 4096;
 pub(crate) struct UnflushedState {
     /// Everything before this offset is flushed, with its indexes and epochs.
     pub fully_flushed_end: Offset,
-    /// The records before this offset are flushed. It is never below `fully_flushed_end`.
+    /// The records before this offset are flushed in their segments. It is never below `fully_flushed_end`.
+    pub flushed_segments_end: Offset,
+    /// The records before this offset are flushed, in their segments or in the write-ahead log. It is never below
+    /// `flushed_segments_end`.
     pub flushed_records_end: Offset,
+    /// How often bytes have been removed from the log's files, and how many of those removals are flushed.
+    truncations: u64,
+    flushed_truncations: u64,
     /// [`Segment::newest_ms`](crate::segment::Segment::newest_ms) of the segment that holds the last fully flushed
     /// record, as of that flush.
     pub flushed_newest_ms: i64,
@@ -53,7 +59,10 @@ impl Default for UnflushedState {
     fn default() -> Self {
         Self {
             fully_flushed_end: Offset(0),
+            flushed_segments_end: Offset(0),
             flushed_records_end: Offset(0),
+            truncations: 0,
+            flushed_truncations: 0,
             flushed_newest_ms: NO_TIMESTAMP,
             has_changes: false,
             has_stale_manifest: false,
@@ -90,12 +99,26 @@ impl UnflushedState {
         }
     }
 
+    /// A failed append truncates whatever part of it was written.
+    pub fn on_failed_append(&mut self) {
+        self.truncations += 1;
+        self.has_changes = true;
+    }
+
+    /// Whether a power loss could bring removed batches back. Until it cannot, the log must not use the write-ahead log,
+    /// whose replay would not overwrite them.
+    pub fn has_unflushed_truncation(&self) -> bool {
+        self.flushed_truncations != self.truncations
+    }
+
     pub fn on_truncate(&mut self, end_offset: Offset) {
         if end_offset < self.fully_flushed_end {
             self.fully_flushed_end = end_offset;
             self.flushed_newest_ms = NO_TIMESTAMP;
         }
+        self.flushed_segments_end = self.flushed_segments_end.min(end_offset);
         self.flushed_records_end = self.flushed_records_end.min(end_offset);
+        self.truncations += 1;
         self.has_changes = true;
         self.has_stale_manifest = true;
         self.has_changed_file_names = true;
@@ -118,6 +141,7 @@ pub enum FlushDepth {
 #[derive(Debug)]
 pub struct CompletedFlush {
     end_offset: Offset,
+    truncations: u64,
     newest_ms: i64,
     high_watermark: Offset,
     depth: FlushDepth,
@@ -162,6 +186,16 @@ impl Log {
             || !self.transactions.aborts.is_saved()
     }
 
+    /// Whether a flush at [`FlushDepth::Everything`] would only spare a recovery some work, and let the write-ahead log
+    /// shrink.
+    pub fn can_defer_flush(&self) -> bool {
+        self.pins_wal()
+            && self.is_flushed_or_in_wal(self.end_offset())
+            && !self.unflushed.has_stale_manifest
+            && self.cleaner_checkpoint == self.saved_cleaner_checkpoint
+            && self.quarantined.is_empty()
+    }
+
     /// Collects the work of a flush. Returns `None` if there is nothing to do.
     ///
     /// The changes count as flushed from here on. If the job fails to write, call [`Self::abandon_flush`].
@@ -178,11 +212,11 @@ impl Log {
         let needs_snapshot = is_full_flush && self.unflushed.batches_since_snapshot >= snapshot_interval;
         let needs_cleaner_checkpoint = is_full_flush && self.cleaner_checkpoint != self.saved_cleaner_checkpoint;
         let cleaner_checkpoint = needs_cleaner_checkpoint.then(|| self.cleaner_checkpoint.clone());
-        let from = if is_full_flush { self.unflushed.fully_flushed_end } else { self.unflushed.flushed_records_end };
+        let from = if is_full_flush { self.unflushed.fully_flushed_end } else { self.unflushed.flushed_segments_end };
         let has_work = if is_full_flush {
             self.has_unflushed_state() || needs_snapshot
         } else {
-            from < end_offset || self.unflushed.has_changed_file_names
+            from < end_offset || self.unflushed.has_changed_file_names || self.unflushed.has_unflushed_truncation()
         };
         if !has_work || !self.has_directory() {
             return Ok(None);
@@ -196,6 +230,7 @@ impl Log {
                 files.extend([&segment.offset_index.file, &segment.time_index.file].map(Arc::clone));
             }
         }
+        self.wal.on_flush_begun();
         if needs_snapshot {
             self.expire_producers(now_ms);
             self.unflushed.producer_snapshots.insert(end_offset, self.producers.encode());
@@ -209,6 +244,7 @@ impl Log {
             directory: self.directory.clone(),
             result: CompletedFlush {
                 end_offset,
+                truncations: self.unflushed.truncations,
                 newest_ms,
                 high_watermark,
                 depth,
@@ -256,10 +292,20 @@ impl Log {
 
     /// Records the result of a successful [`FlushJob::run`].
     pub fn finish_flush(&mut self, completed: CompletedFlush) {
-        let CompletedFlush { end_offset, newest_ms, high_watermark, depth, cleaner_checkpoint, producer_snapshots } =
-            completed;
+        let CompletedFlush {
+            end_offset,
+            truncations,
+            newest_ms,
+            high_watermark,
+            depth,
+            cleaner_checkpoint,
+            producer_snapshots,
+        } = completed;
         assert!(end_offset <= self.end_offset(), "{} was truncated during a flush", self.name);
-        self.unflushed.flushed_records_end = end_offset;
+        self.unflushed.flushed_segments_end = end_offset;
+        self.unflushed.flushed_records_end = self.wal.extend_flushed_end(self.flushed_records_end().max(end_offset));
+        self.unflushed.flushed_truncations = truncations;
+        self.wal.on_flush_finished(self.name.id);
         if depth > FlushDepth::Records {
             self.unflushed.fully_flushed_end = end_offset;
             self.unflushed.flushed_newest_ms = newest_ms;
@@ -290,52 +336,58 @@ impl Log {
 impl FlushJob {
     /// Writes and fsyncs the files. Blocks on the disk.
     pub fn run(self) -> DiskResult<CompletedFlush> {
-        self.run_with_progress(|| ())
+        run_steps(self.run_in_steps(|| ()))
     }
 
-    /// Like [`Self::run`], but calls `on_progress` after each file, so that the caller can tell a flush of many files
-    /// from a stuck disk.
-    pub fn run_with_progress(self, on_progress: impl Fn()) -> DiskResult<CompletedFlush> {
+    /// Like [`Self::run`], but as a disk job with a step for each file. It calls `on_progress` after each, so that the
+    /// caller can tell a flush of many files from a stuck disk.
+    pub async fn run_in_steps(self, on_progress: impl Fn() + Sync) -> DiskResult<CompletedFlush> {
         let Self { resources, directory, .. } = &self;
         let disk = &resources.disk;
-        let replace = |path: PathBuf, content: &[u8]| -> DiskResult<()> {
+        let replace = async |path: PathBuf, content: &[u8]| -> DiskResult<()> {
             disk.replace(&path, content)?;
+            end_of_step().await;
             on_progress();
             Ok(())
         };
         for file in &self.files {
-            file.flush()?;
-            on_progress();
+            if file.needs_flush() {
+                file.flush()?;
+                end_of_step().await;
+                on_progress();
+            }
         }
         if self.is_new_directory {
             LazyFile::new(resources, directory.join(TOPIC_ID_FILE)).flush()?;
             disk.fsync_parent(directory)?;
+            end_of_step().await;
         }
         if self.has_changed_file_names {
             disk.fsync_dir(directory).during_fsync(directory)?;
+            end_of_step().await;
         }
         if let Some(epochs) = &self.epochs_file {
-            replace(directory.join(epochs::FILE_NAME), epochs)?;
+            replace(directory.join(epochs::FILE_NAME), epochs).await?;
         }
         // The `.txnindex` files come before the producer snapshots, because recovery takes a snapshot as proof that all
         // aborts before it are saved.
         for (base_offset, content) in &self.abort_file_changes {
             let path = offset_file(directory, *base_offset, aborts::EXTENSION);
             match content {
-                Some(content) => replace(path, content)?,
+                Some(content) => replace(path, content).await?,
                 None => disk.remove_if_exists(&path)?,
             }
         }
         // The manifest also comes before the snapshots. Otherwise a crash could leave a snapshot on disk with no way to
         // tell that a `.txnindex` file has gone missing.
         if let Some(manifest) = &self.manifest_file {
-            replace(directory.join(manifest::FILE_NAME), manifest)?;
+            replace(directory.join(manifest::FILE_NAME), manifest).await?;
         }
         for (&offset, snapshot) in &self.result.producer_snapshots {
-            replace(offset_file(directory, offset, SNAPSHOT_EXTENSION), snapshot)?;
+            replace(offset_file(directory, offset, SNAPSHOT_EXTENSION), snapshot).await?;
         }
         if let Some(checkpoint) = &self.result.cleaner_checkpoint {
-            replace(directory.join(cleaner_checkpoint::FILE_NAME), checkpoint.render().as_bytes())?;
+            replace(directory.join(cleaner_checkpoint::FILE_NAME), checkpoint.render().as_bytes()).await?;
         }
         for &offset in &self.obsolete_snapshots {
             disk.remove_if_exists(&offset_file(directory, offset, SNAPSHOT_EXTENSION))?;

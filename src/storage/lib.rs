@@ -5,11 +5,13 @@
 //! [`CompactionJob`]), which the owner runs with that lock released. The exceptions are rare: opening a file, and
 //! truncating the log.
 //!
+//! Small appends are also copied to their directory's [`WriteAheadLog`], so that many logs can share one fsync.
+//!
 //! [`LogStore`] recovers a broker's logs at startup, and tracks which directory each is in. This crate knows nothing of
 //! leaders, followers or the controller.
 //!
 //! Two conventions hold throughout. An offset that is called an "end" is exclusive, as the log end offset is. "Format
-//! 1" is the previous version of the data directory's layout, which must remain readable (see `docs/formats.md`).
+//! 1" is the first version of the data directory's layout, which must remain readable (see `docs/formats.md`).
 
 mod aborts;
 mod checkpoint;
@@ -40,12 +42,13 @@ mod store;
 mod tail_cache;
 mod transactions;
 mod verify;
+mod wal;
 mod write_back;
 
 pub use aborts::{AbortLookup, AbortedTxn};
 pub use checkpoint::LogCheckpoint;
 pub use cleaner_checkpoint::CleanedOffsets;
-pub use compaction::{CompactionBounds, CompactionJob, RewrittenSegment};
+pub use compaction::{CompactionBounds, CompactionJob, RewrittenSegment, SwapPreparation};
 pub use damage::DamagedRange;
 pub use directory::{DataDirs, DirectoryError};
 pub use files::{LogResources, ReadMode};
@@ -59,6 +62,7 @@ pub use read::{ChecksumLookup, DiskRead, FetchedRecords, LogRead, ReadRange, Tim
 pub use recovery::{ExpectedLogState, RecoveryOutcome};
 pub use retention::SegmentDeletion;
 pub use store::{LogDirectoryMove, LogStore, RecoveredLogs, RecoveryLoss, StrayLog, StrayReason, parse_log_directory};
+pub use wal::{SegmentPosition, WalContents, WalWrite, WriteAheadLog};
 
 /// The limit on the decompressed size of a batch that is already in a log. The topic's own limit does not apply,
 /// because it may have been lowered after the batch was accepted, and that must not make the batch look damaged.

@@ -22,6 +22,7 @@ use crate::rebuild::RebuildFailure;
 use crate::segment::Segment;
 use crate::tail_cache::TailCache;
 use crate::transactions::CompletedTransactions;
+use crate::wal::{SegmentPosition, WalState};
 use crate::{AppendInfo, LogResources, LogStartSnapshot, SequenceCheck};
 
 /// How soon idle producers expire while a partition is at `max.producers.per.partition`. This is well past the two
@@ -63,6 +64,7 @@ pub struct Log {
     pub(crate) empty_batches_end: Offset,
     pub(crate) tail_cache: TailCache,
     pub(crate) unflushed: UnflushedState,
+    pub(crate) wal: WalState,
     /// Shared with every file range that has been handed out for sendfile, so that a truncation can revoke them.
     pub(crate) sendfile_guard: SendfileGuard,
     truncation_count: u64,
@@ -102,6 +104,7 @@ impl Log {
             empty_batches_end: Offset(0),
             tail_cache: TailCache::new(resources.clone()),
             unflushed: UnflushedState::default(),
+            wal: WalState::default(),
             sendfile_guard: SendfileGuard::default(),
             truncation_count: 0,
             last_producer_expiration_ms: 0,
@@ -254,7 +257,15 @@ impl Log {
                 continue;
             };
             let (fitting, rest) = batches.split_at(fitting_count);
-            active.append(fitting, &self.config, now_ms)?;
+            let at = SegmentPosition { segment: active.base_offset, position: active.size };
+            if let Err(error) = active.append(fitting, &self.config, now_ms) {
+                self.unflushed.on_failed_append();
+                return Err(error);
+            }
+            let may_use_wal = self.config.requires_flush() && !self.unflushed.has_unflushed_truncation();
+            if let Some(commit) = self.wal.on_append(&self.name, at, fitting, may_use_wal) {
+                active.last_wal_commit = commit;
+            }
             for batch in fitting {
                 self.track_empty_batch(batch.header());
                 self.epochs.track_batch(batch.header().leader_epoch, batch.header().base_offset);
@@ -324,6 +335,7 @@ impl Log {
         if offset < self.transactions_resolved_end() {
             return self.truncate_fully_and_start_at(&LogStartSnapshot::default(), now_ms);
         }
+        self.leave_wal()?;
         self.invalidate_reads();
         // Remove the newest segment first, so that a crash halfway leaves a prefix of the log.
         while self.segments.len() > 1

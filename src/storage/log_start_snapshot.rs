@@ -114,6 +114,7 @@ impl Log {
         LogStartSnapshot { end, producers }: &LogStartSnapshot,
         now_ms: i64,
     ) -> DiskResult<()> {
+        self.leave_wal()?;
         self.invalidate_reads();
         while let Some(newest) = self.segments.pop() {
             newest.remove_files()?;

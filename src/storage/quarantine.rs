@@ -125,6 +125,7 @@ impl Log {
 
     /// Like [`Self::truncate`], but quarantines the removed records, because different records may take their offsets.
     pub fn truncate_and_quarantine(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
+        self.leave_wal()?;
         let index = self.segments.partition_point(|segment| segment.end_offset <= offset);
         if let Some(segment) = self.segments.get(index).cloned() {
             let first_offset = offset.max(segment.base_offset);

@@ -8,6 +8,7 @@ use floodmark_wire::Offset;
 
 use crate::files::LazyFile;
 use crate::segment::Segment;
+use crate::wal::SegmentVoid;
 use crate::{CleanedOffsets, Log, first_segment};
 
 /// A job that deletes a log's first segment. It must not overlap any other job that changes the log's files.
@@ -18,6 +19,7 @@ pub struct SegmentDeletion {
     files: [Arc<LazyFile>; 3],
     old_marker: Option<Offset>,
     next_base_offset: Offset,
+    wal_void: SegmentVoid,
 }
 
 impl Log {
@@ -104,6 +106,7 @@ impl Log {
             files: first.files().map(Arc::clone),
             old_marker: self.first_segment_marker,
             next_base_offset: next.base_offset,
+            wal_void: self.wal.plan_void(self.name.id, &self.segments[..1]),
         })
     }
 
@@ -124,6 +127,11 @@ impl Log {
 }
 
 impl SegmentDeletion {
+    /// Where the segment ends.
+    pub fn end_offset(&self) -> Offset {
+        self.next_base_offset
+    }
+
     /// Deletes the files. Reads in progress continue from the open files, and the space is freed when the last
     /// reference to them is dropped.
     pub fn run(&self) -> DiskResult<()> {
@@ -134,6 +142,7 @@ impl SegmentDeletion {
                 pinned => pinned?,
             }
         }
+        self.wal_void.run()?;
         first_segment::set(&*self.disk, &self.directory, self.old_marker, self.next_base_offset)?;
         for file in self.files.iter().rev() {
             file.remove()?;

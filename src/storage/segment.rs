@@ -16,6 +16,7 @@ use crate::files::{LazyFile, LogResources, ReadMode};
 use crate::index::{Index, IndexEntry, OffsetEntry, TimeEntry};
 use crate::scan::{HeaderScan, damaged_at};
 use crate::verify::BatchVerifier;
+use crate::wal::CommitNumber;
 
 /// How much [`Segment::batches_from`] reads at a time.
 const READ_AHEAD_BYTES: usize = 256 << 10;
@@ -48,6 +49,8 @@ pub(crate) struct Segment {
     pub gaps: Vec<SegmentGap>,
     /// The smallest range that covers all offsets that are known to be unreadable.
     pub damaged_offsets: Option<Range<Offset>>,
+    /// The last commit of the write-ahead log that has a copy of an append to this segment.
+    pub last_wal_commit: CommitNumber,
 }
 
 /// A range of offsets whose batches are missing or damaged, and the range of bytes that lies in their place.
@@ -96,6 +99,7 @@ impl Segment {
             compacted_records: None,
             gaps: Vec::new(),
             damaged_offsets: None,
+            last_wal_commit: CommitNumber::default(),
         }
     }
 

@@ -2,12 +2,14 @@
 //! compares each replica's segment files with it. A replica may lack a record only if compaction was allowed to remove
 //! that record.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use floodmark_storage::{WalContents, WalWrite};
 use floodmark_wire::records::{Batch, BatchHeader, Record, TransactionResult};
 use floodmark_wire::{Offset, PartitionId, ProducerId};
 
@@ -33,19 +35,25 @@ pub struct CommittedLog {
 
 type OffsetAndKey = (Offset, Option<Vec<u8>>);
 
-/// One replica's segment files with their base offsets, in order.
-pub struct ReplicaSegments(Vec<(Offset, Arc<SimFile>)>);
+/// One replica's files, as far as they hold its records.
+pub struct ReplicaSegments {
+    id: PartitionId,
+    /// The segment files with their base offsets, in order.
+    segments: Vec<(Offset, Arc<SimFile>)>,
+    /// The data directory that holds them, and its disk.
+    directory: (Arc<SimDisk>, &'static str),
+}
 
 impl ReplicaSegments {
     /// Finds a partition's segments in either log directory of `disk`. A folder that belongs to an earlier topic with
     /// the same name is ignored.
-    pub fn find(disk: &SimDisk, topic: &str, id: PartitionId) -> Self {
+    pub fn find(disk: &Arc<SimDisk>, topic: &str, id: PartitionId) -> Self {
         let has_topic_id = |content: &[u8]| content.ends_with(id.topic.to_string().as_bytes());
         let name = format!("{topic}-{}", id.index);
-        let files = [DATA_DIRECTORY, SECOND_DIRECTORY]
+        let (directory, files) = [DATA_DIRECTORY, SECOND_DIRECTORY]
             .into_iter()
-            .map(|directory| disk.files_in(&Path::new(directory).join(&name)))
-            .find(|files| files.get("partition.metadata").is_some_and(|file| file.inspect(false, has_topic_id)))
+            .map(|directory| (directory, disk.files_in(&Path::new(directory).join(&name))))
+            .find(|(_, files)| files.get("partition.metadata").is_some_and(|file| file.inspect(false, has_topic_id)))
             .unwrap_or_default();
         let parse_segment = |(name, file): (String, _)| Some((Offset(name.strip_suffix(".log")?.parse().ok()?), file));
         let parse_swap = |(name, file): (&String, &Arc<SimFile>)| {
@@ -59,7 +67,17 @@ impl ReplicaSegments {
             segments.retain(|base, _| !offsets.contains(base));
             segments.insert(offsets.start, file);
         }
-        Self(segments.into_iter().collect())
+        Self { id, segments: segments.into_iter().collect(), directory: (disk.clone(), directory) }
+    }
+
+    /// This log's writes in the flushed part of its directory's write-ahead log.
+    fn flushed_wal_writes(&self) -> Vec<WalWrite> {
+        let (disk, directory) = &self.directory;
+        let mut contents = WalContents::default();
+        for (_, file) in disk.files_in(Path::new(directory)).iter().filter(|(name, _)| name.ends_with(".wal")) {
+            file.inspect(true, |bytes| contents.add_file(bytes));
+        }
+        contents.logs.remove(&self.id).map(|(_, writes)| writes).unwrap_or_default()
     }
 }
 
@@ -80,14 +98,26 @@ impl CommittedLog {
     }
 
     /// Returns the offset up to which `log` matches the committed batches, comparing from its first segment on. With
-    /// `flushed_only`, data that is only in the page cache does not count.
+    /// `flushed_only`, data counts only if it is flushed, in its segment or in the write-ahead log.
     pub fn matching_end_offset(&self, log: &ReplicaSegments, flushed_only: bool) -> Offset {
-        let mut matched_position = log.0.first().and_then(|(base, _)| self.positions.get(base).copied()).unwrap_or(0);
-        for (base, file) in &log.0 {
+        let wal_writes = if flushed_only { log.flushed_wal_writes() } else { Vec::new() };
+        let first_base = log.segments.first().map(|(base, _)| base);
+        let mut matched_position = first_base.and_then(|base| self.positions.get(base).copied()).unwrap_or(0);
+        for (base, file) in &log.segments {
             if self.positions.get(base) != Some(&matched_position) {
                 break;
             }
-            matched_position = file.inspect(flushed_only, |bytes| self.matching_end_position(*base, bytes));
+            matched_position = file.inspect(flushed_only, |bytes| {
+                let mut bytes = Cow::from(bytes);
+                for write in wal_writes.iter().filter(|write| write.at.segment == *base) {
+                    let start = write.at.position as usize;
+                    if start <= bytes.len() {
+                        let end = bytes.len().min(start + write.bytes.len());
+                        bytes.to_mut().splice(start..end, write.bytes.iter().copied());
+                    }
+                }
+                self.matching_end_position(*base, &bytes)
+            });
         }
         *self.positions.iter().rev().find(|&(_, &position)| position <= matched_position).unwrap().0
     }
@@ -145,7 +175,7 @@ impl CommittedLog {
     /// Appends the batches of `log` up to the offset `end`. `log` must match what has been committed so far.
     pub fn extend(&mut self, log: &ReplicaSegments, end: Offset) {
         while self.end_offset() < end {
-            let (_, file) = log.0.iter().rfind(|(base, _)| *base <= self.end_offset()).unwrap();
+            let (_, file) = log.segments.iter().rfind(|(base, _)| *base <= self.end_offset()).unwrap();
             file.inspect(false, |bytes| {
                 // The start of the segment may have been copied from a compacted log, so the position of the next batch
                 // cannot be taken from `self.positions`. Scan for it.

@@ -15,6 +15,8 @@ pub const PERMANENT_FILE_KINDS: &[&str] = &[
     "replication-offset-checkpoint",
     "retention-settings",
     "running",
+    "wal-manifest",
+    "*.wal",
     "<partition>",
     "<partition>/*.first",
     "<partition>/*.index",

@@ -11,7 +11,6 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
-use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use crate::World;
@@ -148,8 +147,32 @@ impl Machine for Process {
         self.spawn(plane, run.boxed());
     }
 
-    fn now_in_blocking_job(&self) -> Instant {
-        Instant::now() + self.device.lock().time_in_fsyncs
+    /// Runs one step of `job` at a time. After a step with an fsync, the rest of the node runs for as long as that would
+    /// have taken, and the process may be killed.
+    fn spawn_disk_job(&self, mut job: BoxFuture<'static, ()>) {
+        let mut stuck_plane = self.computer.stuck_disk_plane.subscribe();
+        let device = self.device.clone();
+        let world = self.world.clone();
+        let run = async move {
+            tokio::time::sleep(world.random_millis(0..3)).await;
+            loop {
+                stuck_plane.wait_until(|&stuck_plane| stuck_plane != Some(Plane::Data)).await;
+                device.lock().time_in_fsyncs = Duration::ZERO;
+                let fsyncs_before = device.lock().fsync_count;
+                if (&mut job).now_or_never().is_some() {
+                    return;
+                }
+                let has_fsynced = device.lock().fsync_count > fsyncs_before;
+                let jitter = if has_fsynced { world.random_millis(0..2) } else { Duration::ZERO };
+                let step_time = std::mem::take(&mut device.lock().time_in_fsyncs) + jitter;
+                if step_time.is_zero() {
+                    tokio::task::yield_now().await;
+                } else {
+                    tokio::time::sleep(step_time).await;
+                }
+            }
+        };
+        self.spawn(Plane::Data, run.boxed());
     }
 
     fn wall_clock_ms(&self) -> i64 {

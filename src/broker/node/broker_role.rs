@@ -57,7 +57,7 @@ impl BrokerRole {
         failed_directories: Vec<PathBuf>,
     ) -> Result<Self, NodeError> {
         let topic_defaults = Arc::new(TopicConfig::new(ConfigSources::of_node(&control.config.values)));
-        let resources = LogResources::new(host.disk.clone());
+        let resources = LogResources::with_planted_bugs(host.disk.clone(), host.planted_bugs());
         let config = control.config.clone();
         let now_ms = host.wall_clock_ms();
         let log_defaults = topic_defaults.clone();

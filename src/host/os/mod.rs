@@ -15,15 +15,19 @@ use tokio::runtime::{Builder, Handle, Runtime};
 
 pub use disk::OsDisk;
 
-use crate::{BlockingJob, Host, Machine, Plane, PlantedBugs};
+use crate::{BlockingJob, Host, Machine, Plane, PlantedBugs, run_steps};
 
-/// Enough threads for all the fsyncs and uncached reads that one machine's disks can usefully serve at once.
+/// The threads for blocking jobs that are not a log's, such as hashing passwords and building the console's pages.
 const MAX_BLOCKING_THREADS: usize = 32;
+/// More threads than the disk schedulers of any broker ask for. A thread exists only while it has work, and briefly after.
+const MAX_DISK_THREADS: usize = 4096;
 
-/// The threads of a node: one per core for data, one for control, and a pool for jobs that wait for the disk.
+/// The threads of a node: one per core for data, one for control, and pools for jobs that block.
 pub struct Runtimes {
     data: Runtime,
     control: Runtime,
+    /// Only this runtime's pool of blocking threads is used.
+    disk: Runtime,
     planted_bugs: PlantedBugs,
 }
 
@@ -36,7 +40,8 @@ impl Runtimes {
             .enable_all()
             .build()?;
         let control = Builder::new_multi_thread().thread_name("control").worker_threads(1).enable_all().build()?;
-        Ok(Self { data, control, planted_bugs: PlantedBugs::default() })
+        let disk = Builder::new_current_thread().thread_name("disk").max_blocking_threads(MAX_DISK_THREADS).build()?;
+        Ok(Self { data, control, disk, planted_bugs: PlantedBugs::default() })
     }
 
     /// Plants bugs in the node. Only binaries built by tests call this.
@@ -47,10 +52,16 @@ impl Runtimes {
 
     /// Runs `main` on the calling thread, then abandons whatever is still running.
     pub fn run<T>(self, main: impl AsyncFnOnce(Host) -> T) -> T {
-        let host = host(self.data.handle().clone(), self.control.handle().clone(), self.planted_bugs);
+        let host = host(OsMachine {
+            data: self.data.handle().clone(),
+            control: self.control.handle().clone(),
+            disk: self.disk.handle().clone(),
+            planted_bugs: self.planted_bugs,
+        });
         let result = self.data.block_on(main(host));
         self.data.shutdown_background();
         self.control.shutdown_background();
+        self.disk.shutdown_background();
         result
     }
 }
@@ -78,16 +89,23 @@ fn raise_descriptor_limit() {
 
 /// Returns a host on the caller's tokio runtime, for clients and tests.
 pub fn current() -> Host {
-    host(Handle::current(), Handle::current(), PlantedBugs::default())
+    let runtime = Handle::current();
+    host(OsMachine {
+        data: runtime.clone(),
+        control: runtime.clone(),
+        disk: runtime,
+        planted_bugs: PlantedBugs::default(),
+    })
 }
 
-fn host(data: Handle, control: Handle, planted_bugs: PlantedBugs) -> Host {
-    Host::new(Arc::new(OsDisk), Arc::new(network::OsNetwork), Arc::new(OsMachine { data, control, planted_bugs }))
+fn host(machine: OsMachine) -> Host {
+    Host::new(Arc::new(OsDisk), Arc::new(network::OsNetwork), Arc::new(machine))
 }
 
 struct OsMachine {
     data: Handle,
     control: Handle,
+    disk: Handle,
     planted_bugs: PlantedBugs,
 }
 
@@ -110,6 +128,10 @@ impl Machine for OsMachine {
             let deliver_result = job();
             deliver_result();
         });
+    }
+
+    fn spawn_disk_job(&self, job: BoxFuture<'static, ()>) {
+        self.disk.spawn_blocking(move || run_steps(job));
     }
 
     fn wall_clock_ms(&self) -> i64 {

@@ -1,13 +1,16 @@
 //! Retention, DeleteRecords and compaction for one replica. None of them touches a record at or past the high
 //! watermark.
 
+use std::sync::Arc;
+
 use floodmark_bugs::Bug;
-use floodmark_host::{DiskError, DiskResult};
+use floodmark_host::{DiskError, DiskResult, end_of_step};
 use floodmark_storage::{CompactionBounds, CompactionJob, FlushDepth, RewrittenSegment};
 use floodmark_wire::{ErrorCode, Offset};
-use parking_lot::MutexGuard;
+use futures_util::FutureExt;
 
 use super::{Replica, ReplicaEvent, ReplicaRole, ReplicaState, Waiter};
+use crate::disk_scheduler::Chore;
 
 /// A compaction that is under way. It becomes invalid if the log is truncated.
 pub(crate) struct CompactionPass {
@@ -53,9 +56,7 @@ impl Replica {
 
     /// Works out which records this replica's own clock and settings would delete, and reports that to the leader. The
     /// leader deletes only what the whole ISR agrees on, so that one wrong clock or setting loses no data.
-    ///
-    /// Returns whether there are segments for [`Self::delete_expired_segments`] to delete.
-    pub(crate) fn check_retention(&self) -> bool {
+    pub(crate) fn check_retention(&self) {
         let now_ms = self.context.host.wall_clock_ms();
         let state = &mut *self.state.lock();
         if state.may_delete_segments() {
@@ -72,58 +73,70 @@ impl Replica {
                 self.publish_progress(state);
             }
         }
-        state.log.has_expired_segments()
+        // An earlier attempt to delete them may have failed.
+        if state.log.has_expired_segments() {
+            self.schedule_segment_deletion(state);
+        }
     }
 
     fn schedule_segment_deletion(&self, state: &mut ReplicaState) {
         self.mark_dirty(state);
-        let was_scheduled = std::mem::replace(&mut state.is_deletion_scheduled, true);
-        if !was_scheduled && let Some(this) = self.weak_self.upgrade() {
-            // Dropping the handle leaves the job running.
-            drop(self.context.host.blocking(move || this.delete_expired_segments()));
-        }
+        self.queue_chore(state, Chore::StoreLogStart, |this| this.store_log_start().boxed());
     }
 
-    /// Stores the log start offset on disk, and then deletes the segments before it. Does blocking I/O.
-    pub(crate) fn delete_expired_segments(&self) {
-        let mut disk_guard = self.disk_lock.lock();
-        let mut state = self.state.lock();
-        state.is_deletion_scheduled = false;
-        if !state.may_delete_segments() {
-            return;
-        }
+    /// Stores the log start offset on disk, and then has the segments before it deleted.
+    async fn store_log_start(self: Arc<Self>) {
         // Errors in the roll, the snapshot and the flush are ignored. On a full disk all three may fail, and deleting
         // the segments is what frees space.
-        drop(state.log.roll_if_expired());
-        let lookup = state.log.needs_log_start_snapshot().then(|| state.log.plan_log_start_snapshot());
-        drop(state);
+        let stored_start;
+        let lookup = {
+            let state = &mut *self.state.lock();
+            if !state.may_delete_segments() {
+                return;
+            }
+            stored_start = state.log.start_offset();
+            drop(state.log.roll_if_expired());
+            state.log.needs_log_start_snapshot().then(|| state.log.plan_log_start_snapshot())
+        };
         if let Some(lookup) = lookup
             && let Ok(snapshot) = self.look_up_log_start_snapshot(lookup)
         {
             self.state.lock().log.queue_log_start_snapshot(snapshot);
         }
-        drop(self.flush_holding_disk_lock(FlushDepth::Everything));
-        let next_deletion = || {
+        drop(self.flush(FlushDepth::Everything).await);
+        let state = &mut *self.state.lock();
+        state.deletable_end = stored_start;
+        self.queue_deletion_of_first_segment(state);
+    }
+
+    /// Each segment is a job of its own, so that a producer's flush need not wait for all of them.
+    fn queue_deletion_of_first_segment(&self, state: &ReplicaState) {
+        if state.log.has_expired_segments() {
+            self.queue_chore(state, Chore::DeleteFirstSegment, |this| this.delete_first_segment().boxed());
+        }
+    }
+
+    async fn delete_first_segment(self: Arc<Self>) {
+        let deletion = {
             let state = self.state.lock();
-            state.log.begin_segment_deletion().filter(|_| state.may_delete_segments() && !state.is_compacting)
+            let may_delete = state.may_delete_segments() && !state.is_compacting;
+            state
+                .log
+                .begin_segment_deletion()
+                .filter(|deletion| may_delete && deletion.end_offset() <= state.deletable_end)
         };
-        while let Some(deletion) = next_deletion() {
-            let deleted = deletion.run();
-            let mut state = self.state.lock();
-            let from = state.log.first_offset();
-            match deleted {
-                Ok(()) => state.log.finish_segment_deletion(),
-                Err(error) => {
-                    self.handle_cleaning_failure(&mut state, from, &error);
-                    return;
-                }
+        let Some(deletion) = deletion else { return };
+        let deleted = deletion.run();
+        end_of_step().await;
+        let state = &mut *self.state.lock();
+        match deleted {
+            Ok(()) => {
+                state.log.finish_segment_deletion();
+                self.mark_dirty(state);
+                self.publish_progress(state);
+                self.queue_deletion_of_first_segment(state);
             }
-            self.mark_dirty(&mut state);
-            self.publish_progress(&mut state);
-            drop(state);
-            drop(deletion);
-            // Lets a waiting flush run between two deletions, so that producers do not wait for all of them.
-            MutexGuard::bump(&mut disk_guard);
+            Err(error) => self.handle_cleaning_failure(state, state.log.first_offset(), &error),
         }
     }
 
@@ -157,17 +170,18 @@ impl Replica {
         pass.is_valid_for(&self.state.lock())
     }
 
-    /// Puts a rewritten segment in place of the originals, or discards it if the pass is no longer valid. Does blocking
-    /// I/O under the disk lock, so only writers that wait for a flush are delayed.
-    pub(crate) fn swap_in_compacted(&self, pass: &CompactionPass, rewritten: RewrittenSegment) -> DiskResult<()> {
-        let _disk_guard = self.disk_lock.lock();
+    /// Puts a rewritten segment in place of the originals, or discards it if the pass is no longer valid. Only a job of
+    /// this log may call it.
+    pub(crate) async fn swap_in_compacted(&self, pass: &CompactionPass, rewritten: RewrittenSegment) -> DiskResult<()> {
         if !self.is_pass_valid(pass) {
             return rewritten.discard();
         }
-        if let Err(error) = rewritten.commit() {
+        let preparation = self.state.lock().log.prepare_swap(&rewritten);
+        if let Err(error) = rewritten.commit(preparation) {
             return rewritten.discard().and(Err(error));
         }
         let swapped = rewritten.swap();
+        end_of_step().await;
         let state = &mut *self.state.lock();
         match swapped {
             Ok(()) => state.log.replace_segments(&rewritten),

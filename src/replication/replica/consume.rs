@@ -11,6 +11,7 @@ use floodmark_wire::{EpochEnd, ErrorCode, LeaderEpoch, NodeId, Offset};
 
 use super::{Replica, ReplicaRole, ReplicaState, register_waker};
 use crate::ChangeSet;
+use crate::disk_scheduler::JobClass;
 
 /// The most that one [`Replica::read_for_coordinator`] call returns, unless a single batch is larger.
 const LOAD_CHUNK_BYTES: usize = 1 << 20;
@@ -155,8 +156,11 @@ impl Replica {
         if request.isolation == IsolationLevel::ReadCommitted && !result.fetched.records.is_empty() {
             let end = result.fetched.end_offset;
             let lookup = self.state.lock().log.find_aborted_transactions(request.offset..end);
-            let aborts =
-                if lookup.reads_disk() { self.context.host.blocking(move || lookup.run()).await } else { lookup.run() };
+            let aborts = if lookup.reads_disk() {
+                self.run_on_disk(JobClass::Read, async move { lookup.run() }).await
+            } else {
+                lookup.run()
+            };
             if self.state.lock().abort_index_version() != index_version {
                 return Ok(None);
             }
@@ -223,7 +227,7 @@ impl Replica {
         let found = match lookup {
             Some(lookup) => {
                 let from = lookup.base_offset();
-                let found = self.context.host.blocking(move || lookup.run()).await;
+                let found = self.run_on_disk(JobClass::Read, async move { lookup.run() }).await;
                 self.check_read(found, from, truncations)?
             }
             None => None,

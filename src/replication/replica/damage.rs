@@ -12,6 +12,7 @@ use floodmark_metadata::Partition;
 use floodmark_storage::Log;
 use floodmark_wire::Offset;
 
+use super::divergence::UnflushedTruncation;
 use super::{FollowerState, Replica, ReplicaEvent, ReplicaRole, ReplicaState};
 
 /// Damage that a replica has found in its log, and has not repaired yet.
@@ -112,16 +113,21 @@ impl Replica {
     }
 
     /// Quarantines the log from the damage on, so that the fetcher copies that part again. Call it once the controller
-    /// has made this replica unelectable. Does blocking I/O.
-    pub(crate) fn quarantine_damage(&self) {
-        let _disk_guard = self.disk_lock.lock();
-        let mut state = self.state.lock();
-        let Some(damage) = state.damage else { return };
-        let ReplicaRole::Follower(FollowerState { partition, .. }) = &state.role else { return };
+    /// has made this replica unelectable. Only a job of this log may call it.
+    pub(crate) async fn quarantine_damage(&self) {
+        if let Some(truncation) = self.truncate_at_damage() {
+            self.flush_truncation(truncation).await;
+        }
+    }
+
+    fn truncate_at_damage(&self) -> Option<UnflushedTruncation> {
+        let state = &mut *self.state.lock();
+        let damage = state.damage?;
+        let ReplicaRole::Follower(FollowerState { partition, .. }) = &state.role else { return None };
         // The replica that was to replace this one may have died since, and then this log is needed after all.
         let may_be_best_copy = damage.is_usable && partition.leader.is_none();
         if partition.is_electable(self.context.broker.id) || may_be_best_copy {
-            return;
+            return None;
         }
         state.damage = None;
         let truncated = state.log.quarantine_from(damage.from, self.context.host.wall_clock_ms());
@@ -132,7 +138,7 @@ impl Replica {
             self.name
         );
         self.context.host.report_to_simulator(&ReplicaEvent::Repaired);
-        self.finish_truncation(state, truncated);
+        self.after_truncation(state, truncated)
     }
 }
 

@@ -13,13 +13,7 @@ impl Replica {
     /// the node cannot go on without the directory, it stops.
     pub(super) fn fail_directory(&self, state: &mut ReplicaState, error: &DiskError) {
         self.change_role(state, ReplicaRole::Retired);
-        if self.context.store.take_directory_offline(state.log.data_directory(), error) {
-            self.context.check_failed_directories();
-        } else {
-            // The node is stopping with `error`, so a second failure on the same disk has nobody to go to.
-            drop(self.context.store.unmark_running());
-            self.context.control.fatal.raise(error);
-        }
+        self.context.fail_directory(state.log.data_directory(), error);
     }
 
     /// Takes this replica's directory offline, if `error` shows that the whole directory has failed and the node has
@@ -73,15 +67,25 @@ impl Replica {
     }
 
     /// Copies the last bytes and switches the log to its new directory. Returns false if the log has been truncated or
-    /// the replica retired since the move began. Does blocking I/O under the replica's lock, so writers wait.
+    /// the replica retired since the move began. Only a job of this log may call it. It holds the replica's lock, so writers wait.
     pub(crate) fn finish_directory_move(&self, directory_move: &mut LogDirectoryMove) -> DiskResult<bool> {
-        let _disk_guard = self.disk_lock.lock();
         let state = &mut *self.state.lock();
         if !directory_move.refresh(&state.log) || matches!(state.role, ReplicaRole::Retired) {
             return Ok(false);
         }
-        self.context.store.finish_directory_move(&mut state.log, directory_move)?;
-        Ok(true)
+        let moved = self.context.store.finish_directory_move(&mut state.log, directory_move);
+        state.directory = self.context.directory_of(&state.log);
+        match &moved {
+            Err(error) if error.is_failed_fsync() && error.path().starts_with(state.log.data_directory()) => {
+                self.fail_directory(state, error);
+            }
+            // The move has flushed the records that were waiting for the old directory's write-ahead log.
+            _ => {
+                self.publish_progress(state);
+                self.start_flush_if_directed(state);
+            }
+        }
+        moved.map(|()| true)
     }
 
     pub(crate) fn end_directory_move(&self) {

@@ -1,17 +1,20 @@
-//! A replica's disk reads, and its handling of reads and writes that fail.
+//! A replica's disk jobs and reads, and its handling of reads and writes that fail.
 //!
 //! A read is planned under the replica's lock and carried out without it, so a slow disk does not block appends. The
 //! log may be truncated in between, so every result is checked afterwards.
 
 use std::io::ErrorKind;
+use std::sync::Arc;
 
 use floodmark_host::DiskResult;
 use floodmark_metadata::MetadataImage;
 use floodmark_storage::{FetchedRecords, LogRead, ReadMode, ReadRange};
 use floodmark_wire::{ApiError, ErrorCode, Offset};
+use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
 use super::{Replica, ReplicaRole, ReplicaState};
+use crate::disk_scheduler::{Chore, JobClass};
 use crate::reason_to_quarantine;
 
 /// A read that has been planned under the replica's lock, for [`Replica::finish_read`] to carry out.
@@ -44,7 +47,38 @@ impl ReplicaState {
 }
 
 impl Replica {
-    /// Carries out a planned read: on this thread if the data is in the page cache, and otherwise as a blocking job.
+    /// Queues a disk job that leaves the log's files as they are, in the scheduler of the log's directory. It runs to its
+    /// end even if nobody awaits the result.
+    pub(crate) fn run_on_disk<T, F>(&self, class: JobClass, job: F) -> impl Future<Output = T> + Send + use<T, F>
+    where
+        T: Send + 'static,
+        F: Future<Output = T> + Send + 'static,
+    {
+        self.state.lock().directory.scheduler.run(class, None, job)
+    }
+
+    /// Like [`Self::run_on_disk`], but for a job of this log, which overlaps no other.
+    pub(crate) fn run_log_job<T, F>(&self, class: JobClass, job: F) -> impl Future<Output = T> + Send + use<T, F>
+    where
+        T: Send + 'static,
+        F: Future<Output = T> + Send + 'static,
+    {
+        self.state.lock().directory.scheduler.run(class, Some(&self.jobs), job)
+    }
+
+    /// Queues a job of this log, unless the same chore is still waiting to start.
+    pub(super) fn queue_chore(
+        &self,
+        state: &ReplicaState,
+        chore: Chore,
+        job: impl FnOnce(Arc<Self>) -> BoxFuture<'static, ()>,
+    ) {
+        if let Some(this) = self.weak_self.upgrade() {
+            state.directory.scheduler.queue_chore(&self.jobs, chore, || job(this));
+        }
+    }
+
+    /// Carries out a planned read: on this thread if the data is in the page cache, and otherwise as a disk job.
     pub(crate) async fn finish_read(
         &self,
         PlannedRead { read, from, truncations }: PlannedRead,
@@ -55,7 +89,7 @@ impl Replica {
         };
         let result = match read.run(ReadMode::CachedOnly) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                self.context.host.blocking(move || read.run(ReadMode::Blocking)).await
+                self.run_on_disk(JobClass::Read, async move { read.run(ReadMode::Blocking) }).await
             }
             result => result,
         };
@@ -93,6 +127,7 @@ impl Replica {
     /// Does what must follow every append, on a leader or a follower: arranges for a flush, and handles a disk error.
     pub(super) fn after_write<T>(&self, state: &mut ReplicaState, result: DiskResult<T>) -> Result<T, ApiError> {
         self.mark_dirty(state);
+        self.request_wal_commit(state);
         self.start_flush_timer(state);
         state.has_write_failed = result.is_err();
         let error = match result {
@@ -125,9 +160,8 @@ impl Replica {
     }
 
     /// Retires a replica that `image` no longer assigns to this broker. Its log is deleted if `image` proves that it
-    /// should be, and is otherwise quarantined. Does blocking I/O.
+    /// should be, and is otherwise quarantined. Only a job of this log may call it.
     pub(crate) fn remove(&self, image: &MetadataImage, predates_restore: bool) -> DiskResult<()> {
-        let _disk_guard = self.disk_lock.lock();
         let mut state = self.state.lock();
         self.change_role(&mut state, ReplicaRole::Retired);
         state.high_watermark = Offset(0);

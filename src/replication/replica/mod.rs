@@ -42,9 +42,11 @@ pub use waiters::Waiter;
 use waiters::Waiters;
 
 use crate::ChangeSet;
+use crate::disk_scheduler::LogJobs;
 use crate::fetch_session::SessionWakers;
 use crate::fetcher::FetcherOutbox;
 use crate::leadership::{Leadership, LogEnds};
+use crate::log_directory::LogDirectory;
 use crate::protocol::LeaderDirectives;
 use crate::replicas::{FoundLog, ReplicaContext};
 
@@ -55,14 +57,16 @@ pub struct Replica {
     /// Gives the background jobs that this replica starts a handle to it.
     weak_self: Weak<Self>,
     state: Mutex<ReplicaState>,
-    /// Held by the blocking jobs that flush, truncate, clean or delete the log, so that they never overlap. It is
-    /// always taken before `state`.
-    pub(crate) disk_lock: Mutex<()>,
+    /// Keeps the disk jobs that flush, truncate, clean, move or delete the log from overlapping. Such a job is called a
+    /// job of this log.
+    jobs: Arc<LogJobs>,
 }
 
 /// Everything that a replica's lock protects.
 struct ReplicaState {
     log: Log,
+    /// The directory that holds the log.
+    directory: Arc<LogDirectory>,
     /// The records before this offset are committed. A follower's value lags behind its leader's.
     high_watermark: Offset,
     role: ReplicaRole,
@@ -71,6 +75,8 @@ struct ReplicaState {
     damage: Option<LogDamage>,
     /// At its last check, this replica's own retention would have deleted the records before this offset.
     expired_end: Offset,
+    /// The segments before this offset may be deleted, because a flush has stored a log start offset that high, or tried to.
+    deletable_end: Offset,
     /// Whether the log on disk may have been replaced with an older copy. Cleared when the partition first has a
     /// leader, at which point a compacted log is fetched again, since it may have missed tombstones.
     may_be_older_copy: bool,
@@ -79,18 +85,14 @@ struct ReplicaState {
     must_check_tombstones: bool,
     /// When the oldest unflushed write was made. If that was during a flush, this is when the flush began.
     unflushed_since: Option<Instant>,
-    /// Whether this replica is marked in [`ReplicaContext::dirty`].
-    is_dirty: bool,
-    /// Whether a flush that the leader's directives called for is queued or running.
-    is_flushing: bool,
+    /// Since when this replica has been marked in [`ReplicaContext::dirty`], if it is.
+    dirty_since: Option<Instant>,
     /// Whether a timer will start a flush, as for `flush.ms` or a retry.
-    is_flush_scheduled: bool,
+    has_flush_timer: bool,
     /// Whether the last append failed.
     has_write_failed: bool,
     /// True from a truncation until it is flushed. Nothing may be appended in place of the removed records before then.
     is_truncating: bool,
-    /// Whether a job is queued to store the log start offset and delete the segments before it.
-    is_deletion_scheduled: bool,
     is_compacting: bool,
     is_moving_directory: bool,
 }
@@ -167,25 +169,25 @@ impl Replica {
         let name = log.name().clone();
         let damage = LogDamage::found_in(&log);
         let state = Mutex::new(ReplicaState {
+            directory: context.directory_of(&log),
             log,
             high_watermark,
             role: ReplicaRole::Unassigned,
             waiting_fetches: Vec::new(),
             damage,
             expired_end: Offset(0),
+            deletable_end: Offset(0),
             may_be_older_copy,
             must_check_tombstones: true,
             unflushed_since: None,
-            is_dirty: false,
-            is_flushing: false,
-            is_flush_scheduled: false,
+            dirty_since: None,
+            has_flush_timer: false,
             has_write_failed: false,
             is_truncating: false,
-            is_deletion_scheduled: false,
             is_compacting: false,
             is_moving_directory: false,
         });
-        Arc::new_cyclic(|this| Self { name, context, weak_self: this.clone(), state, disk_lock: Mutex::new(()) })
+        Arc::new_cyclic(|this| Self { name, context, weak_self: this.clone(), state, jobs: Arc::default() })
     }
 
     pub fn id(&self) -> PartitionId {
@@ -332,8 +334,8 @@ impl Replica {
 
     /// Puts this replica into the background flusher's next round.
     fn mark_dirty(&self, state: &mut ReplicaState) {
-        if !state.is_dirty {
-            state.is_dirty = true;
+        if state.dirty_since.is_none() {
+            state.dirty_since = Some(Instant::now());
             self.context.dirty.mark(self.id());
         }
     }

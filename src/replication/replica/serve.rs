@@ -91,15 +91,14 @@ impl Replica {
         self.check_and_record_position(&mut self.state.lock(), session, position);
     }
 
-    /// What a follower needs in order to start its log where this one begins. Does blocking I/O.
+    /// What a follower needs in order to start its log where this one begins. Only a job of this log may call it.
     pub(crate) fn log_start_snapshot(&self) -> DiskResult<LogStartSnapshot> {
-        let _disk_guard = self.disk_lock.lock();
         let lookup = self.state.lock().log.plan_log_start_snapshot();
         self.look_up_log_start_snapshot(lookup)
     }
 
-    /// Runs `lookup`, and falls back on the producer state in memory if the files are damaged. The caller holds the
-    /// disk lock. Does blocking I/O.
+    /// Runs `lookup`, and falls back on the producer state in memory if the files are damaged. Only a job of this
+    /// log may call it.
     pub(super) fn look_up_log_start_snapshot(&self, lookup: LogStartLookup) -> DiskResult<LogStartSnapshot> {
         match lookup.run(self.context.host.wall_clock_ms()) {
             Err(error) if error.is_damage() => {

@@ -24,7 +24,7 @@ use floodmark_wire::records::BatchHeader;
 use floodmark_wire::{Offset, ProducerId};
 
 use offset_map::OffsetMap;
-pub use swap::RewrittenSegment;
+pub use swap::{RewrittenSegment, SwapPreparation};
 
 use crate::MAX_STORED_DECOMPRESSED_BYTES;
 use crate::cleaner_checkpoint::TombstoneAge;

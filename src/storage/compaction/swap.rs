@@ -15,6 +15,7 @@ use floodmark_wire::Offset;
 use crate::files::LazyFile;
 use crate::scan::HeaderScan;
 use crate::segment::{SEGMENT_EXTENSIONS, Segment, offset_file, offsets_of_files};
+use crate::wal::SegmentVoid;
 use crate::{Log, LogResources, ReadMode};
 
 pub(super) const CLEANED_SUFFIX: &str = ".cleaned";
@@ -29,6 +30,9 @@ pub struct RewrittenSegment {
     new: Segment,
 }
 
+/// What [`RewrittenSegment::commit`] must do first, as planned under the log's lock.
+pub struct SwapPreparation(SegmentVoid);
+
 impl RewrittenSegment {
     pub(super) fn new(resources: &Arc<LogResources>, directory: &Path, old: Vec<Segment>, new: Segment) -> Self {
         Self { resources: resources.clone(), directory: directory.to_owned(), old, new }
@@ -36,7 +40,8 @@ impl RewrittenSegment {
 
     /// Commits the replacement on disk. From here until [`Log::replace_segments`], no other job may change the log's
     /// files. Reads continue from the old segments, whose files are held open.
-    pub fn commit(&self) -> DiskResult<()> {
+    pub fn commit(&self, SwapPreparation(wal_void): SwapPreparation) -> DiskResult<()> {
+        wal_void.run()?;
         for file in self.old.iter().flat_map(Segment::files) {
             file.pin()?;
         }
@@ -63,6 +68,11 @@ impl RewrittenSegment {
 }
 
 impl Log {
+    pub fn prepare_swap(&self, rewritten: &RewrittenSegment) -> SwapPreparation {
+        let count = self.segments.partition_point(|segment| segment.base_offset < rewritten.new.end_offset);
+        SwapPreparation(self.wal.plan_void(self.name.id, &self.segments[..count]))
+    }
+
     /// Replaces the old segments in memory, once [`RewrittenSegment::swap`] has succeeded. Dropping the
     /// [`RewrittenSegment`] afterwards frees the old files, which can take a while.
     pub fn replace_segments(&mut self, RewrittenSegment { old, new, .. }: &RewrittenSegment) {

@@ -143,6 +143,7 @@ impl Log {
         let end_offset = self.end_offset();
         let recovery_point = attempt.check_from;
         self.unflushed.fully_flushed_end = recovery_point;
+        self.unflushed.flushed_segments_end = recovery_point;
         self.unflushed.flushed_records_end = recovery_point;
         // Whatever survived a crash of the process may be only in the page cache, as may the name of an empty segment.
         // So it all counts as unflushed.

@@ -15,6 +15,7 @@ use crate::directory::create_folder;
 use crate::files::LazyFile;
 use crate::producers::SNAPSHOT_EXTENSION;
 use crate::segment::{SEGMENT_EXTENSIONS, offset_file};
+use crate::wal::{CommitNumber, WalState};
 use crate::{Log, LogResources};
 
 const COPY_CHUNK_BYTES: u64 = 1 << 20;
@@ -144,6 +145,7 @@ impl LogStore {
         let new_folder = directory_move.future_directory.with_file_name(log.name.to_string());
         let has_destination_failed =
             || !self.online_directories().any(|directory| new_folder.parent() == Some(&directory.path));
+        log.leave_wal()?;
         if log.has_directory() && !has_destination_failed() {
             directory_move.copy_remainder()?;
         }
@@ -168,7 +170,9 @@ impl LogStore {
         let checkpoint = old_directory.state.lock().checkpoints.get(&log.name).copied();
         old_directory.unregister_log(&log.name);
         log.switch_directory(new_folder);
-        let state = &mut *self.directory_of(log).state.lock();
+        let new_directory = self.directory_of(log);
+        log.wal = WalState::new(&new_directory.wal);
+        let state = &mut *new_directory.state.lock();
         if let Some(checkpoint) = checkpoint {
             state.checkpoints.insert(log.name.clone(), checkpoint);
         }
@@ -183,6 +187,7 @@ impl Log {
     fn switch_directory(&mut self, directory: PathBuf) {
         self.invalidate_reads();
         for segment in &mut self.segments {
+            segment.last_wal_commit = CommitNumber::default();
             for file in [&mut segment.log_file, &mut segment.offset_index.file, &mut segment.time_index.file] {
                 *file = LazyFile::new(&self.resources, directory.join(file.path().file_name().unwrap_or_default()));
             }

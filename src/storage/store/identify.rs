@@ -48,7 +48,7 @@ impl KnownLogs {
     }
 
     /// Decides the topic id of the folder `<topic>-<index>`, whose `partition.metadata` says `claimed`.
-    fn resolve_topic_id(&self, topic: &str, index: i32, claimed: Option<TopicId>) -> Result<TopicId, StrayReason> {
+    pub fn resolve_topic_id(&self, topic: &str, index: i32, claimed: Option<TopicId>) -> Result<TopicId, StrayReason> {
         let checksum = name_checksum(topic);
         let by_name = self.topic_ids.get(&(checksum, index)).copied();
         let Some(claimed) = claimed else { return by_name.ok_or(StrayReason::UnreadableTopicId) };

@@ -6,12 +6,14 @@ mod directory_move;
 mod identify;
 mod open;
 mod strays;
+mod wal_replay;
 
 use std::io::{ErrorKind, IoSlice};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 
+use floodmark_bugs::Bug;
 use floodmark_config::TopicConfig;
 use floodmark_host::{Disk, DiskError, DiskResult, IoContext, OpenMode};
 use floodmark_wire::{BrokerEpoch, Offset, PartitionId};
@@ -25,7 +27,8 @@ pub use strays::{StrayLog, StrayReason};
 
 use crate::checkpoint::{self, Checkpoints};
 use crate::directory::check_is_present;
-use crate::{Log, LogName, LogResources, last_shutdown};
+use crate::wal::WalState;
+use crate::{Log, LogName, LogResources, WriteAheadLog, last_shutdown};
 
 /// The suffix of a deleted log's folder until its files are removed.
 const TRASH_SUFFIX: &str = "-delete";
@@ -56,6 +59,7 @@ struct StoreDirectory {
     has_failed: AtomicBool,
     state: Mutex<DirectoryState>,
     commit_points: CommitPoints,
+    wal: Arc<WriteAheadLog>,
 }
 
 #[derive(Default)]
@@ -63,6 +67,8 @@ struct DirectoryState {
     log_count: usize,
     checkpoints: Checkpoints,
     checkpoints_changed: bool,
+    /// Whether a log has been deleted since the directory's entries were last flushed.
+    has_unflushed_deletion: bool,
     /// The folders that [`LogStore::empty_trash`] is to remove.
     trash: Vec<PathBuf>,
     strays: Vec<StrayLog>,
@@ -77,7 +83,13 @@ impl LogStore {
         };
         let directory = self.directories.iter().min_by_key(rank).expect("a broker has a data directory");
         directory.state.lock().log_count += 1;
-        Log::new(&self.resources, &directory.path, name, config)
+        self.new_log(directory, name, config)
+    }
+
+    fn new_log(&self, directory: &StoreDirectory, name: LogName, config: Arc<TopicConfig>) -> Log {
+        let mut log = Log::new(&self.resources, &directory.path, name, config);
+        log.wal = WalState::new(&directory.wal);
+        log
     }
 
     /// Creates a placeholder for a log that was not found and may be in a failed directory. Returns `None` if no
@@ -88,7 +100,7 @@ impl LogStore {
     }
 
     /// Moves the log's folder to the trash, which frees its name at once, and leaves `log` empty. [`Self::empty_trash`]
-    /// frees the space.
+    /// frees the space. Call [`Self::flush_lowered_checkpoints`] before another log takes the name.
     pub fn delete(&self, log: &mut Log) -> DiskResult<()> {
         let directory = self.directory_of(log);
         log.detach_from_files();
@@ -98,6 +110,7 @@ impl LogStore {
         let trash = directory.path.join(self.temporary_folder_name(log, TRASH_SUFFIX));
         let renamed = self.resources.disk.rename(&log.directory, &trash).during("rename", &log.directory);
         directory.unregister_log(&log.name);
+        directory.state.lock().has_unflushed_deletion = true;
         match renamed {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             // Even a rename can need free space, and deleting a topic is how a full disk gets some.
@@ -184,8 +197,8 @@ impl LogStore {
             let _guard = self.checkpoint_lock.lock();
             for directory in self.online_directories() {
                 directory
-                    .commit_points
-                    .flush_lowerings()
+                    .flush_deletions(&*self.resources.disk)
+                    .and_then(|()| directory.commit_points.flush_lowerings())
                     .or_else(|error| self.handle_directory_error(&directory.path, error))?;
             }
         }
@@ -210,7 +223,7 @@ impl LogStore {
             last_shutdown::mark_running(disk, path, epoch, self.boot_id.as_deref())?;
             last_shutdown::record_failed_directories(disk, path, &self.failed_paths())
         });
-        match marked {
+        match marked.and_then(|()| self.roll_wals()) {
             // A broker must be able to start on a full disk. A missing marker only makes the next startup more
             // cautious.
             Err(error) if error.is_full() => Ok(()),
@@ -227,8 +240,34 @@ impl LogStore {
     /// The last step of a clean shutdown. Every log must have been flushed and given to [`Self::update_checkpoint`],
     /// and none may be written again.
     pub fn mark_clean_stop(&self, epoch: BrokerEpoch) -> DiskResult<()> {
+        self.for_each_online_wal(WriteAheadLog::close)?;
         self.save_checkpoints()?;
         self.for_each_online_directory(|disk, path| last_shutdown::mark_clean_stop(disk, path, epoch))
+    }
+
+    /// Each directory's path and write-ahead log.
+    pub fn wals(&self) -> impl Iterator<Item = (&Path, &Arc<WriteAheadLog>)> {
+        self.directories.iter().map(|directory| (&*directory.path, &directory.wal))
+    }
+
+    /// Starts a new file in each write-ahead log that has been used. Once the logs that pin the older files have been
+    /// flushed, [`Self::trim_wals`] removes those. Only one of these two may run at a time.
+    pub fn roll_wals(&self) -> DiskResult<()> {
+        self.for_each_online_wal(WriteAheadLog::roll)
+    }
+
+    /// Removes the files of the write-ahead logs that no log needs any more.
+    pub fn trim_wals(&self) -> DiskResult<()> {
+        self.for_each_online_wal(WriteAheadLog::remove_unpinned_files)
+    }
+
+    /// Runs `job` in every directory, even if it fails in one, and returns the first error.
+    fn for_each_online_wal(&self, job: fn(&WriteAheadLog) -> DiskResult<()>) -> DiskResult<()> {
+        let mut outcome = Ok(());
+        for StoreDirectory { path, wal, .. } in self.online_directories() {
+            outcome = outcome.and(job(wal).or_else(|error| self.handle_directory_error(path, error)));
+        }
+        outcome
     }
 
     /// Whether every online directory accepts a write of [`FREE_SPACE_PROBE_BYTES`].
@@ -328,6 +367,16 @@ impl LogStore {
 }
 
 impl StoreDirectory {
+    /// Makes the deletions of logs durable. Otherwise a power loss could bring back a folder whose name a new log has
+    /// taken, and the new log's records in the write-ahead log would have nowhere to go.
+    fn flush_deletions(&self, disk: &dyn Disk) -> DiskResult<()> {
+        if !std::mem::take(&mut self.state.lock().has_unflushed_deletion) {
+            return Ok(());
+        }
+        disk.fsync_dir(&self.path).during_fsync(&self.path)?;
+        self.wal.commit()
+    }
+
     /// Forgets a log that is no longer in this directory. [`LogStore::flush_lowered_checkpoints`] makes that durable.
     fn unregister_log(&self, name: &LogName) {
         self.commit_points.lower(name.id, Offset(0));
@@ -344,6 +393,7 @@ impl StoreDirectory {
 impl Log {
     /// Leaves the log empty, with nothing to flush. Call this before its folder is removed or renamed.
     fn detach_from_files(&mut self) {
+        self.wal.discard(self.name.id, !self.resources.planted_bugs.has(Bug::ReplaysIntoRecreatedTopic));
         self.invalidate_reads();
         self.segments.clear();
         self.quarantined.clear();

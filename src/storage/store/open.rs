@@ -14,7 +14,7 @@ use super::identify::{FolderIdentity, KnownLogs};
 use super::{FUTURE_SUFFIX, LogStore, StoreDirectory, StrayReason, TRASH_SUFFIX};
 use crate::checkpoint::{self, Checkpoints};
 use crate::last_shutdown::{LastShutdown, ShutdownKind, is_recorded_as_failed};
-use crate::{ExpectedLogState, Log, LogName, LogResources, RecoveryOutcome};
+use crate::{ExpectedLogState, Log, LogName, LogResources, RecoveryOutcome, WriteAheadLog};
 
 /// What [`LogStore::open`] found.
 #[derive(Default)]
@@ -27,15 +27,15 @@ pub struct RecoveredLogs {
     pub broker_epochs_by_directory: BTreeMap<PathBuf, BrokerEpoch>,
     pub losses: BTreeMap<PartitionId, RecoveryLoss>,
     /// Whether a log that was not found may have existed. That is so if the directories disagree about the last broker
-    /// epoch, or one has a partition folder that cannot be identified.
+    /// epoch, or one has a partition folder that cannot be identified or a damaged write-ahead log.
     pub may_lack_logs: bool,
 }
 
 /// What a log may have lost since the broker last ran.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RecoveryLoss {
-    /// The log was truncated or rebuilt, or its directory lacks the latest shutdown marker. It still reaches as far as
-    /// is known to have been flushed.
+    /// The log was truncated or rebuilt, or its directory lacks the latest shutdown marker or part of its write-ahead
+    /// log. It still reaches as far as is known to have been flushed.
     Torn,
     /// The log was flushed up to `expected`, but ends at `found`. That is offset 0 if the log is gone.
     Lost { expected: Offset, found: Offset },
@@ -51,6 +51,8 @@ struct DirectoryContents {
     future_logs: Vec<(PartitionId, PathBuf)>,
     /// Whether a partition folder was quarantined because it could not be identified.
     has_unidentified_log: bool,
+    /// Whether the write-ahead log was damaged, and the page cache lost. Any log may then lack records that were flushed.
+    has_lost_wal_writes: bool,
 }
 
 impl DirectoryContents {
@@ -92,11 +94,14 @@ impl LogStore {
         boot_id: Option<String>,
         now_ms: i64,
     ) -> DiskResult<(Self, RecoveredLogs)> {
+        let disk = resources.disk.clone();
         let directory = |path: &PathBuf| StoreDirectory {
             path: path.clone(),
             has_failed: failed.contains(path).into(),
             state: Mutex::default(),
             commit_points: CommitPoints::new(path),
+            // Serials that rise from one start to the next keep an old copy of a file from passing for a current one.
+            wal: WriteAheadLog::new(&disk, path, now_ms.max(0)),
         };
         let store = Self {
             resources,
@@ -139,6 +144,8 @@ impl LogStore {
         let checkpoints = checkpoints.unwrap_or_default();
         let commit_points = directory.commit_points.load(disk)?;
         let known = KnownLogs::new(&checkpoints, &commit_points);
+        let is_wal_whole = self.replay_wal(path, &checkpoints, &known)?;
+        let needed_wal = last_shutdown.is_none_or(|shutdown| shutdown.kind == ShutdownKind::Rebooted);
         let commit_points = commit_points.iter().map(|point| (point.id, point.offset)).collect();
         let mut contents = DirectoryContents {
             last_shutdown,
@@ -147,6 +154,7 @@ impl LogStore {
             commit_points,
             future_logs: Vec::new(),
             has_unidentified_log: false,
+            has_lost_wal_writes: needed_wal && !is_wal_whole,
         };
         for entry in disk.list(path).during("list", path)? {
             if parse_temporary_folder_name(&entry, TRASH_SUFFIX).is_some() {
@@ -164,7 +172,7 @@ impl LogStore {
                 }
                 FolderIdentity::NoLog => continue,
             };
-            let mut log = Log::new(&self.resources, path, name, defaults.clone());
+            let mut log = self.new_log(directory, name, defaults.clone());
             // Without a marker, the broker may have stopped after a failed fsync. That leaves pages in the cache that
             // never reached the disk, and recovery must not see them.
             if last_shutdown.is_none() {
@@ -195,9 +203,9 @@ impl LogStore {
         let mut recovered = RecoveredLogs {
             last_shutdown,
             broker_epochs_by_directory: directories.iter().filter_map(marked_epoch).collect(),
-            may_lack_logs: directories
-                .iter()
-                .any(|(_, contents)| !has_latest_marker(contents) || contents.has_unidentified_log),
+            may_lack_logs: directories.iter().any(|(_, contents)| {
+                !has_latest_marker(contents) || contents.has_unidentified_log || contents.has_lost_wal_writes
+            }),
             ..RecoveredLogs::default()
         };
 
@@ -219,7 +227,7 @@ impl LogStore {
                 self.quarantine_folder(directory, &log.directory, Some(id), StrayReason::SecondCopy)?;
                 continue;
             }
-            if outcome != RecoveryOutcome::Intact || !has_latest_marker {
+            if outcome != RecoveryOutcome::Intact || !has_latest_marker || contents.has_lost_wal_writes {
                 recovered.losses.insert(id, RecoveryLoss::Torn);
             }
             // A log whose epochs were rebuilt may have a wrong epoch anywhere. Its high watermark stays at the log

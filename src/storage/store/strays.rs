@@ -96,6 +96,9 @@ impl LogStore {
     /// Takes a log out of use, and keeps its folder as a stray. This leaves `log` empty.
     pub fn quarantine_log(&self, log: &mut Log, reason: StrayReason) -> DiskResult<()> {
         let directory = self.directory_of(log);
+        if !directory.has_failed() {
+            log.leave_wal().or_else(|error| self.handle_directory_error(&directory.path, error))?;
+        }
         log.detach_from_files();
         if directory.has_failed() {
             return Ok(());
@@ -225,7 +228,7 @@ impl LogStore {
         });
         let Some((directory, stray)) = found else { return Ok(None) };
         let disk = &self.resources.disk;
-        let mut log = Log::new(&self.resources, &directory.path, name, config);
+        let mut log = self.new_log(directory, name, config);
         match disk.rename(&stray.path, &log.directory).during("rename", &stray.path) {
             // An operator has removed the folder.
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),

@@ -69,14 +69,16 @@ impl SimFile {
         let content = &mut *self.content.lock();
         content.drop_pages_of_failed_fsync();
         let flushed_len = content.flushed_prefix_len();
+        let changed_end = content.changed_end().max(flushed_len);
         let FileContent { cached, on_device, .. } = &mut *content;
         let random_between = |from: usize, to: usize| self.world.random(from as u64..to as u64 + 1) as usize;
-        let written_len = random_between(flushed_len, cached.len());
+        let written_len = random_between(flushed_len, changed_end);
         let hole_start =
             if self.world.random(0..4) == 0 { random_between(flushed_len, written_len) } else { written_len };
         let hole_end = random_between(hole_start, written_len);
         // The file's size is stored apart from its data, so it may be the old size, the new size, or in between.
-        let stored_size = [on_device.len(), written_len, cached.len()][random_between(0, 2)];
+        let stored_size =
+            [on_device.len(), written_len.max(on_device.len().min(cached.len())), cached.len()][random_between(0, 2)];
         on_device.resize(stored_size.max(written_len), 0);
         for part in [0..hole_start, hole_end..written_len] {
             on_device[part.clone()].copy_from_slice(&cached[part]);
@@ -91,6 +93,14 @@ impl FileContent {
     /// The length of the prefix that is the same in the page cache and on the device.
     fn flushed_prefix_len(&self) -> usize {
         self.cached.iter().zip(&self.on_device).take_while(|(new, old)| new == old).count()
+    }
+
+    /// The end of the last byte that differs between the page cache and the device.
+    fn changed_end(&self) -> usize {
+        if self.cached.len() != self.on_device.len() {
+            return self.cached.len();
+        }
+        self.cached.iter().zip(&self.on_device).rposition(|(new, old)| new != old).map_or(0, |last| last + 1)
     }
 
     fn drop_pages_of_failed_fsync(&mut self) {

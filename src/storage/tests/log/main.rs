@@ -506,7 +506,7 @@ fn compact_all(log: &mut Log, key_bytes: usize, now_ms: i64) -> usize {
         pass.build_offset_map(key_bytes, 7, &|| true).unwrap();
         while !pass.is_done() {
             if let Some(rewritten) = pass.rewrite_next(&|| true).unwrap() {
-                rewritten.commit().unwrap();
+                rewritten.commit(log.prepare_swap(&rewritten)).unwrap();
                 rewritten.swap().unwrap();
                 log.replace_segments(&rewritten);
             }
