@@ -15,17 +15,17 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 )
 
-const partitions = 6
-
 var (
-	servers   = flag.String("servers", "", "the brokers, separated by commas")
-	topic     = flag.String("topic", "", "an empty topic with six partitions")
-	duration  = flag.Duration("duration", 0, "how long to write for")
-	producers = flag.Int("producers", 1, "for wait and transact")
-	records   = flag.Int("records", 0, "for stream, fill and blank: the most to write")
-	batch     = flag.Int("batch", 0, "for stream, fill and blank: the bytes in a batch, before compression")
-	zstd      = flag.Bool("zstd", false, "for stream, fill and blank: whether to compress")
-	rate      = flag.Int("rate", 0, "for pace: records a second")
+	servers    = flag.String("servers", "", "the brokers, separated by commas")
+	topic      = flag.String("topic", "", "an empty topic")
+	partitions = flag.Int("partitions", 6, "how many partitions the topic has")
+	isRandom   = flag.Bool("random", false, "for wait and transact: whether to pick each record's partition at random")
+	duration   = flag.Duration("duration", 0, "how long to write for")
+	producers  = flag.Int("producers", 1, "for wait and transact")
+	records    = flag.Int("records", 0, "for stream, fill and blank: the most to write")
+	batch      = flag.Int("batch", 0, "for stream, fill and blank: the bytes in a batch, before compression")
+	zstd       = flag.Bool("zstd", false, "for stream, fill and blank: whether to compress")
+	rate       = flag.Int("rate", 0, "for pace: records a second")
 )
 
 // report is the program's output. Median and P99 are latencies in milliseconds.

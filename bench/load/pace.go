@@ -23,7 +23,7 @@ func pace() report {
 	for ; time.Since(began) < runUp+*duration; sent++ {
 		value := make([]byte, recordBytes)
 		binary.BigEndian.PutUint64(value, uint64(awaitTurn(began, time.Duration(sent)*time.Second/time.Duration(*rate))))
-		producer.Produce(context.Background(), &kgo.Record{Partition: int32(sent % partitions), Value: value}, checkDelivery)
+		producer.Produce(context.Background(), &kgo.Record{Partition: int32(sent % *partitions), Value: value}, checkDelivery)
 	}
 	check(producer.Flush(context.Background()))
 	consumer.finish(sent)

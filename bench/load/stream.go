@@ -17,7 +17,7 @@ const recordBytes, batchOverhead = 1000, 1000
 func stream() report {
 	values, began := events(), time.Now()
 	consumer := startReader(func(record *kgo.Record) {
-		if !bytes.Equal(record.Value, values[(int(record.Offset)*partitions+int(record.Partition))%len(values)]) {
+		if !bytes.Equal(record.Value, values[(int(record.Offset)**partitions+int(record.Partition))%len(values)]) {
 			log.Fatalf("partition %d has the wrong record at %d", record.Partition, record.Offset)
 		}
 	})
@@ -47,7 +47,7 @@ func writeAll(values [][]byte) int {
 	}
 	producer, began, sent := newProducer(options...), time.Now(), 0
 	for ; sent < *records && (sent%1024 != 0 || time.Since(began) < *duration); sent++ {
-		record := &kgo.Record{Partition: int32(sent % partitions), Value: values[sent%len(values)]}
+		record := &kgo.Record{Partition: int32(sent % *partitions), Value: values[sent%len(values)]}
 		producer.Produce(context.Background(), record, checkDelivery)
 	}
 	check(producer.Flush(context.Background()))

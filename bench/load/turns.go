@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"sync"
 	"time"
@@ -31,8 +32,8 @@ func transact() report {
 	})
 }
 
-// takeTurns runs producers that each write 100-byte records to the partitions in round-robin order. Afterwards, it
-// reads all records back.
+// takeTurns runs producers that each write 100-byte records to the partitions in round-robin order or at random.
+// Afterwards, it reads all records back.
 func takeTurns(open func(int) *kgo.Client, write func(*kgo.Client, *kgo.Record) time.Duration) report {
 	clients, times, value := make([]*kgo.Client, *producers), make([][]time.Duration, *producers), make([]byte, 100)
 	var all sync.WaitGroup
@@ -48,7 +49,11 @@ func takeTurns(open func(int) *kgo.Client, write func(*kgo.Client, *kgo.Record) 
 	for number, client := range clients {
 		all.Go(func() {
 			for turn := number; time.Since(began) < *duration; turn++ {
-				times[number] = append(times[number], write(client, &kgo.Record{Partition: int32(turn % partitions), Value: value}))
+				partition := turn % *partitions
+				if *isRandom {
+					partition = rand.IntN(*partitions)
+				}
+				times[number] = append(times[number], write(client, &kgo.Record{Partition: int32(partition), Value: value}))
 			}
 		})
 	}

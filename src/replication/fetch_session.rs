@@ -22,7 +22,7 @@ use crate::protocol::{
 };
 use crate::replica::ServeResult;
 use crate::throttle::SessionThrottle;
-use crate::time_slice::TimeSlice;
+use crate::time_slice::{TimeSlice, let_ready_tasks_run};
 use crate::{ChangeSet, ReplicaManager};
 
 /// How long a new high watermark waits for records to travel with, before it is sent by itself.
@@ -43,6 +43,7 @@ struct ReplicaFetchSession<'a> {
     replicas: &'a ReplicaManager,
     open: OpenFetchSession,
     wakers: Arc<SessionWakers>,
+    last_ping: u64,
     streams: BTreeMap<PartitionId, FetchStream>,
     /// The partitions whose stream is to be looked at, oldest first so that none is starved.
     due: VecDeque<PartitionId>,
@@ -78,6 +79,7 @@ impl ReplicaManager {
             replicas: self,
             open,
             wakers: Arc::default(),
+            last_ping: 0,
             streams: BTreeMap::new(),
             due: VecDeque::new(),
             awaiting_metadata: BTreeSet::new(),
@@ -107,9 +109,9 @@ impl ReplicaFetchSession<'_> {
         let mut keepalive = Box::pin(sleep(interval));
         let mut linger = Box::pin(sleep(Duration::ZERO));
         let mut is_lingering = false;
-        let mut last_ping = 0;
+        let mut echoed_ping = 0;
         loop {
-            let mut must_respond = false;
+            let mut is_keepalive_due = false;
             let mut must_send_high_watermark = false;
             tokio::select! {
                 biased;
@@ -117,7 +119,7 @@ impl ReplicaFetchSession<'_> {
                     keepalive.as_mut().reset(self.replicas.context.host.next_tick(interval));
                     let failed = std::mem::take(&mut self.failed);
                     self.make_due(failed);
-                    must_respond = true;
+                    is_keepalive_due = true;
                 }
                 () = &mut linger, if is_lingering => {
                     self.make_due(wakers.committed.take());
@@ -136,19 +138,19 @@ impl ReplicaFetchSession<'_> {
                     let throttled = std::mem::take(&mut self.throttled);
                     self.make_due(throttled);
                 }
-                Some(ReplicaFetchRequest { ping, throttled_rate, partitions }) = requests.recv() => {
-                    self.throttle.follower_rate = throttled_rate;
-                    must_respond = ping != last_ping;
-                    last_ping = ping;
-                    self.accept_requests(partitions);
-                }
+                Some(request) = requests.recv() => self.accept_request(request),
                 () = wakers.changed.wait() => {}
                 () = std::future::ready(()), if !self.due.is_empty() => {}
             }
+            let_ready_tasks_run().await;
+            while let Ok(request) = requests.try_recv() {
+                self.accept_request(request);
+            }
             self.make_due(wakers.changed.take());
             let response = self.build_response(must_send_high_watermark).await;
-            if must_respond || !response.partitions.is_empty() {
-                let mut frame = message_frame(&(last_ping, response.partitions));
+            if is_keepalive_due || echoed_ping != self.last_ping || !response.partitions.is_empty() {
+                echoed_ping = self.last_ping;
+                let mut frame = message_frame(&(echoed_ping, response.partitions));
                 frame.splice(response.records);
                 writer.send(frame.finish()).await?;
             }
@@ -167,8 +169,10 @@ impl ReplicaFetchSession<'_> {
         }
     }
 
-    fn accept_requests(&mut self, requests: Vec<(PartitionId, PartitionRequest)>) {
-        for (id, request) in requests {
+    fn accept_request(&mut self, ReplicaFetchRequest { ping, throttled_rate, partitions }: ReplicaFetchRequest) {
+        self.last_ping = ping;
+        self.throttle.follower_rate = throttled_rate;
+        for (id, request) in partitions {
             match request {
                 PartitionRequest::Fetch(stream, position) => {
                     self.streams.insert(id, FetchStream::new(stream, position, self.open.window_bytes));

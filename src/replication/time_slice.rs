@@ -1,5 +1,5 @@
-//! Yielding during long loops, so that a replication connection's keepalives go on while its task works through
-//! thousands of partitions.
+//! When a replication connection's task yields: during long loops, so that its keepalives go on while it works through
+//! thousands of partitions, and before it sends.
 
 use std::time::Duration;
 
@@ -27,4 +27,10 @@ impl TimeSlice {
             self.start = Instant::now();
         }
     }
+}
+
+/// Lets the tasks that are ready run first, and those whose sockets are readable. A task calls this before it sends
+/// whatever has gathered, so that under load one system call serves many requests. When idle it adds no wait.
+pub async fn let_ready_tasks_run() {
+    yield_now().await;
 }

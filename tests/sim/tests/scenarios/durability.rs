@@ -180,6 +180,7 @@ fn a_durable_replica_that_recovery_has_truncated_is_not_assumed_to_be_complete()
         create_topic(cluster, &[&[4, 5]]).await;
         produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a", "b"]).await;
         wait_until_marked_durable(cluster).await;
+        wait_until_wal_is_empty(cluster, 4).await;
         cluster.cut_power(4).await;
         cluster.cut_power(5).await;
         let segment = cluster.disk(4).open(Path::new(FIRST_SEGMENT), OpenMode::Existing).unwrap();

@@ -1,7 +1,7 @@
 //! Helpers that the scenarios share. Unless one says otherwise, it works on partition 0 of the topic `t`. Those that
 //! take a connection never retry, so a test sees exactly what that broker responds.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -306,4 +306,18 @@ pub fn is_quarantined(cluster: &Cluster, id: i32, wanted: &[u8]) -> bool {
     let names = disk.list(folder).unwrap().into_iter().filter(|name| name.ends_with(".kept"));
     let mut contents = names.map(|name| disk.read(&folder.join(name), u64::MAX).unwrap().unwrap());
     contents.any(|content| content.windows(wanted.len()).any(|bytes| bytes == wanted))
+}
+
+/// The paths of the files of the write-ahead log in a node's first data directory, oldest first.
+pub fn wal_files(cluster: &Cluster, id: i32) -> Vec<PathBuf> {
+    let names = cluster.disk(id).list(Path::new("/data")).unwrap();
+    names.iter().filter(|name| name.ends_with(".wal")).map(|name| Path::new("/data").join(name)).collect()
+}
+
+/// Waits until a node's write-ahead log holds no entry, so that its records are in their segments alone.
+pub async fn wait_until_wal_is_empty(cluster: &Cluster, id: i32) {
+    let is_empty =
+        |path: &PathBuf| cluster.disk(id).read(path, u64::MAX).unwrap().unwrap().iter().all(|&byte| byte == 0);
+    eventually("the write-ahead log is empty", async || wal_files(cluster, id).iter().all(is_empty).then_some(()))
+        .await;
 }

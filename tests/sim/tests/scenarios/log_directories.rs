@@ -132,6 +132,7 @@ fn a_broker_starts_without_a_failed_directory_and_does_not_report_its_logs_as_em
 fn a_broker_creates_no_log_in_the_place_of_a_directory_that_was_unmounted() {
     on_cluster(4, &TWO_DIRECTORIES, async |cluster| {
         create_topic(cluster, &[&[1, 2, 4], &[1, 2, 4]]).await;
+        wait_for_stable_leaders(cluster, [1, 1]).await;
         wait_for_directories(cluster, 4, ["0", "1"]).await;
         let disk = cluster.disk(4);
         let mount_point = Path::new(SECOND_DIRECTORY);

@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use floodmark_client::{Consumer, ElectionType, NewTopic, StartAt, TopicPartition};
+use floodmark_client::{ConfigResource, Consumer, ElectionType, NewTopic, StartAt, TopicPartition};
 use floodmark_sim::{Cluster, TransactionProtocol, TransactionalProducer, eventually};
 use floodmark_wire::records::{BatchBuilder, BatchProducer, Codec, TransactionResult};
 use floodmark_wire::{NodeId, PartitionId, ProducerEpoch, ProducerId, text};
@@ -52,6 +52,9 @@ pub async fn write_history(cluster: &mut Cluster, id: i32) -> FileContents {
     cluster.client().create_topic(&table).await.unwrap();
     let transactional = &mut TransactionalProducer::new(cluster, "p", STREAM_TOPIC, TransactionProtocol::V2);
     transactional.init().await;
+    // A compaction of this topic after the restart would look like the destruction of its batches.
+    let never_compact = [("min.compaction.lag.ms", Some("86400000"))];
+    cluster.client().alter_settings(ConfigResource::Topic("__transaction_state"), &never_compact).await.unwrap();
 
     write(cluster, STREAM_TOPIC, "", Some("0")).await;
     write(cluster, COMPACTED_TOPIC, "kept", Some("k")).await;
