@@ -2,7 +2,7 @@
 //!
 //! A [`Replica`] is a log, a role and the requests that wait on them, behind one mutex. It has no task of its own. The
 //! [`ReplicaManager`] holds all of a broker's replicas and runs a few tasks that drive them, each of which looks only
-//! at the replicas marked in its [`ChangeSet`]. Whatever waits for a disk runs as a job in its log directory's scheduler
+//! at the replicas marked in its `ChangeSet`. Whatever waits for a disk runs as a job in its log directory's scheduler
 //! (`disk_scheduler.rs`). This crate knows nothing of Kafka's requests, or of what the records
 //! mean.
 //!
@@ -33,6 +33,7 @@ mod directories;
 mod disk_scheduler;
 mod fetch_session;
 mod fetch_stream;
+mod fetch_waker;
 mod fetcher;
 mod fetchers;
 mod flush_delay;
@@ -53,8 +54,9 @@ mod time_slice;
 mod topic_configs;
 mod unassigned;
 
-pub use change_set::ChangeSet;
+use change_set::ChangeSet;
 pub use directories::{DirectoryUsage, LogUsage};
+pub use fetch_waker::FetchWaker;
 pub use replica::{
     AppendOptions, AppendResult, ConsumerFetch, ConsumerFetchResult, CoordinatorRevision, IsolationLevel, LogOffsets,
     OffsetQuery, Replica, ReplicaEvent, VerificationGuard, Waiter,

@@ -68,6 +68,7 @@ pub struct Log {
     /// Shared with every file range that has been handed out for sendfile, so that a truncation can revoke them.
     pub(crate) sendfile_guard: SendfileGuard,
     truncation_count: u64,
+    appended_bytes: u64,
     last_producer_expiration_ms: i64,
 }
 
@@ -107,6 +108,7 @@ impl Log {
             wal: WalState::default(),
             sendfile_guard: SendfileGuard::default(),
             truncation_count: 0,
+            appended_bytes: 0,
             last_producer_expiration_ms: 0,
         }
     }
@@ -131,6 +133,11 @@ impl Log {
     /// The total size of the log's segments, without their indexes.
     pub fn size_bytes(&self) -> u64 {
         self.segments.iter().map(|segment| segment.size).sum()
+    }
+
+    /// The total size of the batches appended since the log was opened. It never falls.
+    pub fn appended_bytes(&self) -> u64 {
+        self.appended_bytes
     }
 
     /// False until the first append, and again after deletion.
@@ -262,6 +269,7 @@ impl Log {
                 self.unflushed.on_failed_append();
                 return Err(error);
             }
+            self.appended_bytes += active.size - at.position;
             let may_use_wal = self.config.requires_flush() && !self.unflushed.has_unflushed_truncation();
             if let Some(commit) = self.wal.on_append(&self.name, at, fitting, may_use_wal) {
                 active.last_wal_commit = commit;

@@ -49,7 +49,7 @@ impl Replica {
     pub(super) fn delete_before(&self, state: &mut ReplicaState, offset: Offset) {
         if state.log.advance_start_offset(offset) {
             state.forget_deleted_damage();
-            self.wake_consumers(state);
+            state.parked_fetches.wake_all();
             self.schedule_segment_deletion(state);
         }
     }

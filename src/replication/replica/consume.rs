@@ -9,8 +9,8 @@ use floodmark_storage::{AbortedTxn, FetchedRecords, ReadRange, TimestampAndOffse
 use floodmark_wire::records::NO_TIMESTAMP;
 use floodmark_wire::{EpochEnd, ErrorCode, LeaderEpoch, NodeId, Offset};
 
-use super::{Replica, ReplicaRole, ReplicaState, register_waker};
-use crate::ChangeSet;
+use super::{Replica, ReplicaRole, ReplicaState};
+use crate::FetchWaker;
 use crate::disk_scheduler::JobClass;
 
 /// The most that one [`Replica::read_for_coordinator`] call returns, unless a single batch is larger.
@@ -84,11 +84,11 @@ pub enum OffsetQuery {
 }
 
 impl Replica {
-    /// Reads committed records. The partition is marked in `waker`, once, when another fetch might give more.
+    /// Reads committed records. `waker` is told when another fetch might give more.
     pub async fn fetch(
         &self,
         mut request: ConsumerFetch,
-        waker: &Arc<ChangeSet>,
+        waker: &Arc<FetchWaker>,
     ) -> Result<ConsumerFetchResult, ErrorCode> {
         loop {
             let Some(result) = self.fetch_once(request, waker).await? else { continue };
@@ -121,7 +121,7 @@ impl Replica {
     async fn fetch_once(
         &self,
         request: ConsumerFetch,
-        waker: &Arc<ChangeSet>,
+        waker: &Arc<FetchWaker>,
     ) -> Result<Option<ConsumerFetchResult>, ErrorCode> {
         let (read, index_version, mut result) = {
             let mut state = self.state.lock();
@@ -145,7 +145,8 @@ impl Replica {
             if !(log_start..=state.log.end_offset()).contains(&request.offset) {
                 return Err(ErrorCode::OffsetOutOfRange);
             }
-            register_waker(&mut state.waiting_fetches, waker);
+            let reads_to_high_watermark = state.visible_end(request.isolation) == state.high_watermark;
+            state.parked_fetches.park(waker, reads_to_high_watermark);
             let ConsumerFetch { offset, max_bytes, at_least_one, .. } = request;
             let reads_ahead = self.context.host.planted_bugs().has(Bug::ReadsPastHighWatermark);
             let until = if reads_ahead { state.log.end_offset() } else { state.visible_end(request.isolation) };

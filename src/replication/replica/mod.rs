@@ -41,9 +41,9 @@ pub use transactions::{CoordinatorRevision, VerificationGuard};
 pub use waiters::Waiter;
 use waiters::Waiters;
 
-use crate::ChangeSet;
 use crate::disk_scheduler::LogJobs;
 use crate::fetch_session::SessionWakers;
+use crate::fetch_waker::ParkedFetches;
 use crate::fetcher::FetcherOutbox;
 use crate::leadership::{Leadership, LogEnds};
 use crate::log_directory::LogDirectory;
@@ -70,8 +70,7 @@ struct ReplicaState {
     /// The records before this offset are committed. A follower's value lags behind its leader's.
     high_watermark: Offset,
     role: ReplicaRole,
-    /// The consumers' fetches to wake, once, when the high watermark, the log start offset or the role changes.
-    waiting_fetches: Vec<Weak<ChangeSet>>,
+    parked_fetches: ParkedFetches,
     damage: Option<LogDamage>,
     /// At its last check, this replica's own retention would have deleted the records before this offset.
     expired_end: Offset,
@@ -170,10 +169,10 @@ impl Replica {
         let damage = LogDamage::found_in(&log);
         let state = Mutex::new(ReplicaState {
             directory: context.directory_of(&log),
+            parked_fetches: ParkedFetches::new(name.id, log.end_offset()),
             log,
             high_watermark,
             role: ReplicaRole::Unassigned,
-            waiting_fetches: Vec::new(),
             damage,
             expired_end: Offset(0),
             deletable_end: Offset(0),
@@ -300,7 +299,7 @@ impl Replica {
             }
             leader.wake_followers(self.id());
         }
-        self.wake_consumers(state);
+        state.parked_fetches.wake_all();
     }
 
     /// Raises the high watermark to `end`, if that is higher, writes it as the commit point, and wakes the consumers.
@@ -320,16 +319,8 @@ impl Replica {
         });
         state.log.on_high_watermark_advanced(end);
         self.context.store.update_commit_point(&state.log, end);
-        self.wake_consumers(state);
+        state.parked_fetches.on_high_watermark(end, state.log.end_offset(), state.log.appended_bytes());
         self.mark_dirty(state);
-    }
-
-    fn wake_consumers(&self, state: &mut ReplicaState) {
-        for waker in state.waiting_fetches.drain(..) {
-            if let Some(waker) = waker.upgrade() {
-                waker.mark(self.id());
-            }
-        }
     }
 
     /// Puts this replica into the background flusher's next round.
@@ -392,6 +383,12 @@ impl ReplicaRole {
 }
 
 impl LeaderState {
+    /// Parks `session` exactly once, and forgets the sessions that have ended.
+    fn park_session(&mut self, session: &Arc<SessionWakers>) {
+        self.parked_sessions.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(session));
+        self.parked_sessions.push(Arc::downgrade(session));
+    }
+
     /// Wakes the parked fetch sessions. Each parks itself again when it next looks at this replica.
     fn wake_followers(&mut self, partition: PartitionId) {
         for session in self.parked_sessions.drain(..) {
@@ -404,12 +401,6 @@ impl LeaderState {
 
 fn log_ends_of(log: &Log) -> LogEnds {
     LogEnds { end: log.end_offset(), flushed_end: log.flushed_records_end() }
-}
-
-/// Puts `waker` on `list` exactly once, and removes the wakers whose owners have gone.
-fn register_waker<T>(list: &mut Vec<Weak<T>>, waker: &Arc<T>) {
-    list.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(waker));
-    list.push(Arc::downgrade(waker));
 }
 
 impl FollowerState {

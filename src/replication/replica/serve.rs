@@ -12,7 +12,7 @@ use floodmark_wire::{EpochEnd, LeaderEpoch, NodeId, Offset};
 use tokio::time::Instant;
 
 use super::disk::PlannedRead;
-use super::{Replica, ReplicaState, register_waker};
+use super::{Replica, ReplicaState};
 use crate::fetch_session::SessionWakers;
 use crate::fetch_stream::FetchStream;
 use crate::leadership::{FollowerProgress, Leadership, LogEnds};
@@ -60,7 +60,7 @@ impl Replica {
             removed_tombstones_end: state.log.removed_tombstones_end(),
         };
         // Wakers are kept by session, not by follower, so that a dying session cannot displace its successor.
-        register_waker(&mut leader.parked_sessions, wakers);
+        leader.park_session(wakers);
         let mut range =
             ReadRange { from: stream.next_offset(), until: state.log.end_offset(), max_bytes, at_least_one: true };
         if range.from == range.until || stream.is_window_full() {

@@ -65,7 +65,7 @@ pub fn serve(context: RequestContext<'_>, body: Bytes) -> PendingResponse<'_> {
         let min_bytes = (request.min_bytes.max(0) as usize).min(max_bytes.max(1));
         let deadline =
             Instant::now() + duration_from_millis(request.max_wait_ms).min(context.broker.config.connections.max_idle);
-        let changed_partitions = session.changed_partitions.clone();
+        let waker = session.waker.clone();
         let rack = Some(&*request.rack_id).filter(|rack| context.broker.config.rack_aware_fetch && !rack.is_empty());
         let options = ReadOptions {
             isolation,
@@ -77,10 +77,11 @@ pub fn serve(context: RequestContext<'_>, body: Bytes) -> PendingResponse<'_> {
             if session.is_empty() || is_fetch_satisfied(&reads, min_bytes) || deadline <= Instant::now() {
                 break reads;
             }
+            let missing_bytes = bytes_until_satisfied(&session, &reads, min_bytes);
             // Drop the results and read again afterwards, so that a long wait holds neither records nor open files.
             drop(reads);
             // Whether a partition changes or the wait times out, the next step is to read once more.
-            let _ = timeout_at(deadline, changed_partitions.wait()).await;
+            let _ = timeout_at(deadline, waker.wait_for(missing_bytes)).await;
         };
         session.record_response(&mut reads);
         let session_id = sessions.check_in(session, &context);
@@ -140,7 +141,7 @@ async fn read_queued_partitions(
         let result = match &replica {
             Ok(replica) => match rack.and_then(|_| replica.redirect_to_follower(fetch, is_in_client_rack)) {
                 Some(redirection) => Ok(redirection),
-                None => replica.fetch(fetch, &session.changed_partitions).await,
+                None => replica.fetch(fetch, &session.waker).await,
             },
             Err(error) => Err(*error),
         };
@@ -171,6 +172,17 @@ async fn read_queued_partitions(
 fn is_fetch_satisfied(reads: &[PartitionRead], min_bytes: usize) -> bool {
     reads.iter().any(PartitionRead::must_respond_now)
         || reads.iter().map(PartitionRead::record_bytes).sum::<usize>() >= min_bytes
+}
+
+/// The fewest further bytes that could satisfy the fetch, by reaching either `min_bytes` or one partition's limit.
+fn bytes_until_satisfied(session: &FetchSession, reads: &[PartitionRead], min_bytes: usize) -> usize {
+    let sizes = || reads.iter().map(PartitionRead::record_bytes);
+    let until_min_bytes = min_bytes.saturating_sub(sizes().sum());
+    // The usual fetch is satisfied by any record, and must not pay for a walk over all of its partitions.
+    if until_min_bytes <= 1 {
+        return until_min_bytes;
+    }
+    until_min_bytes.min(session.lowest_partition_limit().saturating_sub(sizes().max().unwrap_or(0)))
 }
 
 impl PartitionRead {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_metadata::decide::MAX_TOPIC_NAME_LENGTH;
-use floodmark_replication::{ChangeSet, ConsumerFetch, ConsumerFetchResult, IsolationLevel};
+use floodmark_replication::{ConsumerFetch, ConsumerFetchResult, FetchWaker, IsolationLevel};
 use floodmark_security::Principal;
 use floodmark_wire::{ErrorCode, LeaderEpoch, Offset, PartitionId};
 use kafka_protocol::messages::FetchRequest;
@@ -53,7 +53,7 @@ pub struct FetchKey {
 #[derive(Default)]
 pub struct FetchSession {
     /// Replicas mark their partition here when they change, which also wakes a waiting fetch.
-    pub changed_partitions: Arc<ChangeSet>,
+    pub waker: Arc<FetchWaker>,
     id: i32,
     /// The session epoch of the request that is being served, or of the last one.
     epoch: i32,
@@ -61,7 +61,7 @@ pub struct FetchSession {
     /// Whether the session names a topic that is too long to exist. Such a session is not cached, to bound its memory.
     has_overlong_topic_name: bool,
     partitions: BTreeMap<FetchKey, CachedPartition>,
-    /// Maps the ids in `changed_partitions` back to keys, for the partitions that were read successfully.
+    /// Maps the ids in `waker` back to keys, for the partitions that were read successfully.
     watched_keys: BTreeMap<PartitionId, FetchKey>,
     /// The partitions to read, by queue position. One that returns records goes to the back, so that none is starved.
     read_queue: BTreeMap<u64, FetchKey>,
@@ -197,12 +197,17 @@ impl FetchSession {
 
     /// Queues the partitions that have changed, and returns everything in the queue, in order.
     pub(super) fn partitions_to_read(&mut self) -> Vec<(FetchKey, ConsumerFetch)> {
-        for partition in self.changed_partitions.take() {
+        for partition in self.waker.take_changed() {
             if let Some(key) = self.watched_keys.remove(&partition) {
                 self.enqueue(key);
             }
         }
         self.read_queue.values().filter_map(|key| Some((key.clone(), self.partitions.get(key)?.fetch))).collect()
+    }
+
+    /// The lowest `partition_max_bytes` among the session's partitions.
+    pub(super) fn lowest_partition_limit(&self) -> usize {
+        self.partitions.values().map(|partition| partition.fetch.max_bytes).min().unwrap_or(0)
     }
 
     /// Returns whether the client may need `read`. If not, the partition leaves the queue until it changes.

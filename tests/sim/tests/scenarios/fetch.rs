@@ -48,6 +48,29 @@ fn a_long_poll_ends_when_min_bytes_have_come_or_its_time_is_up() {
 }
 
 #[test]
+fn a_parked_fetch_does_not_read_its_records_again_after_every_write() {
+    on_cluster(1, &[], async |cluster| {
+        create_topic(cluster, &[&[1], &[1]]).await;
+        let writer = &mut cluster.connect(1).await;
+        let reader = &mut cluster.connect(1).await;
+        let value = "v".repeat(1000);
+        let min_bytes = 300 * batch(&[&value]).len();
+        let request = fetch_request(&[(0, 0), (1, 0)]).with_max_wait_ms(60_000).with_min_bytes(min_bytes as i32);
+        let correlation_id = reader.send(&request, 12).await.unwrap();
+        let read_before = cluster.device(1).bytes_read;
+        for number in 0..300 {
+            write_to_partition(writer, number % 2, &value).await;
+        }
+        let written_at = Instant::now();
+        let response = reader.receive::<FetchRequest>(12, correlation_id).await.unwrap();
+        assert!(written_at.elapsed() < Duration::from_secs(1));
+        assert!(fetched_values(&response).into_iter().all(|(_, values)| values.unwrap().len() == 150));
+        let bytes_read = cluster.device(1).bytes_read - read_before;
+        assert!(bytes_read < 4 * min_bytes, "{bytes_read} bytes were read");
+    });
+}
+
+#[test]
 fn byte_limits_hold_except_for_the_first_batch_and_errors_stay_with_their_partition() {
     on_cluster(1, &[], async |cluster| {
         create_topic(cluster, &[&[1], &[1]]).await;
