@@ -17,7 +17,7 @@ use crate::transactions::begin_open_transaction;
 
 /// Settings under which no record or committed offset expires, however old the samples get. They also turn on ACLs.
 const NOTHING_EXPIRES: [&str; 3] = ["log.retention.ms=-1", "offsets.retention.minutes=2147483647", AUTHORIZER];
-const FORMATS: [&str; 2] = ["format-1", "format-2"];
+const FORMATS: [&str; 3] = ["format-1", "format-2", "format-3"];
 const CODECS: [&str; 5] = ["none", "gzip", "snappy", "lz4", "zstd"];
 
 /// The path of the sample `name` in `tests/data`.
@@ -107,7 +107,7 @@ fn assert_opens_with_all_data(format: &str, prepare: fn(&Path)) {
 }
 
 #[test]
-#[ignore = "adds to tests/data, once for each format: NEW_DATA=format-3"]
+#[ignore = "adds to tests/data, once for each format: NEW_DATA=format-4"]
 fn write_the_data_of_a_new_format() {
     let name = std::env::var("NEW_DATA").unwrap();
     assert!(

@@ -3,7 +3,7 @@
 //! A target panics if its parser does, or if the parser accepts something that breaks an invariant. `cargo test` feeds
 //! each target a fixed series of seeded mutations, and `tests/fuzz/run` runs it under libFuzzer for a given time.
 
-#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "the recovery target uses real files")]
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "some targets use real files")]
 #![allow(clippy::unwrap_used, reason = "a target fails by panicking")]
 
 mod batches;
@@ -12,6 +12,7 @@ mod properties;
 mod recovery;
 mod requests;
 mod scram;
+mod write_ahead_log;
 
 /// One parser to fuzz.
 pub struct FuzzTarget {
@@ -37,7 +38,7 @@ macro_rules! targets {
     };
 }
 
-targets!(requests: 100_000, batches: 20_000, recovery: 300, node_frames: 30_000, scram: 20_000, properties: 2_000);
+targets!(requests: 100_000, batches: 20_000, recovery: 300, node_frames: 30_000, scram: 20_000, properties: 2_000, write_ahead_log: 300);
 
 #[cfg(test)]
 mod mutations;

@@ -7,6 +7,7 @@
 mod damage;
 mod memory;
 mod transactions;
+mod write_ahead_log;
 mod write_back;
 
 use std::fs;

@@ -132,7 +132,6 @@ fn a_broker_starts_without_a_failed_directory_and_does_not_report_its_logs_as_em
 fn a_broker_creates_no_log_in_the_place_of_a_directory_that_was_unmounted() {
     on_cluster(4, &TWO_DIRECTORIES, async |cluster| {
         create_topic(cluster, &[&[1, 2, 4], &[1, 2, 4]]).await;
-        wait_for_stable_leaders(cluster, [1, 1]).await;
         wait_for_directories(cluster, 4, ["0", "1"]).await;
         let disk = cluster.disk(4);
         let mount_point = Path::new(SECOND_DIRECTORY);
@@ -140,7 +139,9 @@ fn a_broker_creates_no_log_in_the_place_of_a_directory_that_was_unmounted() {
         disk.create_dir_all(mount_point).unwrap();
         cluster.record_data_loss(4);
 
-        write_to_partition(cluster, 1, 1, "a").await;
+        let mut request = produce_request(1, batch(&["a"]));
+        request.topic_data[0].partition_data[0].index = 1;
+        produced_offset(&cluster.connect(1).await.call(&request, 9).await.unwrap()).unwrap();
         wait_for_directories(cluster, 4, ["0", "failed"]).await;
         assert!(!disk.list(mount_point).unwrap().contains(&"t-1".to_owned()));
     });

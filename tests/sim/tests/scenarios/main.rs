@@ -40,6 +40,7 @@ mod transactions;
 mod truncation;
 mod unclean_elections;
 mod voters;
+mod write_ahead_log;
 
 use floodmark_bugs::Bug;
 use floodmark_host::PlantedBugs;

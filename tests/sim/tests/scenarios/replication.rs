@@ -212,3 +212,22 @@ fn a_follower_behind_its_leaders_log_start_offset_restarts_its_log_there() {
         assert_eq!(fetch(reader, 1).await, Ok("b".to_owned()));
     });
 }
+
+#[test]
+fn a_leader_streams_records_up_to_the_window_without_waiting_for_the_followers_reports() {
+    let settings = [LONG_SESSIONS[0], ("replica.fetch.max.bytes", "100")];
+    on_cluster(6, &settings, async |cluster| {
+        create_topic(cluster, &[&[4, 5]]).await;
+        let leader = &mut cluster.connect(4).await;
+        produce_each(leader, ACKS_ALL, &["a"]).await;
+        cluster.block_one_way(5, 4, BROKER_PORT);
+        produce_each(leader, 1, &["b"; 20]).await;
+        sleep(SETTLE_TIME).await;
+        let batches_in_window = 800_usize.div_ceil(batch(&["b"]).len());
+        assert_eq!(cluster.stored_records(5, "t-0").len(), 1 + batches_in_window);
+
+        cluster.heal();
+        produce_each(leader, ACKS_ALL, &["c"]).await;
+        assert_identical_logs(cluster, &[4, 5]);
+    });
+}
