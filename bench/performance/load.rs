@@ -12,6 +12,7 @@ use tokio::process::Command;
 use crate::cluster::BenchCluster;
 use crate::programs::go_program;
 
+/// The number of partitions in every pattern but `ScatteredProducers`.
 pub const PARTITIONS: i32 = 6;
 /// The size of a record in the `Stream`, `Backlog` and `FixedRate` patterns.
 pub const RECORD_BYTES: u64 = 1000;
@@ -28,6 +29,8 @@ pub enum LoadPattern {
     /// 32 producers each wait for one record's acknowledgement before sending the next. `is_durable` sets
     /// `flush.messages=1` on the topic.
     SynchronousProducers { is_durable: bool },
+    /// Like `SynchronousProducers`, but each record goes to a random one of 1,000 partitions.
+    ScatteredProducers,
     /// 8 producers each write one record per transaction.
     Transactions,
     /// One producer writes at a steady rate, and the latency to the consumer is measured.
@@ -61,7 +64,7 @@ impl LoadGenerator {
         let name = format!("load{number:04}");
         let is_durable = matches!(load, LoadPattern::SynchronousProducers { is_durable: true });
         let settings = Vec::from_iter(is_durable.then(|| ("flush.messages".to_owned(), "1".to_owned())));
-        let topic = NewTopic { name, partitions: Some(PARTITIONS), settings, ..NewTopic::default() };
+        let topic = NewTopic { name, partitions: Some(load.partitions()), settings, ..NewTopic::default() };
         cluster.create_topic(&topic).await?;
         cluster.wait_until_replicated(&topic.name, 0).await?;
         Ok(topic.name)
@@ -98,6 +101,7 @@ impl LoadGenerator {
             &cluster.bootstrap(),
             "-topic",
             topic,
+            &format!("-partitions={}", load.partitions()),
             &format!("-duration={}ms", duration.as_millis()),
         ]);
         let output = command.args(load.arguments().split(' ')).kill_on_drop(true).output().await?;
@@ -129,6 +133,10 @@ impl LoadGenerator {
 }
 
 impl LoadPattern {
+    fn partitions(self) -> i32 {
+        if let Self::ScatteredProducers = self { 1000 } else { PARTITIONS }
+    }
+
     fn arguments(self) -> String {
         match self {
             Self::Stream { batch_bytes, is_compressed, max_records } => {
@@ -137,6 +145,7 @@ impl LoadPattern {
             Self::Backlog { records } => format!("-batch={} -records={records} fill", 256 << 10),
             Self::Zeros => "-batch=1001000 -records=1000 blank".to_owned(),
             Self::SynchronousProducers { .. } => "-producers=32 wait".to_owned(),
+            Self::ScatteredProducers => "-producers=32 -random wait".to_owned(),
             Self::Transactions => "-producers=8 transact".to_owned(),
             Self::FixedRate { records_a_second } => format!("-rate={records_a_second} pace"),
         }

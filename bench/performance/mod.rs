@@ -49,6 +49,8 @@ enum PerformancePart {
     Waiting,
     /// 32 producers, each waiting on one record, with flush.messages=1
     Durable,
+    /// 32 producers, each waiting on one record, to random ones of 1,000 partitions
+    Scattered,
     /// 8 producers, one record in each transaction
     Transactions,
     /// Latency from producer to consumer, at 500 records a second

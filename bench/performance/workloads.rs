@@ -24,7 +24,7 @@ pub struct Workload {
     pub load: LoadPattern,
 }
 
-pub const WORKLOADS: [Workload; 7] = [
+pub const WORKLOADS: [Workload; 8] = [
     Workload { part: PerformancePart::Large, name: "batches of 1 MiB", load: stream(1 << 20, false) },
     Workload { part: PerformancePart::Zstd, name: "batches of 256 KB, zstd", load: stream(256 << 10, true) },
     Workload { part: PerformancePart::Small, name: "batches of 16 KB", load: stream(16 << 10, false) },
@@ -37,6 +37,11 @@ pub const WORKLOADS: [Workload; 7] = [
         part: PerformancePart::Durable,
         name: "32 waiting, flushed",
         load: LoadPattern::SynchronousProducers { is_durable: true },
+    },
+    Workload {
+        part: PerformancePart::Scattered,
+        name: "32 waiting, 1,000 partitions",
+        load: LoadPattern::ScatteredProducers,
     },
     Workload {
         part: PerformancePart::Transactions,
@@ -83,7 +88,9 @@ impl Workload {
             LoadPattern::Stream { .. } | LoadPattern::Backlog { .. } => {
                 vec![("MB/s", Higher, rate * bytes / 1e6), ("broker CPU, s/GB", Lower, cpu_per_record / bytes * 1e9)]
             }
-            LoadPattern::SynchronousProducers { .. } | LoadPattern::Zeros => per_record_figures,
+            LoadPattern::SynchronousProducers { .. } | LoadPattern::ScatteredProducers | LoadPattern::Zeros => {
+                per_record_figures
+            }
             LoadPattern::Transactions => [per_record_figures, vec![("commit p99, ms", Lower, result.p99)]].concat(),
             LoadPattern::FixedRate { .. } => {
                 vec![("median, ms", Lower, result.median), ("p99, ms", Lower, result.p99)]

@@ -81,6 +81,7 @@ pub struct ReplicationConfig {
     pub is_max_lag_set: bool,
     /// `num.replica.fetchers`, or `None` to derive it from the machine.
     pub fetchers: Option<usize>,
+    pub wal_partition_bytes: usize,
     pub fetch_partition_bytes: usize,
     pub fetch_response_bytes: usize,
     pub checkpoint_interval: Duration,
@@ -130,6 +131,7 @@ impl NodeConfig {
                 max_lag: values.millis(&REPLICA_LAG_TIME_MAX_MS),
                 is_max_lag_set: values.is_set(&REPLICA_LAG_TIME_MAX_MS),
                 fetchers: usize::try_from(values.get::<i32>(&NUM_REPLICA_FETCHERS)).ok(),
+                wal_partition_bytes: values.get(&WAL_MAX_PARTITION_BYTES),
                 fetch_partition_bytes: values.get(&REPLICA_FETCH_MAX_BYTES),
                 fetch_response_bytes: values.get(&REPLICA_FETCH_RESPONSE_MAX_BYTES),
                 checkpoint_interval: values.millis(&CHECKPOINT_INTERVAL_MS),

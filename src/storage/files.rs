@@ -17,6 +17,8 @@ const MAX_OPEN_FILES: usize = 2048;
 pub struct LogResources {
     pub(crate) disk: Arc<dyn Disk>,
     pub(crate) planted_bugs: PlantedBugs,
+    /// `log.wal.max.partition.bytes`.
+    pub(crate) wal_partition_bytes: usize,
     /// The memory that the tail caches of all logs hold together.
     pub(crate) tail_cache_bytes: AtomicUsize,
     max_open_files: usize,
@@ -27,17 +29,19 @@ pub struct LogResources {
 }
 
 impl LogResources {
+    /// Resources for logs that always flush their own segments.
     pub fn new(disk: Arc<dyn Disk>) -> Arc<Self> {
-        Self::with_planted_bugs(disk, PlantedBugs::default())
+        Self::with_wal(disk, 0, PlantedBugs::default())
     }
 
-    pub fn with_planted_bugs(disk: Arc<dyn Disk>, planted_bugs: PlantedBugs) -> Arc<Self> {
+    pub fn with_wal(disk: Arc<dyn Disk>, wal_partition_bytes: usize, planted_bugs: PlantedBugs) -> Arc<Self> {
         let max_open_files = (disk.max_descriptors() / 4).clamp(1, MAX_OPEN_FILES);
         let spare_descriptors = DescriptorBudget::new(disk.max_descriptors() / 8);
         let open_files = Mutex::default();
         Arc::new(Self {
             disk,
             planted_bugs,
+            wal_partition_bytes,
             tail_cache_bytes: AtomicUsize::new(0),
             max_open_files,
             open_files,

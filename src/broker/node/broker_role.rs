@@ -57,7 +57,11 @@ impl BrokerRole {
         failed_directories: Vec<PathBuf>,
     ) -> Result<Self, NodeError> {
         let topic_defaults = Arc::new(TopicConfig::new(ConfigSources::of_node(&control.config.values)));
-        let resources = LogResources::with_planted_bugs(host.disk.clone(), host.planted_bugs());
+        let resources = LogResources::with_wal(
+            host.disk.clone(),
+            control.config.replication.wal_partition_bytes,
+            host.planted_bugs(),
+        );
         let config = control.config.clone();
         let now_ms = host.wall_clock_ms();
         let log_defaults = topic_defaults.clone();

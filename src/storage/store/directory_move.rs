@@ -171,7 +171,7 @@ impl LogStore {
         old_directory.unregister_log(&log.name);
         log.switch_directory(new_folder);
         let new_directory = self.directory_of(log);
-        log.wal = WalState::new(&new_directory.wal);
+        log.wal = WalState::new(&new_directory.wal, self.resources.wal_partition_bytes);
         let state = &mut *new_directory.state.lock();
         if let Some(checkpoint) = checkpoint {
             state.checkpoints.insert(log.name.clone(), checkpoint);

@@ -88,7 +88,7 @@ impl LogStore {
 
     fn new_log(&self, directory: &StoreDirectory, name: LogName, config: Arc<TopicConfig>) -> Log {
         let mut log = Log::new(&self.resources, &directory.path, name, config);
-        log.wal = WalState::new(&directory.wal);
+        log.wal = WalState::new(&directory.wal, self.resources.wal_partition_bytes);
         log
     }
 

@@ -14,15 +14,14 @@ use super::{CommitNumber, CommitStatus, SegmentPosition, WriteAheadLog};
 use crate::segment::Segment;
 use crate::{FlushDepth, Log, LogName};
 
-/// A log that has more than this waiting for one fsync flushes its own segment. Writing that much twice would cost more
-/// than the fsync that it saves.
-const MAX_UNCOMMITTED_BYTES: usize = 128 << 10;
-
 /// What one log has in its directory's WAL.
 #[derive(Default)]
 pub(crate) struct WalState {
     /// `None` for a log outside a [`LogStore`](crate::LogStore), which always flushes its own segments.
     wal: Option<Arc<WriteAheadLog>>,
+    /// A log that has more than this waiting for one fsync flushes its own segment. Writing that much twice would cost more
+    /// than the fsync that it saves.
+    max_uncommitted_bytes: usize,
     /// The newest unbroken range of offsets that has been copied to the WAL.
     copied: Range<Offset>,
     /// The end of the part of `copied` whose commits are flushed.
@@ -66,8 +65,8 @@ impl SegmentVoid {
 }
 
 impl WalState {
-    pub fn new(wal: &Arc<WriteAheadLog>) -> Self {
-        Self { wal: Some(wal.clone()), ..Self::default() }
+    pub fn new(wal: &Arc<WriteAheadLog>, max_uncommitted_bytes: usize) -> Self {
+        Self { wal: Some(wal.clone()), max_uncommitted_bytes, ..Self::default() }
     }
 
     /// Copies an append to the WAL, if that `is_allowed` and worthwhile. Returns its commit if it did.
@@ -82,7 +81,7 @@ impl WalState {
         let offsets = batches.first()?.header().base_offset..batches.last()?.header().end_offset();
         self.bytes_since_flush_began += bytes;
         let uncommitted_bytes = self.uncommitted.iter().map(|write| write.bytes).sum::<usize>();
-        self.is_bypassing |= uncommitted_bytes + bytes > MAX_UNCOMMITTED_BYTES;
+        self.is_bypassing |= uncommitted_bytes + bytes > self.max_uncommitted_bytes;
         if !is_allowed || self.is_bypassing {
             return None;
         }
@@ -108,7 +107,7 @@ impl WalState {
 
     pub fn on_flush_begun(&mut self) {
         self.next_pin = None;
-        self.is_bypassing &= std::mem::take(&mut self.bytes_since_flush_began) > MAX_UNCOMMITTED_BYTES / 2;
+        self.is_bypassing &= std::mem::take(&mut self.bytes_since_flush_began) > self.max_uncommitted_bytes / 2;
     }
 
     pub fn on_flush_finished(&mut self, id: PartitionId) {
@@ -144,7 +143,7 @@ impl WalState {
         if self.pin.is_some() {
             wal.set_pin(id, None);
         }
-        *self = Self::new(&wal);
+        *self = Self::new(&wal, self.max_uncommitted_bytes);
     }
 }
 

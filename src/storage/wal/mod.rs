@@ -124,7 +124,8 @@ impl WriteAheadLog {
         is_pinned: bool,
     ) -> Option<CommitNumber> {
         let queue = &mut *self.queue.lock();
-        if !queue.takes_writes || queue.stored_bytes >= MAX_BYTES || queue.entries.len() >= MAX_COMMIT_BYTES {
+        let commit_bytes = queue.entries.len() + batches.iter().map(|batch| batch.header().size).sum::<usize>();
+        if !queue.takes_writes || queue.stored_bytes >= MAX_BYTES || commit_bytes > MAX_COMMIT_BYTES {
             return None;
         }
         format::encode_write(&mut queue.entries, name, at, batches);

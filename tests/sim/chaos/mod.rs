@@ -149,6 +149,8 @@ async fn set_up(world: &Arc<World>, profile: RunProfile) -> Cluster {
         ("log.cleaner.dedupe.buffer.size", "1024"),
         ("replica.high.watermark.checkpoint.interval.ms", ["1000", "5000"][world.random(0..2) as usize]),
         ("num.replica.fetchers", ["1", "1", "3"][world.random(0..3) as usize]),
+        // With the small size, a log keeps changing between the write-ahead log and flushing its own segments.
+        ("log.wal.max.partition.bytes", ["160", "131072"][world.random(0..2) as usize]),
         // The small size makes one batch a response, and fills the window after a few.
         ("replica.fetch.max.bytes", ["40", "1048576"][world.random(0..2) as usize]),
     ];
