@@ -1,6 +1,6 @@
 //! Files and directories, as traits that both the real disk and the simulator implement.
 //!
-//! Every call may block. Run fsyncs inside [`Host::blocking`](crate::Host::blocking), off the async threads.
+//! Every call may block. Run fsyncs off the async threads, in [`Host::blocking`](crate::Host::blocking) or a disk job.
 
 use std::any::Any;
 use std::fmt;

@@ -142,8 +142,8 @@ impl Host {
         .await
     }
 
-    /// Runs a job that waits for a data directory's disk, in steps (see [`end_of_step`]), on a thread of its own. Nothing
-    /// limits the number of these threads, so the caller must.
+    /// Runs a job that waits for a data directory's disk, in steps (see [`end_of_step`]), on a thread of its own.
+    /// Nothing limits the number of these threads, so the caller must.
     pub fn spawn_disk_job(&self, job: impl Future<Output = ()> + Send + 'static) {
         self.machine.spawn_disk_job(Box::pin(job));
     }

@@ -174,8 +174,11 @@ impl AuthorizedView {
             "The offsets that followers have truncated.",
             &metrics.truncated_offsets,
         );
-        out.histogram("floodmark_log_sync_duration_seconds", "The time to flush one log to disk.")
-            .add_histogram(&[], &metrics.flush_times);
+        out.histogram(
+            "floodmark_log_sync_duration_seconds",
+            "The time to flush one log, or one commit of a write-ahead log, to disk.",
+        )
+        .add_histogram(&[], &metrics.flush_times);
     }
 
     /// `disks` is `None` if measuring them timed out.

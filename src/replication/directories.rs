@@ -132,8 +132,8 @@ impl ReplicaContext {
         self.directories.iter().find(holds_log).expect("every log comes from this broker's store").clone()
     }
 
-    /// Takes the directory at `path` offline, after an error that leaves nothing there to be trusted. If the node cannot go
-    /// on without the directory, it stops.
+    /// Takes the directory at `path` offline, after an error that leaves nothing there to be trusted. If the node
+    /// cannot go on without the directory, it stops.
     pub fn fail_directory(&self, path: &Path, error: &DiskError) {
         if self.store.take_directory_offline(path, error) {
             self.check_failed_directories();

@@ -55,7 +55,8 @@ struct Job {
     work: BoxFuture<'static, ()>,
 }
 
-/// A job that does whatever of its kind the log needs at the moment when it starts. Queueing it twice would gain nothing.
+/// A job that does whatever of its kind the log needs at the moment when it starts. Queueing it twice would gain
+/// nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Chore {
     /// The flush that the leader's directives call for.
@@ -84,8 +85,8 @@ impl DiskScheduler {
         Arc::new(Self { host: host.clone(), queues: Default::default() })
     }
 
-    /// Queues a disk job (see [`end_of_step`]). With `log`, it overlaps no other job of that log. It runs to its end even
-    /// if nobody awaits the result.
+    /// Queues a disk job (see [`end_of_step`]). With `log`, it overlaps no other job of that log. It runs to its end
+    /// even if nobody awaits the result.
     pub fn run<T, F>(
         self: &Arc<Self>,
         class: JobClass,

@@ -1,8 +1,8 @@
 //! Waking a consumer's parked fetch only once it could be answered.
 //!
-//! A fetch with a large `fetch.min.bytes` would otherwise read all of its records again after every write. Instead, each
-//! replica tells it at most how many bytes have been committed since its last read, and it sleeps until that could be
-//! enough.
+//! A fetch with a large `fetch.min.bytes` would otherwise read all of its records again after every write. Instead,
+//! each replica tells it at most how many bytes have been committed since its last read, and it sleeps until that could
+//! be enough.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -57,8 +57,9 @@ const UNKNOWN_BYTES: u64 = u32::MAX as u64;
 
 /// The consumers' fetches that wait for one replica.
 ///
-/// It measures the log by a running total of the bytes appended. That total is known only for the end of the log, and not
-/// for the high watermark, so a gain is overestimated by what was not yet committed. That costs at most a needless read.
+/// It measures the log by a running total of the bytes appended. That total is known only for the end of the log, and
+/// not for the high watermark, so a gain is overestimated by what was not yet committed. That costs at most a needless
+/// read.
 pub struct ParkedFetches {
     partition: PartitionId,
     fetches: Vec<ParkedFetch>,
@@ -84,15 +85,16 @@ impl ParkedFetches {
         Self { partition, fetches: Vec::new(), appended_bytes: UNKNOWN_BYTES, committed_bytes: 0, checkpoint }
     }
 
-    /// Parks a fetch that is about to read. `reads_to_high_watermark` is false if an open transaction holds it back, and
-    /// the end of that transaction could then make any amount readable.
+    /// Parks a fetch that is about to read. `reads_to_high_watermark` is false if an open transaction holds it back,
+    /// and the end of that transaction could then make any amount readable.
     pub fn park(&mut self, waker: &Arc<FetchWaker>, reads_to_high_watermark: bool) {
         self.fetches.retain(|other| other.waker.strong_count() > 0 && other.waker.as_ptr() != Arc::as_ptr(waker));
         let known_bytes = if reads_to_high_watermark { self.committed_bytes } else { 0 };
         self.fetches.push(ParkedFetch { waker: Arc::downgrade(waker), known_bytes, is_marked: false });
     }
 
-    /// Tells the fetches of their gain. `appended_bytes` is [`Log::appended_bytes`](floodmark_storage::Log::appended_bytes).
+    /// Tells the fetches of their gain. `appended_bytes` is
+    /// [`Log::appended_bytes`](floodmark_storage::Log::appended_bytes).
     pub fn on_high_watermark(&mut self, high_watermark: Offset, log_end: Offset, appended_bytes: u64) {
         self.appended_bytes = UNKNOWN_BYTES + appended_bytes;
         let (checkpoint_offset, checkpoint_bytes) = self.checkpoint;

@@ -48,7 +48,8 @@ impl ReplicaFetchers {
         }
     }
 
-    /// Fetches the partition `id` as its metadata requires. That is not at all if it has no leader, or this broker leads.
+    /// Fetches the partition `id` as its metadata requires. That is not at all if it has no leader, or this broker
+    /// leads.
     pub fn update(&mut self, id: PartitionId, partition: &Partition) {
         let me = self.replicas.context.broker.id;
         let Some(leader) = partition.leader.filter(|&leader| leader != me) else { return self.remove(id) };

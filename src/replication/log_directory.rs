@@ -29,8 +29,8 @@ impl LogDirectory {
         Arc::new(Self { path: path.to_owned(), scheduler, wal: wal.clone(), waiting: Mutex::default() })
     }
 
-    /// Has the write-ahead log committed soon, and then calls [`Replica::on_wal_commit`]. One commit runs at a time, and
-    /// whatever any replica appends meanwhile shares the next.
+    /// Has the write-ahead log committed soon, and then calls [`Replica::on_wal_commit`]. One commit runs at a time,
+    /// and whatever any replica appends meanwhile shares the next.
     pub fn request_commit(self: &Arc<Self>, context: &Arc<ReplicaContext>, id: PartitionId, replica: &Weak<Replica>) {
         let mut waiting = self.waiting.lock();
         let is_first = waiting.is_empty();

@@ -203,8 +203,8 @@ impl LazyFile {
     }
 
     /// Fails if the path no longer leads to the file that holds the unflushed records, and otherwise returns whether
-    /// there are any. A file that somebody has removed or replaced still accepts writes and fsyncs, but the next startup
-    /// would find none of the data.
+    /// there are any. A file that somebody has removed or replaced still accepts writes and fsyncs, but the next
+    /// startup would find none of the data.
     pub fn check_not_replaced(&self) -> DiskResult<bool> {
         let Some(id) = self.unflushed.lock().as_ref().map(|&(_, id)| id) else { return Ok(false) };
         if self.resources.disk.file_id(&self.path).during("find", &self.path)? != id {

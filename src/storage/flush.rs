@@ -105,8 +105,8 @@ impl UnflushedState {
         self.has_changes = true;
     }
 
-    /// Whether a power loss could bring removed batches back. Until it cannot, the log must not use the write-ahead log,
-    /// whose replay would not overwrite them.
+    /// Whether a power loss could bring removed batches back. Until it cannot, the log must not use the write-ahead
+    /// log, whose replay would not overwrite them.
     pub fn has_unflushed_truncation(&self) -> bool {
         self.flushed_truncations != self.truncations
     }

@@ -1,8 +1,8 @@
 //! Fuzzes the reader and the replay of the write-ahead log. Whatever a file holds, the directory must open, and nothing
 //! may be written outside it.
 //!
-//! If the first byte of an input is odd, the rest is the content of one frame, which is given valid checksums. Otherwise
-//! the rest is a whole file.
+//! If the first byte of an input is odd, the rest is the content of one frame, which is given valid checksums.
+//! Otherwise the rest is a whole file.
 
 use std::fs;
 use std::sync::Arc;

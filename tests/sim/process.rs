@@ -147,8 +147,8 @@ impl Machine for Process {
         self.spawn(plane, run.boxed());
     }
 
-    /// Runs one step of `job` at a time. After a step with an fsync, the rest of the node runs for as long as that would
-    /// have taken, and the process may be killed.
+    /// Runs one step of `job` at a time. After a step with an fsync, the rest of the node runs for as long as that
+    /// would have taken, and the process may be killed.
     fn spawn_disk_job(&self, mut job: BoxFuture<'static, ()>) {
         let mut stuck_plane = self.computer.stuck_disk_plane.subscribe();
         let device = self.device.clone();

@@ -139,8 +139,8 @@ node_settings! {
     /// How long a follower may stay behind before it is removed from the ISR. If unset, it is removed sooner as long as
     /// two other replicas remain in the ISR.
     REPLICA_LAG_TIME_MAX_MS: "replica.lag.time.max.ms", Long(1), "30000";
-    /// The most bytes of one partition that share a flush of the write-ahead log with other partitions. A partition with
-    /// more to flush at once flushes its own segment, so that large batches are written only once. 0 turns the
+    /// The most bytes of one partition that share a flush of the write-ahead log with other partitions. A partition
+    /// with more to flush at once flushes its own segment, so that large batches are written only once. 0 turns the
     /// write-ahead log off, which is just as safe, but takes an fsync for each partition.
     WAL_MAX_PARTITION_BYTES: "log.wal.max.partition.bytes", Int(0), "131072";
     /// How many connections this broker opens to each leader for its in-sync replicas, up to 64. Replicas that are

@@ -19,7 +19,8 @@ use crate::{BlockingJob, Host, Machine, Plane, PlantedBugs, run_steps};
 
 /// The threads for blocking jobs that are not a log's, such as hashing passwords and building the console's pages.
 const MAX_BLOCKING_THREADS: usize = 32;
-/// More threads than the disk schedulers of any broker ask for. A thread exists only while it has work, and briefly after.
+/// More threads than the disk schedulers of any broker ask for. A thread exists only while it has work, and briefly
+/// after.
 const MAX_DISK_THREADS: usize = 4096;
 
 /// The threads of a node: one per core for data, one for control, and pools for jobs that block.

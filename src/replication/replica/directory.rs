@@ -67,7 +67,8 @@ impl Replica {
     }
 
     /// Copies the last bytes and switches the log to its new directory. Returns false if the log has been truncated or
-    /// the replica retired since the move began. Only a job of this log may call it. It holds the replica's lock, so writers wait.
+    /// the replica retired since the move began. Only a job of this log may call it. It holds the replica's lock, so
+    /// writers wait.
     pub(crate) fn finish_directory_move(&self, directory_move: &mut LogDirectoryMove) -> DiskResult<bool> {
         let state = &mut *self.state.lock();
         if !directory_move.refresh(&state.log) || matches!(state.role, ReplicaRole::Retired) {

@@ -47,8 +47,8 @@ impl ReplicaState {
 }
 
 impl Replica {
-    /// Queues a disk job that leaves the log's files as they are, in the scheduler of the log's directory. It runs to its
-    /// end even if nobody awaits the result.
+    /// Queues a disk job that leaves the log's files as they are, in the scheduler of the log's directory. It runs to
+    /// its end even if nobody awaits the result.
     pub(crate) fn run_on_disk<T, F>(&self, class: JobClass, job: F) -> impl Future<Output = T> + Send + use<T, F>
     where
         T: Send + 'static,

@@ -179,8 +179,8 @@ impl Replica {
         control.timeline.record(control.metadata.image().version, Some(self.id()), event);
     }
 
-    /// Does what must follow any operation that removed the end of the log. Unless that failed, the replica fetches nothing
-    /// until the result has been given to [`Self::flush_truncation`].
+    /// Does what must follow any operation that removed the end of the log. Unless that failed, the replica fetches
+    /// nothing until the result has been given to [`Self::flush_truncation`].
     pub(super) fn after_truncation(
         &self,
         state: &mut ReplicaState,
@@ -205,7 +205,8 @@ impl Replica {
         Some(UnflushedTruncation { has_removed_committed })
     }
 
-    /// Flushes a truncation before anything is written in place of the removed records, and then lets the fetcher go on.
+    /// Flushes a truncation before anything is written in place of the removed records, and then lets the fetcher go
+    /// on.
     pub(super) async fn flush_truncation(&self, truncation: UnflushedTruncation) {
         // The flush handles its own errors. A failed fsync takes the directory offline or stops the node. After any
         // other error the records are flushed, and a later flush does the rest.

@@ -1,8 +1,8 @@
 //! Flushing a replica's log: when the leader directs it, when `flush.ms` has passed, and for the background flusher.
 //!
-//! Small appends are flushed by their directory's write-ahead log, together with those of other partitions. Anything else
-//! takes a flush of the log's own segments. One of those runs at a time, and covers only what was written when it began.
-//! Everything that is appended meanwhile shares the next.
+//! Small appends are flushed by their directory's write-ahead log, together with those of other partitions. Anything
+//! else takes a flush of the log's own segments. One of those runs at a time, and covers only what was written when it
+//! began. Everything that is appended meanwhile shares the next.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -46,7 +46,8 @@ impl Replica {
         self.start_flush_if_directed(state);
     }
 
-    /// Queues a flush of the segments if the leader's directives call for one that the write-ahead log does not provide.
+    /// Queues a flush of the segments if the leader's directives call for one that the write-ahead log does not
+    /// provide.
     pub(super) fn start_flush_if_directed(&self, state: &mut ReplicaState) {
         if state.owes_segment_flush() && !self.context.store.is_offline(&state.log) {
             self.queue_chore(state, Chore::DirectedFlush, |this| this.flush_as_directed(Instant::now()).boxed());
@@ -95,8 +96,8 @@ impl Replica {
         self.context.host.spawn(timer).detach();
     }
 
-    /// Returns since when this replica has waited for a background flush, if that flush may be put off. It then frees the
-    /// memory that the flush would have freed.
+    /// Returns since when this replica has waited for a background flush, if that flush may be put off. It then frees
+    /// the memory that the flush would have freed.
     pub(crate) fn try_defer_flush(&self) -> Option<Instant> {
         let state = &mut *self.state.lock();
         let dirty_since = state.dirty_since.filter(|_| state.log.can_defer_flush())?;
@@ -166,8 +167,8 @@ impl Replica {
         Ok(Some((job, is_in_sync)))
     }
 
-    /// False once the directory has failed or the node is stopping with an error. An fsync may have failed then, and the
-    /// success of another would prove nothing.
+    /// False once the directory has failed or the node is stopping with an error. An fsync may have failed then, and
+    /// the success of another would prove nothing.
     fn may_flush(&self, state: &ReplicaState) -> bool {
         self.context.control.fatal.reason().is_none() && !self.context.store.is_offline(&state.log)
     }
@@ -196,8 +197,8 @@ impl Replica {
         state.take_replaced_files(was_in_sync)
     }
 
-    /// Publishes how far the records are flushed, now that this may have risen from `flushed_before`. Any record that is
-    /// still unflushed counts as written at `began`.
+    /// Publishes how far the records are flushed, now that this may have risen from `flushed_before`. Any record that
+    /// is still unflushed counts as written at `began`.
     fn after_records_flushed(&self, state: &mut ReplicaState, flushed_before: Offset, began: Instant) {
         let flushed_end = state.log.flushed_records_end();
         if flushed_end == state.log.end_offset() {

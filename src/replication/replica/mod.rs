@@ -74,7 +74,8 @@ struct ReplicaState {
     damage: Option<LogDamage>,
     /// At its last check, this replica's own retention would have deleted the records before this offset.
     expired_end: Offset,
-    /// The segments before this offset may be deleted, because a flush has stored a log start offset that high, or tried to.
+    /// The segments before this offset may be deleted, because a flush has stored a log start offset that high, or
+    /// tried to.
     deletable_end: Offset,
     /// Whether the log on disk may have been replaced with an older copy. Cleared when the partition first has a
     /// leader, at which point a compacted log is fetched again, since it may have missed tombstones.

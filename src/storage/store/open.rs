@@ -51,7 +51,8 @@ struct DirectoryContents {
     future_logs: Vec<(PartitionId, PathBuf)>,
     /// Whether a partition folder was quarantined because it could not be identified.
     has_unidentified_log: bool,
-    /// Whether the write-ahead log was damaged, and the page cache lost. Any log may then lack records that were flushed.
+    /// Whether the write-ahead log was damaged, and the page cache lost. Any log may then lack records that were
+    /// flushed.
     has_lost_wal_writes: bool,
 }
 

@@ -25,8 +25,8 @@ const VOID_RESERVE_BYTES: u64 = 48 << 10;
 
 /// A file that frames are written to.
 ///
-/// It is filled with zeros ahead of the frames. An fsync after overwriting those changes no metadata in the file system,
-/// and takes half as long as one after an append.
+/// It is filled with zeros ahead of the frames. An fsync after overwriting those changes no metadata in the file
+/// system, and takes half as long as one after an append.
 pub(super) struct WalFile {
     pub serial: i64,
     path: PathBuf,
@@ -96,7 +96,8 @@ pub(super) fn remove(disk: &(dyn Disk + 'static), directory: &Path, serial: i64)
     disk.fsync_parent(&path)
 }
 
-/// Records that the files with these `serials` must exist. If there are none, or no space to say so, there is no manifest.
+/// Records that the files with these `serials` must exist. If there are none, or no space to say so, there is no
+/// manifest.
 pub(super) fn save_manifest(disk: &(dyn Disk + 'static), directory: &Path, serials: Range<i64>) -> DiskResult<()> {
     let path = directory.join(MANIFEST_FILE);
     if !serials.is_empty() {

@@ -1,7 +1,7 @@
 //! The bytes of a write-ahead log's files. `docs/formats.md` describes them too.
 //!
-//! A file is a series of frames, followed by zeros. Each frame holds the entries of one commit, and is flushed before the
-//! next is written. So only the last frame can be torn, and a bad frame with a valid one after it is damage.
+//! A file is a series of frames, followed by zeros. Each frame holds the entries of one commit, and is flushed before
+//! the next is written. So only the last frame can be torn, and a bad frame with a valid one after it is damage.
 
 use bytes::BufMut;
 use floodmark_wire::records::{Batch, checksum};

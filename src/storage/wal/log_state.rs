@@ -19,8 +19,8 @@ use crate::{FlushDepth, Log, LogName};
 pub(crate) struct WalState {
     /// `None` for a log outside a [`LogStore`](crate::LogStore), which always flushes its own segments.
     wal: Option<Arc<WriteAheadLog>>,
-    /// A log that has more than this waiting for one fsync flushes its own segment. Writing that much twice would cost more
-    /// than the fsync that it saves.
+    /// A log that has more than this waiting for one fsync flushes its own segment. Writing that much twice would cost
+    /// more than the fsync that it saves.
     max_uncommitted_bytes: usize,
     /// The newest unbroken range of offsets that has been copied to the WAL.
     copied: Range<Offset>,

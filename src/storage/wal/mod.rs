@@ -1,13 +1,14 @@
 //! A data directory's write-ahead log (WAL), by which many partitions share one fsync.
 //!
-//! A small append goes to its segment as usual, and a copy joins the WAL's next **commit**. Once that commit is flushed,
-//! the records count as flushed, although their segment is not. After a power loss, recovery writes the copies back
-//! into the segments before it looks at them (`replay.rs`). The WAL is read at no other time.
+//! A small append goes to its segment as usual, and a copy joins the WAL's next **commit**. Once that commit is
+//! flushed, the records count as flushed, although their segment is not. After a power loss, recovery writes the copies
+//! back into the segments before it looks at them (`replay.rs`). The WAL is read at no other time.
 //!
 //! Two rules keep a replay right:
 //!
 //! - A log **pins** its writes until it has flushed its segments, and only files without a pin are removed.
-//! - Before a log changes its files in any way but appending, it flushes them and **voids** its writes (`log_state.rs`).
+//! - Before a log changes its files in any way but appending, it flushes them and **voids** its writes
+//!   (`log_state.rs`).
 
 mod contents;
 mod files;

@@ -50,7 +50,8 @@ fn may_replay(file: &LazyFile, write: &WalWrite) -> DiskResult<bool> {
         Err(error) if error.is_damage() => return Ok(true),
         existing => existing?,
     };
-    // A lost write usually reads as zeros. Other bytes are either garbage too, or newer than an out-of-date copy of the WAL.
+    // A lost write usually reads as zeros. Other bytes are either garbage too, or newer than an out-of-date copy of the
+    // WAL.
     let difference = existing.iter().zip(&write.bytes).position(|(&found, &wanted)| found != wanted && found != 0);
     match difference.map(|index| is_in_valid_batch(file, write.at.position + index as u64, size)) {
         None | Some(Ok(false)) => Ok(true),

@@ -2,8 +2,8 @@
 
 use super::*;
 
-/// A node wrote this file. It holds the records `a`, `b` and `c` of `t-0`, each in a frame of its own, and between `b` and
-/// `c` a record of a topic that was then deleted.
+/// A node wrote this file. It holds the records `a`, `b` and `c` of `t-0`, each in a frame of its own, and between `b`
+/// and `c` a record of a topic that was then deleted.
 const SAMPLE: &[u8] = include_bytes!("../../../../tests/data/format-3.wal");
 
 /// Opens a directory that holds nothing but `file` as its write-ahead log, and returns each log's name and end offset.

@@ -1,4 +1,5 @@
-//! The write-ahead log: what it saves, what a replay puts back after a power loss, and what a replay must not bring back.
+//! The write-ahead log: what it saves, what a replay puts back after a power loss, and what a replay must not bring
+//! back.
 
 use std::path::Path;
 use std::time::Duration;
