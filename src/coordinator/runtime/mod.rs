@@ -14,7 +14,7 @@ use std::time::Duration;
 use floodmark_host::{Host, Task};
 use floodmark_replication::ReplicaManager;
 use floodmark_wire::{ErrorCode, PartitionId};
-use parking_lot::Mutex;
+use parking_lot::RwLock;
 
 pub use machine::*;
 pub use shard::Shard;
@@ -27,7 +27,7 @@ pub struct CoordinatorRuntime<M: CoordinatorStateMachine> {
     machine: M,
     commit_timeout: Duration,
     /// The shards, by partition index.
-    shards: Mutex<BTreeMap<i32, RunningShard<M>>>,
+    shards: RwLock<BTreeMap<i32, RunningShard<M>>>,
 }
 
 /// A shard, and the task that loads it and runs its timers.
@@ -41,7 +41,7 @@ impl<M: CoordinatorStateMachine> CoordinatorRuntime<M> {
         machine: M,
         commit_timeout: Duration,
     ) -> Self {
-        Self { host, replicas, topic, machine, commit_timeout, shards: Mutex::default() }
+        Self { host, replicas, topic, machine, commit_timeout, shards: RwLock::default() }
     }
 
     /// Loads and unloads shards as leadership comes and goes, so that their timers run without waiting for a request.
@@ -56,7 +56,7 @@ impl<M: CoordinatorStateMachine> CoordinatorRuntime<M> {
                     }
                 }
                 None => {
-                    let mut shards = self.shards.lock();
+                    let mut shards = self.shards.write();
                     for (shard, _task) in std::mem::take(&mut *shards).into_values() {
                         shard.unload();
                     }
@@ -114,7 +114,15 @@ impl<M: CoordinatorStateMachine> CoordinatorRuntime<M> {
     /// Returns the shard for the epoch in which this broker currently leads `id`, and starts it if necessary. A shard
     /// of any other epoch is unloaded. Returns `None` if this broker is not the leader.
     pub fn reconcile_shard(&self, id: PartitionId) -> Option<Arc<Shard<M>>> {
-        let mut shards = self.shards.lock();
+        // The usual case takes no lock that the requests for other shards would wait for.
+        let running = self.shards.read().get(&id.index).map(|(shard, _)| shard.clone());
+        let is_current =
+            |shard: &Arc<Shard<M>>| shard.replica.id() == id && shard.replica.leading_epoch() == Some(shard.epoch);
+        running.filter(is_current).or_else(|| self.replace_shard(id))
+    }
+
+    fn replace_shard(&self, id: PartitionId) -> Option<Arc<Shard<M>>> {
+        let mut shards = self.shards.write();
         let leading = self.replicas.get(id).and_then(|replica| Some((replica.leading_epoch()?, replica)));
         if let Some((shard, _)) = shards.get(&id.index) {
             if leading.as_ref().is_some_and(|(epoch, _)| (*epoch, id) == (shard.epoch, shard.replica.id())) {
