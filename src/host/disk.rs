@@ -208,6 +208,11 @@ impl DiskError {
             || self.has_errno_in(CORRUPTION_ERRNOS)
     }
 
+    /// Whether the file is gone, or is not the one that was written.
+    pub fn is_missing_or_replaced(&self) -> bool {
+        matches!(self.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData)
+    }
+
     /// Whether the directory as a whole has stopped working, as when its device has died or been made read-only.
     pub fn is_directory_failure(&self) -> bool {
         self.is_failed_fsync() || self.has_errno_in(CORRUPTION_ERRNOS) || self.has_errno_in(UNREACHABLE_ERRNOS)

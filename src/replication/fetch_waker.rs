@@ -19,7 +19,8 @@ pub struct FetchWaker {
     changed: Mutex<BTreeSet<PartitionId>>,
     /// An upper bound on the bytes that have become readable since [`Self::take_changed`].
     gained_bytes: AtomicU64,
-    /// How many must have, before the parked fetch is woken. It is 0 while no fetch is parked.
+    /// How many must have, before the parked fetch is woken. While the fetch reads it is the maximum, so that no
+    /// replica takes it for woken and stops telling it of gains.
     wanted_bytes: AtomicU64,
     has_gained_enough: Notify,
 }
@@ -27,7 +28,7 @@ pub struct FetchWaker {
 impl FetchWaker {
     /// Returns the partitions that have changed. The caller must read each again.
     pub fn take_changed(&self) -> BTreeSet<PartitionId> {
-        self.wanted_bytes.store(0, SeqCst);
+        self.wanted_bytes.store(u64::MAX, SeqCst);
         self.gained_bytes.store(0, SeqCst);
         std::mem::take(&mut self.changed.lock())
     }

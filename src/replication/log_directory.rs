@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use floodmark_host::{Host, end_of_step};
 use floodmark_storage::WriteAheadLog;
@@ -13,6 +14,8 @@ use tokio::time::Instant;
 use crate::Replica;
 use crate::disk_scheduler::{DiskScheduler, JobClass};
 use crate::replicas::ReplicaContext;
+
+const MAX_WAIT_FOR_REPLICA: Duration = Duration::from_millis(1);
 
 /// One entry of `log.dirs`.
 pub struct LogDirectory {
@@ -59,9 +62,12 @@ impl LogDirectory {
             _ => {}
         }
         for replica in replicas.values().filter_map(Weak::upgrade) {
-            replica.on_wal_commit();
+            // A replica that is being truncated or moved holds its lock for long, and must not delay the others.
+            if !replica.try_on_wal_commit(MAX_WAIT_FOR_REPLICA) {
+                drop(self.scheduler.run(JobClass::Urgent, None, async move { replica.on_wal_commit() }));
+            }
         }
-        if self.wal.is_large() {
+        if self.wal.needs_logs_flushed() {
             context.is_flush_round_due.notify_one();
         }
     }

@@ -72,30 +72,34 @@ async fn run(replicas: ReplicaManager, mut stop_signal: oneshot::Receiver<()>) {
             () = sleep(FLUSH_INTERVAL.min(checkpoint_interval)) => {}
             () = context.is_flush_round_due.notified(), if !was_failing => {}
         }
+        let may_defer = !*context.is_disk_full.borrow() && !context.store.needs_logs_flushed();
         // The roll comes first, so that the flushes below leave no pin on the older files.
         let store = context.store.clone();
         let job = context.control.watchdog.watch_queued_job("a roll of the write-ahead log");
         let rolled = context.host.blocking(move || store.roll_wals()).await;
         drop(job);
-        let flushed = flush_all(context, take_due_replicas(&replicas), FlushDepth::Everything).await;
+        stop_if_fsync_failed(context, &rolled);
+        let due = if may_defer { take_due_replicas(&replicas) } else { replicas.take_marked(&context.dirty) };
+        let flushed = flush_all(context, due, FlushDepth::Everything).await;
         let is_checkpoint_due = last_checkpoint.elapsed() >= checkpoint_interval;
         if is_checkpoint_due {
             last_checkpoint = Instant::now();
         }
-        let store = context.store.clone();
         let job = context.control.watchdog.watch_queued_job("a checkpoint");
-        let fatal = context.control.fatal.clone();
+        let job_context = context.clone();
         let maintain_store = move || {
             let _job = job;
+            let ReplicaContext { store, control, .. } = &*job_context;
             store.close_files();
             if let Err(error) = store.check_directories() {
                 // The node is stopping with the error below, so a failure here has nobody to go to.
                 drop(store.unmark_running());
-                fatal.raise(format!("the data directory was removed or unmounted under this node: {error}"));
+                control.fatal.raise(format!("the data directory was removed or unmounted under this node: {error}"));
                 return Ok(());
             }
             let emptied = store.empty_trash();
             let trimmed = store.trim_wals();
+            stop_if_fsync_failed(&job_context, &trimmed);
             let saved = if is_checkpoint_due { store.save_checkpoints() } else { Ok(()) };
             emptied.and(trimmed).and(saved)
         };
@@ -112,14 +116,19 @@ async fn run(replicas: ReplicaManager, mut stop_signal: oneshot::Receiver<()>) {
     }
 }
 
+/// The store takes a directory offline itself, and returns a failed fsync only for the last one that works.
+fn stop_if_fsync_failed(context: &ReplicaContext, outcome: &DiskResult<()>) {
+    if let Err(error) = outcome
+        && error.is_failed_fsync()
+    {
+        context.control.fatal.raise(error);
+    }
+}
+
 /// Takes the dirty replicas that this round is to flush, and leaves the others marked.
 fn take_due_replicas(replicas: &ReplicaManager) -> Vec<Arc<Replica>> {
     let context = &replicas.context;
     let dirty = replicas.take_marked(&context.dirty);
-    let must_shrink_wal = *context.is_disk_full.borrow() || context.store.wals().any(|(_, wal)| wal.is_large());
-    if must_shrink_wal {
-        return dirty;
-    }
     let mut due = Vec::new();
     let mut deferrable = Vec::new();
     for replica in dirty {

@@ -57,7 +57,7 @@ pub(crate) struct ReplicaContext {
     pub restore_checked_ms: watch::Sender<Option<i64>>,
     /// The replicas that have something to flush or to checkpoint.
     pub dirty: ChangeSet,
-    /// Wakes the background flusher before its time, because a write-ahead log has grown large.
+    /// Wakes the background flusher before its time, because a write-ahead log has grown large or has stopped working.
     pub is_flush_round_due: Notify,
     /// The leaders that the periodic review must look at, because a follower is behind or a proposal is outstanding.
     pub needs_review: ChangeSet,

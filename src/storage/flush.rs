@@ -350,9 +350,14 @@ impl FlushJob {
             on_progress();
             Ok(())
         };
+        // A file that is gone fails the flush only at the end, so that the records in the others are safe.
+        let mut has_all_files = Ok(());
         for file in &self.files {
             if file.needs_flush() {
-                file.flush()?;
+                match file.flush() {
+                    Err(error) if error.is_missing_or_replaced() => has_all_files = Err(error),
+                    flushed => flushed?,
+                }
                 end_of_step().await;
                 on_progress();
             }
@@ -366,6 +371,7 @@ impl FlushJob {
             disk.fsync_dir(directory).during_fsync(directory)?;
             end_of_step().await;
         }
+        has_all_files?;
         if let Some(epochs) = &self.epochs_file {
             replace(directory.join(epochs::FILE_NAME), epochs).await?;
         }

@@ -100,11 +100,20 @@ impl CommittedLog {
     /// Returns the offset up to which `log` matches the committed batches, comparing from its first segment on. With
     /// `flushed_only`, data counts only if it is flushed, in its segment or in the write-ahead log.
     pub fn matching_end_offset(&self, log: &ReplicaSegments, flushed_only: bool) -> Offset {
-        let wal_writes = if flushed_only { log.flushed_wal_writes() } else { Vec::new() };
+        let in_segments = self.matching_end_with(log, flushed_only, &[]);
+        if !flushed_only || in_segments == self.end_offset() {
+            return in_segments;
+        }
+        self.matching_end_with(log, flushed_only, &log.flushed_wal_writes())
+    }
+
+    /// Like [`Self::matching_end_offset`], as if `wal_writes` had been replayed.
+    fn matching_end_with(&self, log: &ReplicaSegments, flushed_only: bool, wal_writes: &[WalWrite]) -> Offset {
         let first_base = log.segments.first().map(|(base, _)| base);
         let mut matched_position = first_base.and_then(|base| self.positions.get(base).copied()).unwrap_or(0);
         for (base, file) in &log.segments {
-            if self.positions.get(base) != Some(&matched_position) {
+            // A segment may have leftovers of a torn write after its last batch, which recovery ignores.
+            if self.positions.get(base).is_none_or(|&start| start > matched_position) {
                 break;
             }
             matched_position = file.inspect(flushed_only, |bytes| {

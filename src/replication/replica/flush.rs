@@ -35,7 +35,18 @@ impl Replica {
 
     /// Acts on the end of a commit of the write-ahead log. May block on the disk.
     pub(crate) fn on_wal_commit(&self) {
-        let state = &mut *self.state.lock();
+        self.collect_wal_commits(&mut self.state.lock());
+    }
+
+    /// Like [`Self::on_wal_commit`], but returns false instead of waiting for the replica's lock for longer than
+    /// `limit`.
+    pub(crate) fn try_on_wal_commit(&self, limit: Duration) -> bool {
+        let Some(mut state) = self.state.try_lock_for(limit) else { return false };
+        self.collect_wal_commits(&mut state);
+        true
+    }
+
+    fn collect_wal_commits(&self, state: &mut ReplicaState) {
         if !self.may_flush(state) {
             return;
         }
@@ -133,6 +144,14 @@ impl Replica {
             state.log.abandon_flush();
             self.record_write_damage(state, &error);
             self.mark_dirty(state);
+            // A log that has lost a file can never be flushed, and must not keep the write-ahead log from shrinking.
+            // After any error but a failed fsync, the next flush tries this again.
+            if error.is_missing_or_replaced()
+                && let Err(error) = state.log.leave_wal()
+                && error.is_failed_fsync()
+            {
+                self.fail_directory(state, &error);
+            }
         }
         Err(error)
     }

@@ -105,6 +105,7 @@ impl Replica {
         // The leader waits for an echo of any new directive, except that it waits for the flush itself.
         let must_echo =
             update.directives != LeaderDirectives { flush_end: update.directives.flush_end, ..follower.directives };
+        let asks_for_flush = update.directives.flush_end > follower.directives.flush_end;
         follower.directives = update.directives;
         let mut is_appended = true;
         if !batches.is_empty() {
@@ -122,9 +123,10 @@ impl Replica {
             // The next request tells the leader that this replica cannot write.
             return Ok(AfterResponse::Restart);
         }
-        // Records that are waiting for a flush do not count yet, and the end of that flush is reported anyway.
+        // Records that are waiting for a flush do not count yet, and the end of that flush is reported anyway. A
+        // flush that ended before the leader asked for it was not.
         let awaits_flush = state.owes_flush() && !self.context.host.planted_bugs().has(Bug::CommitsBeforeFlush);
-        let needs_report = must_echo || (!batches.is_empty() && !awaits_flush);
+        let needs_report = must_echo || ((asks_for_flush || !batches.is_empty()) && !awaits_flush);
         Ok(AfterResponse::Continue { end: state.log.end(), needs_report })
     }
 }

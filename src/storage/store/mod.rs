@@ -219,11 +219,17 @@ impl LogStore {
                 .rewrite_and_open(&*self.resources.disk)
                 .or_else(|error| self.handle_directory_error(&directory.path, error))?;
         }
+        // This comes before the markers, since a startup that finds a marker expects a write-ahead log. A broker can do
+        // without one, which it must on a full disk.
+        match self.roll_wals() {
+            Err(error) if error.is_full() && !error.is_failed_fsync() => {}
+            rolled => rolled?,
+        }
         let marked = self.for_each_online_directory(|disk, path| {
             last_shutdown::mark_running(disk, path, epoch, self.boot_id.as_deref())?;
             last_shutdown::record_failed_directories(disk, path, &self.failed_paths())
         });
-        match marked.and_then(|()| self.roll_wals()) {
+        match marked {
             // A broker must be able to start on a full disk. A missing marker only makes the next startup more
             // cautious.
             Err(error) if error.is_full() => Ok(()),
@@ -248,6 +254,11 @@ impl LogStore {
     /// Each directory's path and write-ahead log.
     pub fn wals(&self) -> impl Iterator<Item = (&Path, &Arc<WriteAheadLog>)> {
         self.directories.iter().map(|directory| (&*directory.path, &directory.wal))
+    }
+
+    /// Whether [`WriteAheadLog::needs_logs_flushed`] holds in any directory that is online.
+    pub fn needs_logs_flushed(&self) -> bool {
+        self.online_directories().any(|directory| directory.wal.needs_logs_flushed())
     }
 
     /// Starts a new file in each write-ahead log that has been used. Once the logs that pin the older files have been

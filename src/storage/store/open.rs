@@ -145,8 +145,8 @@ impl LogStore {
         let checkpoints = checkpoints.unwrap_or_default();
         let commit_points = directory.commit_points.load(disk)?;
         let known = KnownLogs::new(&checkpoints, &commit_points);
-        let is_wal_whole = self.replay_wal(path, &checkpoints, &known)?;
-        let needed_wal = last_shutdown.is_none_or(|shutdown| shutdown.kind == ShutdownKind::Rebooted);
+        let has_all_wal_writes =
+            self.replay_wal(path, &checkpoints, &known, last_shutdown.map(|shutdown| shutdown.kind))?;
         let commit_points = commit_points.iter().map(|point| (point.id, point.offset)).collect();
         let mut contents = DirectoryContents {
             last_shutdown,
@@ -155,7 +155,7 @@ impl LogStore {
             commit_points,
             future_logs: Vec::new(),
             has_unidentified_log: false,
-            has_lost_wal_writes: needed_wal && !is_wal_whole,
+            has_lost_wal_writes: !has_all_wal_writes,
         };
         for entry in disk.list(path).during("list", path)? {
             if parse_temporary_folder_name(&entry, TRASH_SUFFIX).is_some() {

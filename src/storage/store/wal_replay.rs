@@ -14,21 +14,24 @@ use crate::directory::create_folder;
 use crate::files::LazyFile;
 use crate::log::TOPIC_ID_FILE;
 use crate::wal::{LeftoverFiles, SegmentPosition, WalWrite, replay_writes};
-use crate::{Log, LogName};
+use crate::{Log, LogName, ShutdownKind};
 
 impl LogStore {
-    /// Replays and removes the write-ahead log in `directory`. Returns whether it was whole.
+    /// Replays and removes the write-ahead log in `directory`. Returns false if it was needed, and not whole.
     pub(super) fn replay_wal(
         &self,
         directory: &Path,
         checkpoints: &Checkpoints,
         known: &KnownLogs,
+        last_shutdown: Option<ShutdownKind>,
     ) -> DiskResult<bool> {
         let disk = &*self.resources.disk;
         let names = disk.list(directory).during("list", directory)?;
         let files = LeftoverFiles::find(disk, directory, &names)?;
         let contents = files.read(disk, directory)?;
-        if contents.is_damaged {
+        // A running broker has a manifest unless its disk is full.
+        let is_whole = !contents.is_damaged && (files.has_manifest() || last_shutdown != Some(ShutdownKind::Rebooted));
+        if !is_whole {
             tracing::error!(
                 "the write-ahead log in {} is damaged, or one of its files is missing",
                 directory.display()
@@ -50,7 +53,8 @@ impl LogStore {
             disk.fsync_dir(directory).during_fsync(directory)?;
         }
         files.remove(disk, directory)?;
-        Ok(!contents.is_damaged)
+        let has_all_in_segments = matches!(last_shutdown, Some(ShutdownKind::Clean | ShutdownKind::Killed));
+        Ok(is_whole || has_all_in_segments)
     }
 
     fn replay_log(&self, directory: &Path, name: &LogName, writes: &[WalWrite], known: &KnownLogs) -> DiskResult<()> {

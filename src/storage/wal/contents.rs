@@ -26,12 +26,14 @@ pub struct WalWrite {
 }
 
 impl WalContents {
-    /// Adds the frames of one file. Files must be added oldest first.
-    pub fn add_file(&mut self, file: &[u8]) {
+    /// Adds the frames of one file. Files must be added oldest first. Returns the position of the file's last frame.
+    pub fn add_file(&mut self, file: &[u8]) -> usize {
+        let mut last_frame = 0;
         let mut position = 0;
         let mut follows_bad_frame = false;
         while let Some(header) = FrameHeader::parse(file, position) {
             self.is_damaged |= follows_bad_frame;
+            last_frame = position;
             let content = &file[position + FRAME_HEADER_BYTES..][..header.content_bytes];
             position += FRAME_HEADER_BYTES + content.len();
             let Some(entries) = header.parse_content(content) else {
@@ -47,6 +49,7 @@ impl WalContents {
         // A frame that only this search finds is not replayed. It could be a forgery, inside a record of a torn frame.
         let used_bytes = file.len() - count_trailing_zeros(file);
         self.is_damaged |= (position + 1..used_bytes).any(|later| FrameHeader::parse(file, later).is_some());
+        last_frame
     }
 
     fn add_entry(&mut self, entry: Entry<'_>) {

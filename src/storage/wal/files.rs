@@ -135,12 +135,22 @@ impl LeftoverFiles {
         })
     }
 
+    pub fn has_manifest(&self) -> bool {
+        self.has_manifest
+    }
+
     /// Reads the files, apart from any that the manifest had already given up.
     pub fn read(&self, disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<WalContents> {
         let mut contents = WalContents::default();
         for &serial in self.serials.iter().filter(|&&serial| serial >= self.expected.start) {
             match disk.read(&path_of(directory, serial), MAX_FILE_BYTES) {
-                Ok(file) => contents.add_file(&file.unwrap_or_default()),
+                Ok(file) => {
+                    let file = file.unwrap_or_default();
+                    let last_frame = contents.add_file(&file);
+                    // The reserve was flushed before that frame was written, so no power loss can have taken it.
+                    let is_cut_short = ((file.len() - last_frame) as u64) < VOID_RESERVE_BYTES;
+                    contents.is_damaged |= is_cut_short && self.expected.contains(&serial);
+                }
                 Err(error) if error.is_damage() => {
                     tracing::error!("{error}");
                     contents.is_damaged = true;

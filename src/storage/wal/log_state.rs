@@ -188,7 +188,7 @@ impl Log {
 
     /// Makes the log independent of the WAL: flushes its segments, and voids its writes. Call it before changing the
     /// log's files in any way but appending. Blocks on the disk, and must not overlap a [`FlushJob`](crate::FlushJob).
-    pub(crate) fn leave_wal(&mut self) -> DiskResult<()> {
+    pub fn leave_wal(&mut self) -> DiskResult<()> {
         let Some(wal) = self.wal.wal.clone().filter(|wal| wal.may_hold(self.wal.last_commit)) else {
             self.wal.discard(self.name.id, false);
             return Ok(());
@@ -200,8 +200,9 @@ impl Log {
                 Ok(completed) => self.finish_flush(completed),
                 Err(error) => {
                     self.abandon_flush();
-                    // A log with a missing file is about to be repaired, which begins with this.
-                    if error.is_failed_fsync() || !error.is_damage() {
+                    // The job has flushed the other segments. A log with a missing file must be able to leave, since
+                    // its repair begins with that.
+                    if !error.is_missing_or_replaced() {
                         return Err(error);
                     }
                 }

@@ -39,6 +39,8 @@ use crate::LogName;
 const LARGE_BYTES: u64 = 64 << 20;
 /// From this size on, the WAL takes no writes, and each log flushes its own segments. This bounds a replay.
 const MAX_BYTES: u64 = 192 << 20;
+/// If some log cannot be flushed for a long time, the last of this many files takes all further writes.
+const MAX_FILES: usize = 64;
 const MAX_COMMIT_BYTES: usize = 16 << 20;
 /// A buffer of up to this size is kept for the next commit.
 const MAX_SPARE_BUFFER_BYTES: usize = 1 << 20;
@@ -111,9 +113,11 @@ impl WriteAheadLog {
         Arc::new(Self { disk: disk.clone(), directory: directory.to_owned(), queue: Mutex::default(), writer })
     }
 
-    /// Whether the logs should be flushed now, so that the WAL's files can be removed before it has to refuse writes.
-    pub fn is_large(&self) -> bool {
-        self.queue.lock().stored_bytes >= LARGE_BYTES
+    /// Whether the logs should all be flushed now: the WAL is about to refuse writes for its size, or has stopped
+    /// working.
+    pub fn needs_logs_flushed(&self) -> bool {
+        let queue = self.queue.lock();
+        queue.stored_bytes >= LARGE_BYTES || !queue.takes_writes
     }
 
     /// Adds a copy of an append to the next commit, and pins it unless `is_pinned`. `None` if the WAL cannot take it.
@@ -212,7 +216,7 @@ impl WriteAheadLog {
     pub(crate) fn roll(&self) -> DiskResult<()> {
         let writer = self.writer.lock();
         let is_fresh = writer.current.as_ref().is_some_and(|file| file.used_bytes == 0);
-        if writer.has_failed_fsync || (is_fresh && self.queue.lock().takes_writes) {
+        if writer.has_failed_fsync || writer.closed.len() >= MAX_FILES || (is_fresh && self.queue.lock().takes_writes) {
             return Ok(());
         }
         let serials = writer.serials();
@@ -226,6 +230,7 @@ impl WriteAheadLog {
         let queue = &mut *self.queue.lock();
         // Without a new file the writes stop, so that the pins on the current one run out and it can be removed.
         queue.takes_writes = created.is_ok();
+        writer.has_failed_fsync |= created.as_ref().is_err_and(|error| error.is_failed_fsync());
         let file = created?;
         writer.close_current(queue.last_ended);
         writer.current = Some(file);

@@ -10,6 +10,7 @@ use super::{RunProfile, cleanup, transactions};
 use crate::{BROKER_PORT, CONTROLLER_PORT, Cluster, SECOND_DIRECTORY};
 
 const MIN_RUN_TIME: Duration = Duration::from_secs(30);
+const NO_ROOM_FOR_REPLAY: &str = "so that the records in the write-ahead log can be put back";
 const MIN_FAULTS: usize = 10;
 /// The largest error of a node's clock. It is below the limits on a record's timestamp and on a producer's idle time,
 /// which are meant to depend on the clock.
@@ -116,6 +117,7 @@ impl<'a> Nemesis<'a> {
         let mut faults = 0;
         while faults < MIN_FAULTS || start.elapsed() < MIN_RUN_TIME {
             self.sleep_random_millis(0..1500).await;
+            self.collect_refused_starts().await;
             let fault = self.pick(&FAULTS);
             let id = self.pick(&self.cluster.ids());
             if !self.cluster.is_running(id) {
@@ -133,6 +135,17 @@ impl<'a> Nemesis<'a> {
         }
         self.heal().await;
         faults
+    }
+
+    /// Notes which nodes have refused to start, because a full disk has no room for the replay of the write-ahead log.
+    async fn collect_refused_starts(&mut self) {
+        for id in self.cluster.ids() {
+            let is_disk_full = self.cluster.device(id).free_bytes.is_some();
+            if is_disk_full && self.cluster.is_running(id) && self.cluster.has_stopped_by_itself(id) {
+                let reason = self.cluster.wait_for_failure(id).await;
+                assert!(reason.contains(NO_ROOM_FOR_REPLAY), "{reason}");
+            }
+        }
     }
 
     /// Whether `fault` may be injected in this run. Allowing a fault that destroys data uses up `may_destroy_data`.
@@ -221,7 +234,8 @@ impl<'a> Nemesis<'a> {
                 sleep(Duration::from_millis(100)).await;
                 if cluster.has_stopped_by_itself(id) {
                     let reason = cluster.wait_for_failure(id).await;
-                    assert!(reason.contains("cannot sync") || reason.contains("holds the quorum's files"), "{reason}");
+                    let causes = ["cannot sync", "holds the quorum's files", NO_ROOM_FOR_REPLAY];
+                    assert!(causes.iter().any(|cause| reason.contains(cause)), "{reason}");
                 } else if self.profile.has_two_directories {
                     // The node may be running on without one directory, which only a restart puts back in use.
                     cluster.kill(id).await;
@@ -321,6 +335,7 @@ impl<'a> Nemesis<'a> {
 
     /// Heals every fault, and starts every stopped node.
     async fn heal(&mut self) {
+        self.collect_refused_starts().await;
         tracing::info!("healing");
         self.cluster.heal();
         for id in self.cluster.ids() {

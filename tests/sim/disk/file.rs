@@ -145,6 +145,12 @@ impl File for SimFile {
             let end = content.allocated.clamp(start, start + part.len());
             content.cached.resize(content.cached.len().max(end), 0);
             content.cached[start..end].copy_from_slice(&part[..end - start]);
+            // Writing over a flipped bit repairs it.
+            if let Some((position, mask)) = content.flipped_bit.take_if(|(position, _)| (start..end).contains(position))
+                && let Some(byte) = content.on_device.get_mut(position)
+            {
+                *byte ^= mask;
+            }
             if end < start + part.len() {
                 return Err(ErrorKind::StorageFull.into());
             }

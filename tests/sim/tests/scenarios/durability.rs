@@ -233,3 +233,16 @@ fn recovery_reads_only_what_was_written_since_the_last_checkpoint() {
         );
     });
 }
+
+#[test]
+fn followers_that_have_flushed_before_they_are_asked_to_stay_in_sync() {
+    on_cluster(3, &[WRITE_CACHING], async |cluster| {
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a"]).await;
+        sleep(4 * SETTLE_TIME).await;
+        set_topic_setting(cluster, "write.caching", "false").await;
+        wait_until_marked_durable(cluster).await;
+        sleep(2 * SETTLE_TIME).await;
+        assert!(!cluster.world.log.contains("do not keep up"));
+    });
+}

@@ -129,7 +129,7 @@ fn a_replay_puts_nothing_into_a_new_topic_with_the_name_of_a_deleted_one() {
 
 #[test]
 fn a_replica_whose_write_ahead_log_is_damaged_or_missing_is_not_assumed_to_be_complete() {
-    for is_missing in [false, true] {
+    for damage in ["flip", "empty", "remove", "remove with the manifest"] {
         on_cluster(6, &[], async |cluster| {
             create_topic(cluster, &[&[4, 5]]).await;
             produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a"]).await;
@@ -141,12 +141,15 @@ fn a_replica_whose_write_ahead_log_is_damaged_or_missing_is_not_assumed_to_be_co
             // The commit points are not flushed, so a power loss may leave them too low to show the loss.
             disk.remove_file(Path::new("/data/commit-points")).unwrap();
             let path = wal_files(cluster, 4).pop().unwrap();
-            if is_missing {
-                disk.remove_file(&path).unwrap();
-            } else {
-                let mut content = disk.read(&path, u64::MAX).unwrap().unwrap();
-                content[60] ^= 1;
-                disk.replace(&path, &content).unwrap();
+            let mut content = disk.read(&path, u64::MAX).unwrap().unwrap();
+            content[60] ^= 1;
+            match damage {
+                "flip" => disk.replace(&path, &content).unwrap(),
+                "empty" => disk.replace(&path, &[]).unwrap(),
+                _ => disk.remove_file(&path).unwrap(),
+            }
+            if damage == "remove with the manifest" {
+                disk.remove_file(Path::new("/data/wal-manifest")).unwrap();
             }
             cluster.start(4);
             wait_for_log_line(cluster, "the write-ahead log in /data is damaged").await;
@@ -202,5 +205,18 @@ fn deleted_records_leave_the_write_ahead_log_in_bounded_time_while_many_partitio
             write_to_partitions(connection, 200, "other").await;
             sleep(Duration::from_secs(4)).await;
         }
+    });
+}
+
+#[test]
+fn a_log_that_has_lost_its_segment_does_not_keep_the_write_ahead_log_from_shrinking() {
+    on_cluster(1, &[], async |cluster| {
+        create_topic(cluster, &[&[1]]).await;
+        create_named_topic(cluster, 1, "u").await;
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a"]).await;
+        cluster.ignore_violations();
+        cluster.disk(1).remove_file(Path::new(FIRST_SEGMENT)).unwrap();
+        produce_with_retries(cluster, "u", b"b").await;
+        wait_until_wal_is_empty(cluster, 1).await;
     });
 }
