@@ -19,8 +19,12 @@ async fn stop_each(cluster: &mut Cluster, ids: &[i32]) {
 
 /// Starts node 1 and `follower`, writes `values` under one key, and stops both. Returns the leader epoch of the writes.
 async fn write_with_follower(cluster: &mut Cluster, follower: i32, values: &[&str]) -> i32 {
+    // The follower's stalled disk keeps it from registering first, which would cost an extra leader epoch.
+    cluster.stall_disk(follower);
     cluster.start(1);
     cluster.start(follower);
+    wait_for_leader_and_isr(cluster, 1, 1, &[1]).await;
+    cluster.resume_disk(follower);
     wait_for_leader_and_isr(cluster, 1, 1, &[1, follower]).await;
     for value in values {
         write_keyed(cluster, "key", Some(value)).await;
