@@ -12,6 +12,9 @@ use parking_lot::Mutex;
 use crate::write_back::{DescriptorBudget, UnflushedRecords};
 
 const MAX_OPEN_FILES: usize = 2048;
+/// The logs' shares are taken from what remains after this many, which a node needs for its listeners, runtimes, quorum
+/// and write-ahead logs.
+const FIXED_DESCRIPTORS: usize = 64;
 
 /// What all of a node's logs share: the disk, the cache of open files, and the budgets for descriptors and memory.
 pub struct LogResources {
@@ -35,8 +38,9 @@ impl LogResources {
     }
 
     pub fn with_wal(disk: Arc<dyn Disk>, wal_partition_bytes: usize, planted_bugs: PlantedBugs) -> Arc<Self> {
-        let max_open_files = (disk.max_descriptors() / 4).clamp(1, MAX_OPEN_FILES);
-        let spare_descriptors = DescriptorBudget::new(disk.max_descriptors() / 8);
+        let descriptors = disk.max_descriptors().saturating_sub(FIXED_DESCRIPTORS);
+        let max_open_files = (descriptors / 4).clamp(1, MAX_OPEN_FILES);
+        let spare_descriptors = DescriptorBudget::new(descriptors / 8);
         let open_files = Mutex::default();
         Arc::new(Self {
             disk,
