@@ -117,6 +117,8 @@ impl QuorumCommand {
                 let cluster = backup.image.cluster_name().unwrap_or_default();
                 let version = backup.image.version;
                 let topics = backup.image.topics().count();
+                // The backup holds the users' SCRAM credentials, so only its owner may read it.
+                rustix::process::umask(rustix::fs::Mode::RWXG | rustix::fs::Mode::RWXO);
                 backup.save(&OsDisk, &file)?;
                 let sentence = format!(
                     "Saved version {version} of the metadata of cluster {cluster}, with {}.",

@@ -125,6 +125,8 @@ fn voters_are_added_and_removed_and_a_backup_brings_back_a_quorum_that_is_gone()
     let backup = cluster.directory.path().join("backup").display().to_string();
     let restore = format!("quorum restore {data}.properties --from {backup} --yes");
     assert!(start_offline_command(&format!("quorum backup {data} {backup}")).output().contains("1 topic"));
+    let mode = std::os::unix::fs::MetadataExt::mode(&std::fs::metadata(&backup).unwrap());
+    assert_eq!(mode & 0o777, 0o600, "the backup holds credentials, so only its owner may read it");
     assert!(start_offline_command(&format!("quorum backup {data} {backup}")).error_line().contains("exists already"));
     assert!(start_offline_command(&format!("dump metadata {backup}")).output().contains("topic name=\"t\""));
     assert!(start_offline_command(&restore).error_line().contains("in use by another process"));
