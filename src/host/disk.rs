@@ -167,12 +167,12 @@ const FSYNC: &str = "sync";
 pub type DiskResult<T> = Result<T, DiskError>;
 
 /// A failed disk operation, with the path of the file involved.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct DiskError {
     /// The operation, as a verb that completes "cannot ...".
     action: &'static str,
     path: PathBuf,
-    cause: io::Error,
+    cause: Arc<io::Error>,
     /// What the operator can do about the error.
     advice: Option<String>,
 }
@@ -180,7 +180,7 @@ pub struct DiskError {
 impl DiskError {
     /// An error for a file that could be read, but does not hold what it should.
     pub fn damaged(path: &Path, problem: impl fmt::Display) -> Self {
-        let cause = io::Error::new(io::ErrorKind::InvalidData, problem.to_string());
+        let cause = Arc::new(io::Error::new(io::ErrorKind::InvalidData, problem.to_string()));
         Self { action: "use", path: path.to_owned(), cause, advice: None }
     }
 
@@ -262,7 +262,7 @@ pub trait IoContext<T> {
 
 impl<T> IoContext<T> for io::Result<T> {
     fn during(self, action: &'static str, path: &Path) -> DiskResult<T> {
-        self.map_err(|cause| DiskError { action, path: path.to_owned(), cause, advice: None })
+        self.map_err(|cause| DiskError { action, path: path.to_owned(), cause: Arc::new(cause), advice: None })
     }
 }
 

@@ -59,7 +59,7 @@ impl InspectionRequest for LogOffsetsRequest {
 
     async fn handle(self, inspector: &Arc<Inspector>) -> Option<Self::Response> {
         let replicas = &inspector.broker.get()?.replicas;
-        Some(self.0.into_iter().filter_map(|id| Some((id, replicas.get(id)?.log_offsets()))).collect())
+        Some(self.0.into_iter().filter_map(|id| Some((id, replicas.get(id)?.reader().log_offsets()))).collect())
     }
 }
 

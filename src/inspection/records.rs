@@ -134,14 +134,14 @@ impl InspectionRequest for ReadRecordsRequest {
 
 async fn read_window(inspector: &Inspector, replica: &Replica, start: RecordsStart) -> Result<RecordWindow, ApiError> {
     let isolation = IsolationLevel::ReadUncommitted;
-    let offsets = replica.log_offsets();
+    let offsets = replica.reader().log_offsets();
     let log_start = offsets.start;
     let high_watermark = offsets.high_watermark;
     let wanted = match start {
         RecordsStart::Newest => high_watermark + -(RecordWindow::MAX_RECORDS as i64),
         RecordsStart::Offset(offset) => offset,
         RecordsStart::Time(ms) => {
-            let found = replica.find_offset(OffsetQuery::AtOrAfter(ms.max(0)), isolation, None).await?;
+            let found = replica.reader().find_offset(OffsetQuery::AtOrAfter(ms.max(0)), isolation, None).await?;
             found.map_or(high_watermark, |found| found.offset)
         }
     };
@@ -158,7 +158,7 @@ async fn read_window(inspector: &Inspector, replica: &Replica, start: RecordsSta
             at_least_one: true,
             allow_follower: false,
         };
-        let records = replica.fetch(fetch, &Arc::default()).await?.fetched.records;
+        let records = replica.reader().fetch(fetch, &Arc::default()).await?.fetched.records;
         let add_to_window = move || {
             let bytes = records.to_bytes().map_err(Malformed::from_error)?;
             window.add_batches(bytes)?;

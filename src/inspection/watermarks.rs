@@ -44,7 +44,8 @@ impl InspectionRequest for HighWatermarksRequest {
 
     async fn handle(self, inspector: &Arc<Inspector>) -> Option<Self::Response> {
         let replicas = inspector.broker.get()?.replicas.clone();
-        let look_up = move || self.partition_ids().map(|id| Some(replicas.get(id)?.high_watermark())).collect();
+        let look_up =
+            move || self.partition_ids().map(|id| Some(replicas.get(id)?.reader().high_watermark())).collect();
         Some(inspector.run_blocking(look_up).await)
     }
 }

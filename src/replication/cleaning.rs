@@ -7,7 +7,8 @@ use floodmark_host::DiskResult;
 use tokio::time::sleep;
 
 use crate::disk_scheduler::JobClass;
-use crate::replica::CompactionPass;
+use crate::replica::cleaning_jobs;
+use crate::replica_state::{CompactionPass, ReplicaState};
 use crate::{Replica, ReplicaManager};
 
 /// Checks every replica's retention at the configured interval, and deletes the segments that have expired.
@@ -16,7 +17,7 @@ pub async fn apply_retention(replicas: ReplicaManager) {
         sleep(replicas.context.control.config.cleaning.retention_interval).await;
         for replica in replicas.all() {
             if replicas.context.may_delete_records() {
-                replica.check_retention();
+                replica.handle(ReplicaState::check_retention);
             }
         }
     }
@@ -31,11 +32,12 @@ pub async fn compact_logs(replicas: ReplicaManager) {
             if !replicas.context.may_delete_records() {
                 continue;
             }
-            let Some(pass) = replica.begin_compaction() else { continue };
+            let Some(pass) = replica.handle(ReplicaState::begin_compaction) else { continue };
             let (pass, outcome) = run_pass(&replicas, &replica, pass).await;
             // Dropping the pass closes the old segments, which frees their space and can take a while.
-            let end =
-                replica.clone().run_on_disk(JobClass::Bulk, async move { replica.end_compaction(&pass, outcome) });
+            let end = replica.clone().run_on_disk(JobClass::Bulk, async move {
+                replica.handle(|state, context| state.cleaner.end_compaction(&mut state.local, &pass, outcome, context))
+            });
             has_worked |= end.await;
         }
         if !has_worked {
@@ -58,7 +60,10 @@ async fn run_pass(
     let hash_secret = host.random_u128();
     let mut outcome = Ok(());
     for step in 0.. {
-        if outcome.is_err() || pass.compaction.is_done() || !replica.is_pass_valid(&pass) {
+        if outcome.is_err()
+            || pass.compaction.is_done()
+            || !replica.inspect(|state| state.cleaner.is_pass_valid(&state.local, &pass))
+        {
             break;
         }
         let task = Arc::downgrade(&task_alive);
@@ -75,9 +80,8 @@ async fn run_pass(
         (pass, rewritten) = replica.run_on_disk(JobClass::Bulk, rewrite).await;
         (pass, outcome) = match rewritten {
             Ok(Some(rewritten)) => {
-                let swapped_replica = replica.clone();
-                let swap = async move {
-                    let outcome = swapped_replica.swap_in_compacted(&pass, rewritten).await;
+                let swap = async move |replica: Arc<Replica>| {
+                    let outcome = cleaning_jobs::swap_in_compacted(&replica, &pass, rewritten).await;
                     (pass, outcome)
                 };
                 replica.run_log_job(JobClass::Bulk, swap).await

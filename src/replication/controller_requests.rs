@@ -9,6 +9,7 @@ use floodmark_wire::ApiError;
 use tokio::time::{sleep, timeout};
 
 use crate::disk_scheduler::JobClass;
+use crate::replica::truncation_jobs;
 use crate::{Replica, ReplicaManager};
 
 /// How often a log is reported again while its partition has no leader.
@@ -20,8 +21,10 @@ pub async fn send_isr_proposals(replicas: ReplicaManager) -> Result<(), ApiError
     loop {
         context.pending_proposals.wait().await;
         for chunk in replicas.take_marked(&context.pending_proposals).chunks(MAX_PARTITIONS_PER_DECISION) {
-            let proposals: Vec<_> =
-                chunk.iter().filter_map(|replica| Some((replica.id(), replica.proposal()?))).collect();
+            let proposal = |replica: &Arc<Replica>| {
+                replica.inspect(|state| Some((replica.id(), state.leader()?.leadership.proposal()?.clone())))
+            };
+            let proposals: Vec<_> = chunk.iter().filter_map(proposal).collect();
             if !proposals.is_empty() {
                 context.controller_client.submit(AlterIsr { leader: context.broker, proposals }).await?;
             }
@@ -41,7 +44,13 @@ pub async fn report_leaderless_logs(replicas: ReplicaManager) -> Result<(), ApiE
         let restored_ms = replicas.image().controller_history.restored_ms();
         context.restore_checked_ms.subscribe().wait_until(|&checked| checked >= Some(restored_ms)).await;
         let marked = replicas.take_marked(&context.leaderless);
-        let logs: Vec<_> = marked.iter().filter_map(|replica| replica.log_report()).collect();
+        let log_report = |replica: &Arc<Replica>| {
+            replica.handle(|state, context| {
+                let (follower, local) = state.follower_mut()?;
+                Some((replica.id(), follower.log_report(local, context)?))
+            })
+        };
+        let logs: Vec<_> = marked.iter().filter_map(log_report).collect();
         for chunk in logs.chunks(MAX_PARTITIONS_PER_DECISION) {
             context.controller_client.submit(ReportLogs { broker: context.broker, logs: chunk.to_vec() }).await?;
         }
@@ -63,13 +72,15 @@ pub async fn repair_damaged_logs(replicas: ReplicaManager) -> Result<(), ApiErro
     loop {
         context.damaged.wait().await;
         for chunk in replicas.take_marked(&context.damaged).chunks(MAX_PARTITIONS_PER_DECISION) {
-            let damage_report = |replica: &Arc<Replica>| Some((replica.id(), replica.damage()?.is_usable));
+            let damage_report = |replica: &Arc<Replica>| {
+                replica.inspect(|state| Some((replica.id(), state.local.repair.damage()?.is_usable)))
+            };
             let logs = chunk.iter().filter_map(damage_report).collect();
             let (forfeited, version) =
                 context.controller_client.submit(ForfeitLogs { broker: context.broker, logs }).await?;
             replicas.watch_image().wait_until(|image| image.version >= version).await;
             for replica in forfeited.into_iter().filter_map(|id| replicas.get(id)) {
-                replica.clone().run_log_job(JobClass::Urgent, async move { replica.quarantine_damage().await }).await;
+                replica.run_log_job(JobClass::Urgent, truncation_jobs::quarantine_damage).await;
             }
         }
         // Each attempt raises the healthy leader's epoch, so a repair that keeps failing must not be retried quickly.

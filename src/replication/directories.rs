@@ -1,25 +1,18 @@
-//! A broker's log directories: the space used in each, the replicas that go offline when one fails, and moving a log
-//! from one directory to another.
+//! A broker's log directories: the space used in each, and the replicas that go offline when one fails.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use floodmark_host::{DiskError, DiskResult, DiskSpace};
+use floodmark_host::{DiskError, DiskSpace};
 use floodmark_metadata::decide::{MAX_PARTITIONS_PER_DECISION, TakeOffline};
-use floodmark_storage::{Log, LogDirectoryMove, LogName};
+use floodmark_storage::{Log, LogName};
 use floodmark_wire::{ApiError, ErrorCode, Offset, PartitionId, TopicId};
-use tokio::time::{Instant, sleep};
 
-use crate::disk_scheduler::JobClass;
+use crate::directory_moves::MoveDestination;
 use crate::log_directory::LogDirectory;
 use crate::replicas::ReplicaContext;
-use crate::throttle::RateLimiter;
-use crate::{Replica, ReplicaEvent, ReplicaManager};
-
-/// The most bytes that one disk job copies while moving a log.
-const MAX_CHUNK_BYTES: usize = 8 << 20;
+use crate::{Replica, ReplicaManager};
 
 /// One log directory and the logs in it, as DescribeLogDirs reports them.
 pub struct DirectoryUsage {
@@ -39,20 +32,17 @@ pub struct LogUsage {
     pub future_lag: Option<i64>,
 }
 
-/// The directory that an operator wants a replica moved to, and the progress of the move.
-#[derive(Clone)]
-pub(crate) struct MoveDestination {
-    pub path: PathBuf,
-    /// The bytes copied so far, and the base offset of the segment that is being copied.
-    copied: (u64, Offset),
-}
-
 impl ReplicaManager {
     /// Lists every log directory with its logs. A log that is being moved appears in both directories.
     pub async fn directory_usage(&self) -> Vec<DirectoryUsage> {
         let mut logs = BTreeMap::<PathBuf, Vec<LogUsage>>::new();
         let destinations = self.context.move_destinations.lock().clone();
-        for (path, usage) in self.all().iter().map(|replica| replica.usage()) {
+        let usage_of = |log: &Log| {
+            let usage =
+                LogUsage { name: log.name().clone(), bytes: log.size_bytes(), end: log.end_offset(), future_lag: None };
+            (log.data_directory().to_owned(), usage)
+        };
+        for (path, usage) in self.all().iter().map(|replica| replica.inspect_log(usage_of)) {
             if let Some(MoveDestination { path, copied: (bytes, position) }) =
                 destinations.get(&usage.name.id).filter(|destination| destination.path != path)
             {
@@ -85,8 +75,9 @@ impl ReplicaManager {
     pub fn bytes_by_topic(&self) -> Vec<(TopicId, u64)> {
         let all = self.all();
         let topics = all.chunk_by(|one, next| one.id().topic == next.id().topic);
-        let sizes =
-            topics.map(|replicas| (replicas[0].id().topic, replicas.iter().map(|replica| replica.size_bytes()).sum()));
+        let sizes = topics.map(|replicas| {
+            (replicas[0].id().topic, replicas.iter().map(|replica| replica.inspect_log(Log::size_bytes)).sum())
+        });
         sizes.filter(|&(_, bytes)| bytes > 0).collect()
     }
 
@@ -99,7 +90,7 @@ impl ReplicaManager {
             self.context.store.directories().find(|(path, _)| is_destination(path)).ok_or(ErrorCode::LogDirNotFound)?;
         let id = id.ok_or(ErrorCode::UnknownTopicOrPartition)?;
         let replica = self.get(id);
-        if !is_online || replica.as_ref().is_some_and(|replica| replica.retire_if_offline()) {
+        if !is_online || replica.as_deref().is_some_and(retire_if_offline) {
             return Err(ErrorCode::KafkaStorageError);
         }
         self.context
@@ -114,7 +105,7 @@ impl ReplicaManager {
     pub(crate) async fn report_offline_replicas(&self) -> Result<(), ApiError> {
         let mut offline = Vec::new();
         for replica in self.all() {
-            if replica.retire_if_offline() {
+            if retire_if_offline(&replica) {
                 offline.push(replica.id());
             }
         }
@@ -124,6 +115,17 @@ impl ReplicaManager {
         }
         Ok(())
     }
+}
+
+/// Retires a replica if its directory has failed, and returns whether the directory has.
+pub fn retire_if_offline(replica: &Replica) -> bool {
+    replica.handle(|state, context| {
+        let is_offline = replica.context.store.is_offline(&state.local.log);
+        if is_offline {
+            state.retire(context);
+        }
+        is_offline
+    })
 }
 
 impl ReplicaContext {
@@ -138,10 +140,31 @@ impl ReplicaContext {
         if self.store.take_directory_offline(path, error) {
             self.check_failed_directories();
         } else {
-            // The node is stopping with `error`, so a second failure on the same disk has nobody to go to.
-            drop(self.store.unmark_running());
-            self.control.fatal.raise(error);
+            self.stop_after_disk_failure(error);
         }
+    }
+
+    /// Takes the directory at `path` offline, if `error` shows that the whole directory has failed and the node has
+    /// another. Returns whether it did.
+    pub fn try_fail_directory(&self, path: &Path, error: &DiskError) -> bool {
+        let is_taken_offline = error.is_directory_failure() && self.store.take_directory_offline(path, error);
+        if is_taken_offline {
+            self.check_failed_directories();
+        }
+        is_taken_offline
+    }
+
+    /// Stops the node, and makes sure that its next startup does not trust the page cache.
+    pub fn stop_after_disk_failure(&self, error: &DiskError) {
+        // The node is stopping with `error`, so a second failure on the same disk has nobody to go to.
+        drop(self.store.unmark_running());
+        self.control.fatal.raise(error);
+    }
+
+    /// False once the log's directory has failed or the node is stopping with an error. An fsync may have failed then,
+    /// and the success of another would prove nothing.
+    pub fn may_flush(&self, log: &Log) -> bool {
+        self.control.fatal.reason().is_none() && !self.store.is_offline(log)
     }
 
     /// Publishes the number of failed directories, and stops the node if one of them holds the quorum's files. Call it
@@ -167,117 +190,4 @@ pub async fn report_failed_directories(replicas: ReplicaManager) -> Result<(), A
         reported_count = failed.wait_for(|&count| (count > reported_count).then_some(count)).await;
         replicas.report_offline_replicas().await?;
     }
-}
-
-/// Carries out the requested moves between log directories, one log at a time.
-pub async fn run_directory_moves(replicas: ReplicaManager) {
-    let context = &replicas.context;
-    let mut limiter = RateLimiter::default();
-    loop {
-        context.pending_moves.wait().await;
-        for replica in replicas.take_marked(&context.pending_moves) {
-            // The destination may change during a move, so it is read again for each attempt.
-            let destination =
-                || context.move_destinations.lock().get(&replica.id()).map(|destination| destination.path.clone());
-            let needs_move = |path: &PathBuf| {
-                let (current_path, _) = replica.usage();
-                *path != current_path && replica.leader_epoch().is_some()
-            };
-            while let Some(path) = destination().filter(needs_move) {
-                if let Err(error) = try_directory_move(context, &replica, &path, &mut limiter).await {
-                    tracing::error!(
-                        "{} cannot be moved to {}, and stays where it is: {error}",
-                        replica.name(),
-                        path.display()
-                    );
-                    break;
-                }
-            }
-            replica.end_directory_move();
-            context.move_destinations.lock().remove(&replica.id());
-        }
-        let image = replicas.image();
-        context.move_destinations.lock().retain(|id, _| image.partition(*id).is_some());
-    }
-}
-
-/// Makes one attempt to move a log to `path`. Returns when the log has moved, has been truncated, or is wanted in
-/// another directory. If the log is being compacted, this only waits a little, and the caller tries again.
-async fn try_directory_move(
-    context: &ReplicaContext,
-    replica: &Arc<Replica>,
-    path: &Path,
-    limiter: &mut RateLimiter,
-) -> DiskResult<()> {
-    let Some(mut directory_move) = replica.begin_directory_move(path) else {
-        sleep(context.timeouts().tick_interval()).await;
-        return Ok(());
-    };
-    // Returns false if `path` is no longer the destination.
-    let record_progress = |directory_move: &LogDirectoryMove| {
-        let mut destinations = context.move_destinations.lock();
-        let Some(destination) = destinations.get_mut(&replica.id()).filter(|destination| destination.path == path)
-        else {
-            return false;
-        };
-        destination.copied = (directory_move.copied_bytes, directory_move.current_base_offset());
-        true
-    };
-    let mut has_moved = Ok(false);
-    while matches!(has_moved, Ok(false))
-        && record_progress(&directory_move)
-        && replica.update_directory_move(&mut directory_move)
-    {
-        let rate = context.throttles.lock().rates.log_dir_move;
-        let limit = match rate.map_or(Ok(MAX_CHUNK_BYTES), |rate| limiter.allowance(rate, Instant::now())) {
-            Ok(bytes) => bytes.min(MAX_CHUNK_BYTES),
-            Err(pause) => {
-                sleep(pause).await;
-                continue;
-            }
-        };
-        let copied_before = directory_move.copied_bytes;
-        (has_moved, directory_move) = copy_next_chunk(replica, directory_move, limit).await;
-        if rate.is_some() {
-            limiter.charge((directory_move.copied_bytes - copied_before) as usize);
-        }
-    }
-    if matches!(has_moved, Ok(true)) {
-        context.host.report_to_simulator(&ReplicaEvent::MovedDirectory);
-        tracing::info!("{} has moved to {}", replica.name(), path.display());
-    } else {
-        replica.run_on_disk(JobClass::Bulk, async move { directory_move.abandon() }).await;
-    }
-    context.check_failed_directories();
-    has_moved.map(drop)
-}
-
-/// Copies up to `limit` bytes, and switches the log to its new directory once there is no more to copy. Returns whether
-/// the log has moved.
-async fn copy_next_chunk(
-    replica: &Arc<Replica>,
-    mut directory_move: LogDirectoryMove,
-    limit: usize,
-) -> (DiskResult<bool>, LogDirectoryMove) {
-    let position = directory_move.current_base_offset();
-    let copy = async move { (directory_move.copy_next_chunk(limit as u64), directory_move) };
-    let (has_more, mut directory_move) = replica.run_on_disk(JobClass::Bulk, copy).await;
-    if let Ok(true) = has_more {
-        return (Ok(false), directory_move);
-    }
-    let moved_replica = replica.clone();
-    let finish = async move {
-        let has_moved = match has_more {
-            Ok(_) => moved_replica.finish_directory_move(&mut directory_move),
-            // A missing or short segment is no fault if retention has deleted it meanwhile, or the log was truncated.
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) => {
-                let is_explained = !moved_replica.update_directory_move(&mut directory_move)
-                    || directory_move.current_base_offset() != position;
-                if is_explained { Ok(false) } else { Err(error) }
-            }
-            Err(error) => Err(error),
-        };
-        (has_moved, directory_move)
-    };
-    replica.run_log_job(JobClass::Bulk, finish).await
 }

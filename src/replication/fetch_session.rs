@@ -1,7 +1,8 @@
 //! The leader's end of a follower's replication connection. `protocol.rs` describes the messages.
 //!
 //! A session keeps one stream for each partition. It looks at a stream when that starts, whenever the replica wakes the
-//! session, and when the follower's report opens a full window.
+//! session, and when the follower's report opens a full window. A stream that needs the disk is set aside until its
+//! disk job ends, and the others go on.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::convert::Infallible;
@@ -11,23 +12,31 @@ use std::time::Duration;
 
 use floodmark_host::{Payload, SocketWriter};
 use floodmark_peer::{PeerConnection, PeerError, message_frame};
-use floodmark_wire::{PartitionId, native};
+use floodmark_storage::FetchedRecords;
+use floodmark_wire::{EpochEnd, ErrorCode, PartitionId, native};
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::disk_scheduler::JobClass;
 use crate::fetch_stream::FetchStream;
 use crate::protocol::{
-    self, LogMismatch, OpenFetchSession, PartitionFetchResult, PartitionRequest, PartitionResponse, ReplicaFetchRequest,
+    self, FetchPosition, LeaderUpdate, LogMismatch, OpenFetchSession, PartitionFetchResult, PartitionRequest,
+    PartitionResponse, ReplicaFetchRequest, StreamId,
 };
-use crate::replica::ServeResult;
-use crate::throttle::SessionThrottle;
+use crate::replica::{LockedReplica, cleaning_jobs};
+use crate::replica_state::{FollowerFetch, ServeResult};
+use crate::throttle::{SessionThrottle, ThrottledSides};
 use crate::time_slice::{TimeSlice, let_ready_tasks_run};
-use crate::{ChangeSet, ReplicaManager};
+use crate::{ChangeSet, Replica, ReplicaManager};
 
 /// How long a new high watermark waits for records to travel with, before it is sent by itself.
 const HIGH_WATERMARK_LINGER: Duration = Duration::from_millis(20);
 const MAX_QUEUED_MESSAGES: usize = 256;
+/// The most disk jobs that one session has at a time. This bounds its memory, and leaves threads for consumers' reads.
+const MAX_DISK_JOBS: usize = 4;
 
 /// The sets in which a leader replica marks itself, to wake a follower's session.
 #[derive(Default)]
@@ -55,6 +64,25 @@ struct ReplicaFetchSession<'a> {
     /// The partitions that a throttle holds back. They are retried at `throttled_until`.
     throttled: Vec<PartitionId>,
     throttled_until: Instant,
+    disk_jobs: FuturesUnordered<BoxFuture<'static, DiskReply>>,
+    /// Whether one of `disk_jobs` may be a throttled read. A throttle is charged when the records are sent, so nothing
+    /// more may be read until then.
+    has_throttled_read: bool,
+}
+
+/// What a stream sends next.
+enum Reply {
+    /// These records, which count against these throttles.
+    Records(LeaderUpdate, FetchedRecords, ThrottledSides),
+    /// The log that ended here cannot be continued.
+    Mismatch(EpochEnd, LogMismatch),
+}
+
+/// The outcome of a stream's disk job. The cause of an error has been logged.
+struct DiskReply {
+    partition: PartitionId,
+    stream: StreamId,
+    reply: Result<Reply, ErrorCode>,
 }
 
 impl ReplicaManager {
@@ -87,6 +115,8 @@ impl ReplicaManager {
             throttle: SessionThrottle::new(&self.context),
             throttled: Vec::new(),
             throttled_until: Instant::now(),
+            disk_jobs: FuturesUnordered::new(),
+            has_throttled_read: false,
         };
         tokio::select! {
             biased;
@@ -113,6 +143,7 @@ impl ReplicaFetchSession<'_> {
         loop {
             let mut is_keepalive_due = false;
             let mut must_send_high_watermark = false;
+            let mut response = ResponseParts::default();
             tokio::select! {
                 biased;
                 () = &mut keepalive => {
@@ -138,16 +169,17 @@ impl ReplicaFetchSession<'_> {
                     let throttled = std::mem::take(&mut self.throttled);
                     self.make_due(throttled);
                 }
+                Some(reply) = self.disk_jobs.next() => self.finish_disk_job(reply, &mut response),
                 Some(request) = requests.recv() => self.accept_request(request),
                 () = wakers.changed.wait() => {}
-                () = std::future::ready(()), if !self.due.is_empty() => {}
+                () = std::future::ready(()), if !self.due.is_empty() && self.may_start_disk_job() => {}
             }
             let_ready_tasks_run().await;
             while let Ok(request) = requests.try_recv() {
                 self.accept_request(request);
             }
             self.make_due(wakers.changed.take());
-            let response = self.build_response(must_send_high_watermark).await;
+            self.serve_due(must_send_high_watermark, &mut response).await;
             if is_keepalive_due || echoed_ping != self.last_ping || !response.partitions.is_empty() {
                 echoed_ping = self.last_ping;
                 let mut frame = message_frame(&(echoed_ping, response.partitions));
@@ -180,7 +212,7 @@ impl ReplicaFetchSession<'_> {
                 }
                 PartitionRequest::Progress(position) => {
                     if let Some(replica) = self.replicas.get(id) {
-                        replica.record_follower_progress(&self.open, position);
+                        self.record_progress(&replica, position);
                     }
                     let Some(stream) = self.streams.get_mut(&id) else { continue };
                     let was_window_full = stream.is_window_full();
@@ -195,33 +227,46 @@ impl ReplicaFetchSession<'_> {
                 PartitionRequest::CannotWrite(epoch) => {
                     self.streams.remove(&id);
                     if let Some(replica) = self.replicas.get(id) {
-                        replica.mark_follower_cannot_write(self.open.follower.id, epoch);
+                        replica.handle(|state, _| {
+                            if let Ok((leader, _)) = state.leader_mut(Some(epoch)) {
+                                leader.leadership.mark_cannot_write(self.open.follower.id);
+                            }
+                        });
                     }
                 }
             }
         }
     }
 
+    fn record_progress(&self, replica: &Replica, position: FetchPosition) {
+        let is_active = || self.open.follower.is_active(&self.replicas.context.image.borrow());
+        let fetch = FollowerFetch { session: &self.open, position, is_active: &is_active };
+        replica.handle(|state, context| {
+            if let Ok((leader, local)) = state.leader_mut(Some(position.leader_epoch)) {
+                // If the logs do not match, the stream finds that out when it is next served.
+                leader.on_follower_position(local, fetch, context);
+            }
+        });
+    }
+
     /// Serves each partition that is due now, at most once, until the response is full. With
     /// `must_send_high_watermark`, a new high watermark is reason enough for a partition's response.
-    async fn build_response(&mut self, must_send_high_watermark: bool) -> ResponseParts {
-        let mut response = ResponseParts::default();
+    async fn serve_due(&mut self, must_send_high_watermark: bool, response: &mut ResponseParts) {
         let mut slice = TimeSlice::start();
         for _ in 0..self.due.len() {
-            if response.records.len() + response.snapshot_bytes >= self.open.max_response_bytes.max(1) {
+            let is_full = response.records.len() + response.snapshot_bytes >= self.open.max_response_bytes.max(1);
+            if is_full || !self.may_start_disk_job() {
                 break;
             }
             slice.yield_if_elapsed().await;
             if let Some(partition) = self.due.pop_front() {
-                self.serve_partition(partition, must_send_high_watermark, &mut response).await;
+                self.serve_partition(partition, must_send_high_watermark, response);
             }
         }
-        response
     }
 
-    /// Adds to `response` whatever the partition's stream has to send. A disk error only makes the partition wait in
-    /// `failed`, so that the others are still served.
-    async fn serve_partition(
+    /// Adds to `response` whatever the partition's stream can send at once, or starts the disk job that it needs.
+    fn serve_partition(
         &mut self,
         partition: PartitionId,
         must_send_high_watermark: bool,
@@ -229,11 +274,26 @@ impl ReplicaFetchSession<'_> {
     ) {
         let Some(stream) = self.streams.get_mut(&partition) else { return };
         stream.is_due = false;
+        if stream.has_disk_job {
+            return;
+        }
         let Some(replica) = self.replicas.get(partition) else {
             self.awaiting_metadata.insert(partition);
             return;
         };
-        match replica.serve_fetch(&self.open, stream, &self.wakers, &mut self.throttle) {
+        let is_active = || self.open.follower.is_active(&self.replicas.context.image.borrow());
+        let fetch = FollowerFetch { session: &self.open, position: stream.position, is_active: &is_active };
+        let result = replica.handle_locked(|LockedReplica { state, waiting, .. }, context| {
+            let Ok((leader, local)) = state.leader_mut(Some(fetch.position.leader_epoch)) else {
+                return ServeResult::NotLeading;
+            };
+            leader.on_follower_position(local, fetch, context).unwrap_or_else(|| {
+                waiting.park_session(&self.wakers);
+                leader.plan_response(local, &self.open, stream, |sides| self.throttle.allowance(sides), context)
+            })
+        });
+        let reported_end = stream.position.end;
+        match result {
             ServeResult::NotLeading => {
                 self.awaiting_metadata.insert(partition);
             }
@@ -248,54 +308,93 @@ impl ReplicaFetchSession<'_> {
                     self.wakers.committed.mark(partition);
                 }
             }
-            ServeResult::Mismatch(mismatch) => self.end_stream(partition, mismatch, response),
-            ServeResult::NeedsLogStart => {
-                match replica.clone().run_log_job(JobClass::Urgent, async move { replica.log_start_snapshot() }).await {
-                    Ok(snapshot) => {
-                        response.snapshot_bytes += snapshot.size_bytes();
-                        self.end_stream(partition, LogMismatch::StartsAt(snapshot), response);
-                    }
-                    Err(error) => {
-                        tracing::error!("{error}");
-                        self.failed.push(partition);
-                    }
-                }
-            }
-            ServeResult::NeedsChecksum => {
-                let last_offset = stream.position.end.end_offset + -1;
-                match replica.clone().run_on_disk(JobClass::Read, async move { replica.checksum_at(last_offset) }).await
-                {
-                    Ok(checksum) => self.end_stream(partition, LogMismatch::LastBatchChecksum(checksum), response),
-                    // The replica has logged the cause.
-                    Err(_) => self.failed.push(partition),
-                }
-            }
             ServeResult::Throttled(pause) => {
                 if self.throttled.is_empty() {
                     self.throttled_until = Instant::now() + pause;
                 }
                 self.throttled.push(partition);
             }
-            ServeResult::Records(update, read, throttled) => match replica.finish_read(read).await {
-                Ok(fetched) if !fetched.records.is_empty() => {
-                    let record_bytes = fetched.records.len();
-                    self.throttle.charge(throttled, record_bytes);
-                    stream.record_sent(update, fetched.end_offset, record_bytes);
-                    response.add(partition, stream, PartitionFetchResult::Matches { update, record_bytes });
-                    response.records.append(fetched.records);
-                    if fetched.has_more {
-                        self.make_due([partition]);
+            ServeResult::Mismatch(mismatch) => {
+                self.send(partition, Ok(Reply::Mismatch(reported_end, mismatch)), response)
+            }
+            ServeResult::NeedsLogStart => self.start_disk_job(partition, async move {
+                let snapshot = replica.run_log_job(JobClass::Urgent, cleaning_jobs::log_start_snapshot).await;
+                let snapshot = snapshot.inspect_err(|error| tracing::error!("{error}"));
+                let snapshot = snapshot.map_err(|_| ErrorCode::KafkaStorageError)?;
+                Ok(Reply::Mismatch(reported_end, LogMismatch::StartsAt(snapshot)))
+            }),
+            ServeResult::NeedsChecksum => self.start_disk_job(partition, async move {
+                let checked = replica.clone();
+                let read = async move { checked.reader().checksum_at(reported_end.end_offset + -1) };
+                let checksum = replica.run_on_disk(JobClass::Read, read).await?;
+                Ok(Reply::Mismatch(reported_end, LogMismatch::LastBatchChecksum(checksum)))
+            }),
+            ServeResult::Records(update, read, throttled) => {
+                let reply = move |fetched| Reply::Records(update, fetched, throttled);
+                match replica.reader().read_cached(read) {
+                    Ok(fetched) => self.send(partition, fetched.map(reply), response),
+                    Err(cold) => {
+                        self.has_throttled_read |= throttled.leader || throttled.follower;
+                        self.start_disk_job(
+                            partition,
+                            async move { replica.reader().read_cold(cold).await.map(reply) },
+                        );
                     }
                 }
-                _ => self.failed.push(partition),
-            },
+            }
         }
     }
 
-    fn end_stream(&mut self, partition: PartitionId, mismatch: LogMismatch, response: &mut ResponseParts) {
-        if let Some(stream) = self.streams.remove(&partition) {
-            let reported_end = stream.position.end;
-            response.add(partition, &stream, PartitionFetchResult::Mismatch { reported_end, mismatch });
+    fn may_start_disk_job(&self) -> bool {
+        self.disk_jobs.len() < MAX_DISK_JOBS && !self.has_throttled_read
+    }
+
+    /// Sets the partition's stream aside until `job` ends.
+    fn start_disk_job(
+        &mut self,
+        partition: PartitionId,
+        job: impl Future<Output = Result<Reply, ErrorCode>> + Send + 'static,
+    ) {
+        let Some(stream) = self.streams.get_mut(&partition) else { return };
+        stream.has_disk_job = true;
+        let stream = stream.id;
+        self.disk_jobs.push(job.map(move |reply| DiskReply { partition, stream, reply }).boxed());
+    }
+
+    fn finish_disk_job(&mut self, DiskReply { partition, stream, reply }: DiskReply, response: &mut ResponseParts) {
+        self.has_throttled_read &= !self.disk_jobs.is_empty();
+        let Some(current) = self.streams.get_mut(&partition).filter(|current| current.id == stream) else { return };
+        current.has_disk_job = false;
+        // The stream has ignored its replica's wake-ups during the job.
+        if reply.is_ok() {
+            self.make_due([partition]);
+        }
+        self.send(partition, reply, response);
+    }
+
+    /// Adds a stream's reply to `response`. An error only makes the partition wait in `failed`, so that the others are
+    /// still served.
+    fn send(&mut self, partition: PartitionId, reply: Result<Reply, ErrorCode>, response: &mut ResponseParts) {
+        let Some(stream) = self.streams.get_mut(&partition) else { return };
+        match reply {
+            Ok(Reply::Records(update, fetched, throttled)) if !fetched.records.is_empty() => {
+                let record_bytes = fetched.records.len();
+                self.throttle.charge(throttled, record_bytes);
+                stream.record_sent(update, fetched.end_offset, record_bytes);
+                response.add(partition, stream, PartitionFetchResult::Matches { update, record_bytes });
+                response.records.append(fetched.records);
+                if fetched.has_more {
+                    self.make_due([partition]);
+                }
+            }
+            Ok(Reply::Mismatch(reported_end, mismatch)) => {
+                if let LogMismatch::StartsAt(snapshot) = &mismatch {
+                    response.snapshot_bytes += snapshot.size_bytes();
+                }
+                response.add(partition, stream, PartitionFetchResult::Mismatch { reported_end, mismatch });
+                self.streams.remove(&partition);
+            }
+            Ok(Reply::Records(..)) | Err(_) => self.failed.push(partition),
         }
     }
 }

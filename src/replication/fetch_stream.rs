@@ -16,6 +16,8 @@ pub struct FetchStream {
     pub last_update: LeaderUpdate,
     /// Whether the partition is in its session's queue.
     pub is_due: bool,
+    /// Whether the next response is being read from the disk.
+    pub has_disk_job: bool,
     next_offset: Offset,
     /// The end offset and the size of each response that the follower has not reported yet, oldest first.
     in_flight: VecDeque<(Offset, usize)>,
@@ -31,6 +33,7 @@ impl FetchStream {
             position,
             last_update: LeaderUpdate { high_watermark, directives, ..LeaderUpdate::default() },
             is_due: false,
+            has_disk_job: false,
             next_offset: position.end.end_offset,
             in_flight: VecDeque::new(),
             in_flight_bytes: 0,

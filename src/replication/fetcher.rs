@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
@@ -19,9 +20,10 @@ use crate::protocol::{
     self, FetcherId, LeaderUpdate, LogMismatch, OpenFetchSession, PartitionFetchResult, PartitionRequest,
     PartitionResponse, ReplicaFetchRequest, StreamId,
 };
-use crate::replica::{AfterResponse, FetchedAt};
+use crate::replica::truncation_jobs;
+use crate::replica_state::{AfterResponse, FetchedAt, parse_and_check_batches};
 use crate::time_slice::TimeSlice;
-use crate::{ChangeSet, ReplicaManager};
+use crate::{ChangeSet, Replica, ReplicaManager};
 
 const INITIAL_BACKOFF: Duration = Duration::from_millis(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
@@ -206,10 +208,8 @@ impl FetcherState {
         // would be left with this fetcher's outbox.
         let mut partitions = self.partitions.lock();
         let Some(stream) = partitions.get_mut(&id) else { return PartitionRequest::Withdraw };
-        let request = match self.replicas.get(id) {
-            Some(replica) => replica.partition_request(self.leader, &self.outbox),
-            None => PartitionRequest::Withdraw,
-        };
+        let request = self.replicas.get(id).and_then(|replica| self.ask_replica(&replica));
+        let request = request.unwrap_or(PartitionRequest::Withdraw);
         let PartitionRequest::Progress(position) = request else {
             *stream = None;
             if let PartitionRequest::CannotWrite(_) = request {
@@ -226,6 +226,17 @@ impl FetcherState {
             stream.unreported_bytes = 0;
         }
         request
+    }
+
+    /// What a replica has to tell this fetcher's leader. From now on the replica marks itself in the outbox when it has
+    /// more. `None` if it does not follow that leader.
+    fn ask_replica(&self, replica: &Replica) -> Option<PartitionRequest> {
+        replica.handle_locked(|locked, context| {
+            let (follower, local) =
+                locked.state.follower_mut().filter(|(follower, _)| follower.follows(self.leader))?;
+            locked.waiting.set_outbox(&self.outbox);
+            Some(follower.request(local, context))
+        })
     }
 
     /// Passes each partition's response to its replica, which appends the records or resolves the mismatch.
@@ -268,20 +279,26 @@ impl FetcherState {
         let Some(replica) = self.replicas.get(partition) else { return };
         stream.unreported_bytes += records.len();
         let is_window_filling = stream.unreported_bytes > self.window_bytes / REPORTS_PER_WINDOW;
-        match replica.append_from_leader(stream.fetched_at, records, update) {
-            Ok(AfterResponse::Continue { end, needs_report }) => {
+        self.replicas.context.metrics.replicated_bytes.fetch_add(records.len() as u64, Relaxed);
+        // Checksums are verified before the replica's lock is taken.
+        let batches = parse_and_check_batches(stream.fetched_at, records);
+        let after_response = replica.handle(|state, context| match state.follower_mut() {
+            Some((follower, local)) => follower.on_response(local, stream.fetched_at, batches, update, context),
+            None => AfterResponse::Restart,
+        });
+        match after_response {
+            AfterResponse::Continue { end, needs_report } => {
                 let (leader_epoch, _) = stream.fetched_at;
                 self.replace_stream(partition, Some(ReceivedStream { fetched_at: (leader_epoch, end), ..stream }));
                 if needs_report || is_window_filling {
                     self.outbox.new_progress.mark(partition);
                 }
             }
-            Ok(AfterResponse::Restart) => {
+            AfterResponse::Restart => {
                 self.replace_stream(partition, None);
                 self.outbox.new_position.mark(partition);
             }
-            // The replica has logged the bad batch.
-            Err(_) => {
+            AfterResponse::RetryLater => {
                 self.replace_stream(partition, None);
                 self.outbox.retry_later.mark(partition);
             }
@@ -307,8 +324,8 @@ impl FetcherState {
         let Some(replica) = self.replicas.get(partition) else { return };
         let outbox = self.outbox.clone();
         // A truncation takes several fsyncs. The job is not awaited, so that other partitions go on.
-        drop(replica.clone().run_log_job(JobClass::Urgent, async move {
-            if replica.resolve_mismatch(stream.fetched_at, mismatch).await.is_err() {
+        drop(replica.run_log_job(JobClass::Urgent, async move |replica| {
+            if truncation_jobs::resolve_mismatch(&replica, stream.fetched_at, mismatch).await.is_err() {
                 outbox.retry_later.mark(partition);
             }
         }));

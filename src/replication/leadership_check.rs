@@ -6,11 +6,22 @@
 
 use std::collections::BTreeSet;
 
-use floodmark_wire::PartitionId;
+use floodmark_metadata::MetadataImage;
+use floodmark_wire::{LeaderEpoch, PartitionId};
 use futures_util::future::{OptionFuture, join_all};
 use tokio::time::{sleep, timeout};
 
-use crate::ReplicaManager;
+use crate::{Replica, ReplicaManager, Waiter};
+
+/// Starts one replica's check. Returns the epoch in which it leads, and a waiter for its followers' confirmation if that
+/// would prove anything. `None` if the replica is not the leader.
+fn start_check(replica: &Replica, image: &MetadataImage) -> Option<(LeaderEpoch, Option<Waiter>)> {
+    replica.handle_locked(|locked, context| {
+        let (leader, local) = locked.state.leader_mut(None).ok()?;
+        let milestone = leader.start_leadership_check(local, image, context);
+        Some((leader.epoch(), milestone.is_some().then(|| locked.waiting.wait_for(milestone))))
+    })
+}
 
 impl ReplicaManager {
     /// Checks this broker's leadership of `partitions`, and returns the ones that another broker may have led when this
@@ -26,14 +37,14 @@ impl ReplicaManager {
         }
         let timeouts = self.context.timeouts();
         let image = self.image();
-        let checks: Vec<_> = replicas.iter().map(|replica| replica.start_leadership_check(&image)).collect();
+        let checks: Vec<_> = replicas.iter().map(|replica| start_check(replica, &image)).collect();
         let can_followers_confirm =
             checks.iter().all(|check| check.as_ref().is_none_or(|(_, waiter)| waiter.is_some()));
         let epochs: Vec<_> = checks.iter().map(|check| check.as_ref().map(|&(epoch, _)| epoch)).collect();
         let mut is_confirmed = vec![false; replicas.len()];
         let by_followers = join_all(checks.into_iter().zip(&mut is_confirmed).map(async |(check, is_confirmed)| {
             let Some((_, waiter)) = check else { return };
-            match OptionFuture::from(waiter).await {
+            match OptionFuture::from(waiter.map(Waiter::wait)).await {
                 Some(Ok(())) => *is_confirmed = true,
                 // The followers cannot confirm this partition, so only the controller can end the wait.
                 _ => std::future::pending().await,

@@ -13,6 +13,7 @@ use tokio::time::Instant;
 
 use crate::Replica;
 use crate::disk_scheduler::{DiskScheduler, JobClass};
+use crate::replica_state::{EventContext, ReplicaState};
 use crate::replicas::ReplicaContext;
 
 const MAX_WAIT_FOR_REPLICA: Duration = Duration::from_millis(1);
@@ -32,8 +33,8 @@ impl LogDirectory {
         Arc::new(Self { path: path.to_owned(), scheduler, wal: wal.clone(), waiting: Mutex::default() })
     }
 
-    /// Has the write-ahead log committed soon, and then calls [`Replica::on_wal_commit`]. One commit runs at a time,
-    /// and whatever any replica appends meanwhile shares the next.
+    /// Has the write-ahead log committed soon, and then tells the replica. One commit runs at a time, and
+    /// whatever any replica appends meanwhile shares the next.
     pub fn request_commit(self: &Arc<Self>, context: &Arc<ReplicaContext>, id: PartitionId, replica: &Weak<Replica>) {
         let mut waiting = self.waiting.lock();
         let is_first = waiting.is_empty();
@@ -62,9 +63,15 @@ impl LogDirectory {
             _ => {}
         }
         for replica in replicas.values().filter_map(Weak::upgrade) {
+            let context = context.clone();
+            let on_commit = move |state: &mut ReplicaState, event: &mut EventContext| {
+                if context.may_flush(&state.local.log) {
+                    state.on_wal_commit(event);
+                }
+            };
             // A replica that is being truncated or moved holds its lock for long, and must not delay the others.
-            if !replica.try_on_wal_commit(MAX_WAIT_FOR_REPLICA) {
-                drop(self.scheduler.run(JobClass::Urgent, None, async move { replica.on_wal_commit() }));
+            if replica.try_handle(MAX_WAIT_FOR_REPLICA, &on_commit).is_none() {
+                drop(self.scheduler.run(JobClass::Urgent, None, async move { replica.handle(on_commit) }));
             }
         }
         if self.wal.needs_logs_flushed() {

@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
 use crate::disk_scheduler::JobClass;
+use crate::replica::flush_jobs;
 use crate::replicas::ReplicaContext;
 use crate::{Replica, ReplicaManager};
 
@@ -121,7 +122,7 @@ fn stop_if_fsync_failed(context: &ReplicaContext, outcome: &DiskResult<()>) {
     if let Err(error) = outcome
         && error.is_failed_fsync()
     {
-        context.control.fatal.raise(error);
+        context.stop_after_disk_failure(error);
     }
 }
 
@@ -132,7 +133,7 @@ fn take_due_replicas(replicas: &ReplicaManager) -> Vec<Arc<Replica>> {
     let mut due = Vec::new();
     let mut deferrable = Vec::new();
     for replica in dirty {
-        match replica.try_defer_flush() {
+        match try_defer_flush(&replica) {
             Some(dirty_since) => deferrable.push((dirty_since, replica)),
             None => due.push(replica),
         }
@@ -149,13 +150,24 @@ fn take_due_replicas(replicas: &ReplicaManager) -> Vec<Arc<Replica>> {
     due
 }
 
+/// Returns since when a replica has waited for a background flush, if that flush may be put off. It then frees the
+/// memory that the flush would have freed.
+fn try_defer_flush(replica: &Replica) -> Option<Instant> {
+    replica.handle_locked(|locked, _| {
+        let log = &mut locked.state.local.log;
+        let dirty_since = locked.schedule.dirty_since.filter(|_| log.can_defer_flush())?;
+        log.clear_tail_cache();
+        Some(dirty_since)
+    })
+}
+
 /// Flushes every replica. A failure does not stop the others, and the first is returned.
 async fn flush_all(context: &ReplicaContext, replicas: Vec<Arc<Replica>>, depth: FlushDepth) -> DiskResult<()> {
     let flush = |replica: Arc<Replica>| match depth {
-        FlushDepth::Closing => {
-            replica.clone().run_log_job(JobClass::Urgent, async move { replica.close().await }).boxed()
-        }
-        _ => replica.clone().run_log_job(JobClass::Background, async move { replica.flush(depth).await }).boxed(),
+        FlushDepth::Closing => replica.run_log_job(JobClass::Urgent, flush_jobs::close).boxed(),
+        _ => replica
+            .run_log_job(JobClass::Background, async move |replica| flush_jobs::flush(&replica, depth).await)
+            .boxed(),
     };
     let mut outcome = Ok(());
     for queued in Vec::from_iter(replicas.into_iter().map(flush)) {

@@ -35,7 +35,12 @@ pub async fn run(replicas: ReplicaManager) {
             leader_flush_delay: context.flush_delay.lock().longest(Instant::now()),
         };
         for replica in replicas.take_marked(&context.needs_review) {
-            replica.review(&review_context);
+            replica.handle_locked(|locked, context| {
+                locked.schedule.is_marked_for_review = false;
+                if let Ok((leader, local)) = locked.state.leader_mut(None) {
+                    leader.on_review(local, &review_context, context);
+                }
+            });
         }
 
         let is_heard = |id| {

@@ -19,9 +19,11 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::contacts::PeerContacts;
-use crate::directories::{self, MoveDestination};
+use crate::directories;
+use crate::directory_moves::{self, MoveDestination};
 use crate::flush_delay::FlushDelay;
 use crate::log_directory::LogDirectory;
+use crate::replica_state::ReplicaState;
 use crate::roles::RoleAssigner;
 use crate::throttle::BrokerThrottles;
 use crate::{ChangeSet, Replica, cleaning, controller_requests, log_flusher, periodic_review, retention_guard};
@@ -179,7 +181,7 @@ impl ReplicaManager {
             host.spawn(log_flusher::watch_for_free_space(replicas.context.clone())),
             replicas.spawn_until_refused(controller_requests::send_isr_proposals(replicas.clone())),
             replicas.spawn_until_refused(controller_requests::report_leaderless_logs(replicas.clone())),
-            host.spawn(directories::run_directory_moves(replicas.clone())),
+            host.spawn(directory_moves::run(replicas.clone())),
             replicas.spawn_until_refused(directories::report_failed_directories(replicas.clone())),
             replicas.spawn_until_refused(controller_requests::repair_damaged_logs(replicas.clone())),
         ];
@@ -263,8 +265,8 @@ impl ReplicaTasks {
 
         let all = replicas.all();
         for replica in &all {
-            replica.retire();
+            replica.handle(ReplicaState::retire);
         }
-        flusher.finish(all.into_iter().filter(|replica| replica.has_data()).collect()).await
+        flusher.finish(all.into_iter().filter(|replica| replica.inspect_log(Log::has_directory)).collect()).await
     }
 }

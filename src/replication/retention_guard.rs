@@ -13,6 +13,7 @@ use floodmark_config::table::CLEANUP_POLICY;
 use floodmark_controller::MetadataUpdate;
 use floodmark_metadata::decide::{AlterSettings, SettingEdit, SettingsTarget, parse_limit};
 use floodmark_metadata::{MetadataChange, MetadataImage, MetadataRecord, Topic};
+use floodmark_storage::Log;
 use floodmark_wire::TopicId;
 
 use crate::ReplicaManager;
@@ -105,7 +106,7 @@ async fn protect_records(replicas: &ReplicaManager, recorded: &RetentionSettings
     let restored_ms = context.control.metadata.image().controller_history.restored_ms();
     images.wait_until(|image| image.controller_history.restored_ms() >= restored_ms).await;
     let image = replicas.image();
-    let held = replicas.all().into_iter().filter(|replica| replica.has_data());
+    let held = replicas.all().into_iter().filter(|replica| replica.inspect_log(Log::has_directory));
     let topic_ids = BTreeSet::from_iter(held.map(|replica| replica.id().topic));
     for topic in topic_ids.into_iter().filter_map(|id| image.topic(id)) {
         for (name, edit) in protective_edits(context, recorded, &image, topic) {

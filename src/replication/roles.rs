@@ -13,8 +13,11 @@ use floodmark_wire::{NodeId, PartitionId, TopicId};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use crate::directories::retire_if_offline;
 use crate::disk_scheduler::JobClass;
 use crate::fetchers::ReplicaFetchers;
+use crate::replica::truncation_jobs;
+use crate::replica_state::ReplicaState;
 use crate::topic_configs::TopicConfigs;
 use crate::{Replica, ReplicaManager};
 
@@ -87,7 +90,9 @@ impl RoleAssigner {
             let predates_restore = image.restored_at_version != self.replicas.image().restored_at_version;
             let remove = |replica: Arc<Replica>| {
                 let image = image.clone();
-                replica.clone().run_log_job(JobClass::Urgent, async move { replica.remove(&image, predates_restore) })
+                replica.run_log_job(JobClass::Urgent, move |replica| {
+                    truncation_jobs::remove(replica, image, predates_restore)
+                })
             };
             for removal in Vec::from_iter(removed.into_iter().map(remove)) {
                 removal.await?;
@@ -106,7 +111,8 @@ impl RoleAssigner {
             let is_throttled =
                 !partition.in_sync_replicas.contains(&me) && config.throttled_followers.contains(id.index, me);
             self.restore_stray_log(&image, id, topic, &config).await?;
-            self.find_or_create(id, topic, &config).apply_partition_metadata(partition, config, &image);
+            let replica = self.find_or_create(id, topic, &config);
+            replica.handle(|state, context| state.on_metadata(partition, config, &image, context));
             self.fetchers.update(id, partition);
             self.catching_up.remove(&id);
             match partition.leader {
@@ -133,7 +139,11 @@ impl RoleAssigner {
         };
         if changes.is_none_or(|changes| changes.iter().any(activates_broker)) {
             for replica in self.replicas.all() {
-                replica.review_isr(&image);
+                replica.handle(|state, context| {
+                    if let Ok((leader, local)) = state.leader_mut(None) {
+                        leader.on_metadata(local, &image, context);
+                    }
+                });
             }
         }
         Ok(())
@@ -146,7 +156,7 @@ impl RoleAssigner {
         let me = self.replicas.context.broker.id;
         // Removing a replica raises the leader epoch, so a replica that is in the current epoch has missed no removal.
         let is_behind = |replica: Arc<Replica>| {
-            replica.leader_epoch() != Some(partition.leader_epoch) && !replica.retire_if_offline()
+            replica.inspect(ReplicaState::leader_epoch) != Some(partition.leader_epoch) && !retire_if_offline(&replica)
         };
         partition.is_adding_replica(me)
             && !partition.is_clean_election_candidate(me)

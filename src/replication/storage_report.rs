@@ -6,6 +6,7 @@ use std::time::Duration;
 use floodmark_storage::{DamagedRange, LogName, StrayLog};
 
 use crate::ReplicaManager;
+use crate::replica_state::LocalLog;
 
 /// The damaged, quarantined and unflushed data on one broker.
 #[derive(Clone, Default)]
@@ -36,6 +37,20 @@ pub struct QuarantinedFileReport {
 }
 
 impl StorageReport {
+    fn add(&mut self, local: &LocalLog, is_offline: bool) {
+        let name = local.log.name();
+        if local.repair.damage().is_some() {
+            self.damaged.push(DamagedLog { name: name.clone(), range: local.log.first_damage() });
+        }
+        let file_report = |path| QuarantinedFileReport { log: name.clone(), path, bytes: 0 };
+        self.quarantined_files.extend(local.log.quarantined_files().map(file_report));
+        if let Some(age) = local.unflushed_since().filter(|_| !is_offline).map(|since| since.elapsed())
+            && self.longest_unflushed.as_ref().is_none_or(|&(_, longest)| age > longest)
+        {
+            self.longest_unflushed = Some((name.clone(), age));
+        }
+    }
+
     pub fn quarantined_bytes(&self) -> u64 {
         let in_files = self.quarantined_files.iter().map(|file| file.bytes);
         in_files.chain(self.strays.iter().map(|&(_, bytes)| bytes)).sum()
@@ -49,13 +64,7 @@ impl ReplicaManager {
         let strays = self.context.store.strays().into_iter().map(|stray| (stray, 0)).collect();
         let mut report = StorageReport { strays, ..StorageReport::default() };
         for replica in self.all() {
-            let replica_report = replica.storage_report();
-            report.damaged.extend(replica_report.damage);
-            let file_report = |path| QuarantinedFileReport { log: replica.name().clone(), path, bytes: 0 };
-            report.quarantined_files.extend(replica_report.quarantined_files.into_iter().map(file_report));
-            if replica_report.unflushed_for > report.longest_unflushed.as_ref().map(|&(_, age)| age) {
-                report.longest_unflushed = replica_report.unflushed_for.map(|age| (replica.name().clone(), age));
-            }
+            replica.inspect(|state| report.add(&state.local, self.context.store.is_offline(&state.local.log)));
         }
         report
     }

@@ -24,7 +24,7 @@ impl Handler for DescribeProducersRequest {
                 let response =
                     PartitionResponse::default().with_partition_index(index).with_error_code(error_code(&replica));
                 response.with_active_producers(
-                    replica.iter().flat_map(|replica| replica.producers()).map(describe_producer).collect(),
+                    replica.iter().flat_map(|replica| replica.reader().producers()).map(describe_producer).collect(),
                 )
             });
             TopicResponse::default().with_name(text(name)).with_partitions(partitions.collect())

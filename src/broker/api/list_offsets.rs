@@ -115,6 +115,6 @@ async fn find_offset(
         context.broker.find_replica(find_topic(&context.broker.replicas.image(), topic)?, requested.partition_index)?;
     let isolation = IsolationLevel::from_wire(request.isolation_level);
     let client_epoch = LeaderEpoch::from_wire(requested.current_leader_epoch);
-    let found = replica.find_offset(query, isolation, client_epoch).await?;
+    let found = replica.reader().find_offset(query, isolation, client_epoch).await?;
     if unconfirmed.contains(&replica.id()) { Err(ErrorCode::NotLeaderOrFollower) } else { Ok(found) }
 }

@@ -72,7 +72,7 @@ fn epoch_end_offset(
         .and_then(|topic| context.broker.find_replica(topic, requested.partition));
     let client_epoch = LeaderEpoch::from_wire(requested.current_leader_epoch);
     let end = replica.and_then(|replica| {
-        let end = replica.end_of_epoch(LeaderEpoch(requested.leader_epoch), client_epoch)?;
+        let end = replica.reader().end_of_epoch(LeaderEpoch(requested.leader_epoch), client_epoch)?;
         if unconfirmed.contains(&replica.id()) { Err(ErrorCode::NotLeaderOrFollower) } else { Ok(end) }
     });
     let response = EpochEndOffset::default().with_partition(requested.partition).with_error_code(error_code(&end));

@@ -58,7 +58,7 @@ impl Broker {
         let TransactionalWrite { transactional_id, producer, adds_partitions, .. } = write;
         let image = self.replicas.image();
         let unverified = partitions.iter().filter_map(|&id| {
-            let epoch = self.replicas.get(id)?.needs_verification(producer)?;
+            let epoch = self.replicas.get(id)?.reader().needs_verification(producer)?;
             let topic = image.topic(id.topic)?;
             Some(((id, epoch), TopicPartition { topic: topic.name.to_string(), index: id.index }))
         });

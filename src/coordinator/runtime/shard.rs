@@ -181,8 +181,12 @@ impl<M: CoordinatorStateMachine> Shard<M> {
         let mut state = M::State::default();
         let mut next_offset = None;
         loop {
-            let chunk =
-                self.replica.read_for_coordinator(next_offset, self.epoch).await.map_err(Malformed::from_error)?;
+            let chunk = self
+                .replica
+                .reader()
+                .read_for_coordinator(next_offset, self.epoch)
+                .await
+                .map_err(Malformed::from_error)?;
             if chunk.is_empty() {
                 return Ok(state);
             }

@@ -186,6 +186,28 @@ impl Log {
         self.unflushed.flushed_records_end = self.wal.extend_flushed_end(flushed_end);
     }
 
+    /// Starts on the work of [`Self::leave_wal`] for a log whose segments are flushed, by queueing the void. Returns
+    /// the WAL, to be committed without the log's lock. `None` if there is nothing to void, or it is too early.
+    pub fn begin_leaving_wal(&mut self) -> Option<Arc<WriteAheadLog>> {
+        let wal = self.wal.wal.clone().filter(|wal| !self.pins_wal() && wal.may_hold(self.wal.last_commit))?;
+        self.queue_void_of_all(&wal);
+        Some(wal)
+    }
+
+    /// Call this once the commit after [`Self::begin_leaving_wal`] has succeeded. No flush may have run in between.
+    pub fn finish_leaving_wal(&mut self) {
+        let has_later_writes = self.pins_wal();
+        if !has_later_writes {
+            self.wal.discard(self.name.id, false);
+        }
+    }
+
+    fn queue_void_of_all(&self, wal: &WriteAheadLog) {
+        if !self.resources.planted_bugs.has(Bug::ReplaysOverTruncation) {
+            wal.queue_void(self.name.id, Offset(i64::MAX));
+        }
+    }
+
     /// Makes the log independent of the WAL: flushes its segments, and voids its writes. Call it before changing the
     /// log's files in any way but appending. Blocks on the disk, and must not overlap a [`FlushJob`](crate::FlushJob).
     pub fn leave_wal(&mut self) -> DiskResult<()> {
@@ -208,10 +230,8 @@ impl Log {
                 }
             }
         }
-        if !self.resources.planted_bugs.has(Bug::ReplaysOverTruncation) {
-            wal.queue_void(self.name.id, Offset(i64::MAX));
-            wal.commit()?;
-        }
+        self.queue_void_of_all(&wal);
+        wal.commit()?;
         self.wal.discard(self.name.id, false);
         Ok(())
     }

@@ -139,15 +139,17 @@ async fn read_queued_partitions(
             ..fetch
         };
         let result = match &replica {
-            Ok(replica) => match rack.and_then(|_| replica.redirect_to_follower(fetch, is_in_client_rack)) {
+            Ok(replica) => match rack.and_then(|_| replica.reader().redirect_to_follower(fetch, is_in_client_rack)) {
                 Some(redirection) => Ok(redirection),
-                None => replica.fetch(fetch, &session.waker).await,
+                None => replica.reader().fetch(fetch, &session.waker).await,
             },
             Err(error) => Err(*error),
         };
         let rewinds_consumer = match &result {
             Ok(result) => result.diverges_at.is_some(),
-            Err(ErrorCode::OffsetOutOfRange) => replica.is_ok_and(|replica| replica.log_start() <= fetch.offset),
+            Err(ErrorCode::OffsetOutOfRange) => {
+                replica.is_ok_and(|replica| replica.reader().log_start() <= fetch.offset)
+            }
             Err(_) => false,
         };
         if rewinds_consumer && let Some(partition) = partition {

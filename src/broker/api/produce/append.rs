@@ -67,7 +67,7 @@ impl BatchAppender<'_> {
                 response.record_errors = record_errors.into_iter().map(record_error).collect();
                 if write.header.is_some() && guard.is_ok() && ERRORS_WITH_LOG_START.contains(&error.code()) {
                     response.log_start_offset =
-                        Offset::to_wire(broker.replicas.get(partition).map(|replica| replica.log_start()));
+                        Offset::to_wire(broker.replicas.get(partition).map(|replica| replica.reader().log_start()));
                 }
                 Err(self.refused.record_refused(&write.topic_ref, partition.index, producer, error.code()))
             }
