@@ -94,6 +94,7 @@ pub struct CleaningConfig {
     /// `None` if this broker does not compact.
     pub compaction_interval: Option<Duration>,
     pub dedupe_buffer_bytes: usize,
+    pub max_bytes_per_second: u64,
 }
 
 impl NodeConfig {
@@ -140,6 +141,7 @@ impl NodeConfig {
                 retention_interval: values.millis(&RETENTION_CHECK_INTERVAL_MS),
                 compaction_interval: values.get::<bool>(&CLEANER_ENABLE).then(|| values.millis(&CLEANER_BACKOFF_MS)),
                 dedupe_buffer_bytes: values.get(&CLEANER_BUFFER_BYTES),
+                max_bytes_per_second: values.get::<f64>(&CLEANER_MAX_BYTES_PER_SECOND) as u64,
             },
             rack_aware_fetch: values.is_set(&REPLICA_SELECTOR),
             groups: GroupConfig::read(&values)?,

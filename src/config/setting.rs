@@ -25,6 +25,8 @@ pub enum SettingKind {
     Long(i64),
     /// A number from 0 to 1.
     Ratio,
+    /// A number of at least 1, which may have a fraction or an exponent.
+    PositiveDouble,
     Text,
     /// Text that is never shown.
     Password,
@@ -94,6 +96,10 @@ impl SettingKind {
             Self::Ratio => match value.parse::<f64>() {
                 Ok(0.0..=1.0) => Ok(value.to_owned()),
                 _ => Err("expected a number from 0 to 1".to_owned()),
+            },
+            Self::PositiveDouble => match value.parse::<f64>() {
+                Ok(1.0..) => Ok(value.to_owned()),
+                _ => Err("expected a number of at least 1".to_owned()),
             },
             Self::Password => Ok(value.to_owned()),
             Self::OneOf(choices) => one_of(choices, value),

@@ -41,6 +41,17 @@ pub trait Disk: Send + Sync {
         None
     }
 
+    /// How many threads should work on one directory at once, when nothing else needs the machine. The simulator has
+    /// only one, so that its runs can be replayed.
+    fn parallelism(&self) -> usize {
+        1
+    }
+
+    /// Keeps users other than the owner and the group out of a directory.
+    fn make_private(&self, _directory: &Path) -> io::Result<()> {
+        Ok(())
+    }
+
     /// How many files and sockets the process may have open.
     fn max_descriptors(&self) -> usize {
         1 << 20

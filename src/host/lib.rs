@@ -9,6 +9,7 @@ mod disk;
 mod fatal;
 mod network;
 pub mod os;
+mod parallel;
 mod pause_aware_clock;
 mod payload;
 mod planted;
@@ -30,6 +31,7 @@ use tokio::time::Instant;
 pub use disk::{Disk, DiskError, DiskResult, DiskSpace, File, FileId, FileLock, IoContext, OpenMode, is_disk_full};
 pub use fatal::FatalSignal;
 pub use network::{Address, Listener, Network, Socket, SocketReader, SocketWriter};
+pub use parallel::try_map_in_parallel;
 pub use pause_aware_clock::PauseAwareClock;
 pub use payload::{Chunk, FileRange, Payload, SendfileGuard};
 pub use planted::PlantedBugs;
@@ -56,7 +58,7 @@ pub trait Machine: Send + Sync {
     fn spawn(&self, plane: Plane, task: BoxFuture<'static, ()>);
     fn spawn_blocking(&self, plane: Plane, job: BlockingJob);
     /// See [`Host::spawn_disk_job`].
-    fn spawn_disk_job(&self, job: BoxFuture<'static, ()>);
+    fn spawn_disk_job(&self, priority: Priority, job: BoxFuture<'static, ()>);
     fn wall_clock_ms(&self) -> i64;
     fn random(&self) -> u64;
     fn host_name(&self) -> String;
@@ -84,6 +86,14 @@ pub type BlockingJob = Box<dyn FnOnce() -> Box<dyn FnOnce() + Send> + Send>;
 pub enum Plane {
     Control,
     Data,
+}
+
+/// How a disk job's thread competes for a core.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Priority {
+    Normal,
+    /// It gets about a tenth of a core that a normal thread also wants.
+    Low,
 }
 
 impl Host {
@@ -144,8 +154,8 @@ impl Host {
 
     /// Runs a job that waits for a data directory's disk, in steps (see [`end_of_step`]), on a thread of its own.
     /// Nothing limits the number of these threads, so the caller must.
-    pub fn spawn_disk_job(&self, job: impl Future<Output = ()> + Send + 'static) {
-        self.machine.spawn_disk_job(Box::pin(job));
+    pub fn spawn_disk_job(&self, priority: Priority, job: impl Future<Output = ()> + Send + 'static) {
+        self.machine.spawn_disk_job(priority, Box::pin(job));
     }
 
     /// Returns when work that recurs every `period` is next due. All periodic work is aligned to one starting instant,

@@ -142,7 +142,7 @@ async fn copy_next_chunk(
         };
         (has_moved, directory_move)
     };
-    replica.run_log_job(JobClass::Bulk, last_step).await
+    replica.run_log_job(JobClass::Urgent, last_step).await
 }
 
 /// Tells the move what the log holds now. Returns false if the log has been truncated or the replica retired.

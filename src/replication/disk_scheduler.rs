@@ -9,7 +9,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use floodmark_host::{Host, end_of_step};
+use floodmark_host::{Host, Priority, end_of_step};
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -23,19 +23,39 @@ pub enum JobClass {
     Urgent,
     /// A read that has missed the page cache.
     Read,
+    /// Storing a log start offset. Retention may call for thousands at once, and they must hold up neither a producer's
+    /// flush nor, behind the periodic flushes, a DeleteRecords request.
+    LogStart,
     /// The periodic flushes, and deleting segments.
     Background,
     /// Work that copies whole segments: compaction, and moves between directories.
     Bulk,
 }
 
-/// The most jobs of each class that run at once. A device serves several fsyncs or reads in the time of one.
-const THREADS_BY_CLASS: [usize; 5] = [1, 16, 8, 4, 2];
+impl JobClass {
+    const COUNT: usize = Self::Bulk as usize + 1;
+
+    /// The most jobs of this class that run at once. A device serves several fsyncs or reads in the time of one. Reads
+    /// and copies also compute checksums, and so can use every core.
+    fn max_threads(self, cores: usize) -> usize {
+        match self {
+            Self::Commit => 1,
+            Self::Urgent => 16,
+            Self::Read => cores.max(8),
+            Self::LogStart | Self::Background => 4,
+            Self::Bulk => cores.max(2),
+        }
+    }
+
+    fn priority(self) -> Priority {
+        if let Self::Bulk = self { Priority::Low } else { Priority::Normal }
+    }
+}
 
 /// One log directory's queues of jobs.
 pub struct DiskScheduler {
     host: Host,
-    queues: [Mutex<JobQueue>; THREADS_BY_CLASS.len()],
+    queues: [Mutex<JobQueue>; JobClass::COUNT],
 }
 
 /// The jobs of one class.
@@ -125,8 +145,8 @@ impl DiskScheduler {
         make_job: impl FnOnce() -> BoxFuture<'static, ()>,
     ) {
         let class = match chore {
-            // A DeleteRecords request waits for the log start offset to be stored.
-            Chore::DirectedFlush | Chore::TimedFlush | Chore::StoreLogStart => JobClass::Urgent,
+            Chore::DirectedFlush | Chore::TimedFlush => JobClass::Urgent,
+            Chore::StoreLogStart => JobClass::LogStart,
             Chore::DeleteFirstSegment => JobClass::Background,
         };
         let is_new = log.0.lock().queued_chores.insert(chore);
@@ -143,11 +163,11 @@ impl DiskScheduler {
         let class = job.class;
         let mut queue = self.queues[class as usize].lock();
         insert(&mut queue.waiting, job);
-        let needs_thread = queue.threads < THREADS_BY_CLASS[class as usize];
+        let needs_thread = queue.threads < class.max_threads(self.host.cores());
         queue.threads += usize::from(needs_thread);
         drop(queue);
         if needs_thread {
-            self.host.spawn_disk_job(Worker { scheduler: self.clone(), class, is_done: false }.run());
+            self.host.spawn_disk_job(class.priority(), Worker { scheduler: self.clone(), class, is_done: false }.run());
         }
     }
 }

@@ -11,7 +11,9 @@ use parking_lot::Mutex;
 
 use crate::write_back::{DescriptorBudget, UnflushedRecords};
 
-const MAX_OPEN_FILES: usize = 2048;
+/// The cache of open files takes a quarter of the process's descriptors, up to this many. That is enough for 20,000
+/// active partitions.
+const MAX_OPEN_FILES: usize = 1 << 16;
 /// The logs' shares are taken from what remains after this many, which a node needs for its listeners, runtimes, quorum
 /// and write-ahead logs.
 const FIXED_DESCRIPTORS: usize = 64;

@@ -351,11 +351,11 @@ impl FlushJob {
             Ok(())
         };
         // A file that is gone fails the flush only at the end, so that the records in the others are safe.
-        let mut has_all_files = Ok(());
+        let mut missing_file = None;
         for file in &self.files {
             if file.needs_flush() {
                 match file.flush() {
-                    Err(error) if error.is_missing_or_replaced() => has_all_files = Err(error),
+                    Err(error) if error.is_missing_or_replaced() => missing_file = Some(error),
                     flushed => flushed?,
                 }
                 end_of_step().await;
@@ -371,7 +371,9 @@ impl FlushJob {
             disk.fsync_dir(directory).during_fsync(directory)?;
             end_of_step().await;
         }
-        has_all_files?;
+        if let Some(error) = missing_file {
+            return Err(error);
+        }
         if let Some(epochs) = &self.epochs_file {
             replace(directory.join(epochs::FILE_NAME), epochs).await?;
         }

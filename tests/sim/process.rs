@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker, ready};
 use std::time::Duration;
 
-use floodmark_host::{BlockingJob, Machine, Plane, PlantedBugs, watch};
+use floodmark_host::{BlockingJob, Machine, Plane, PlantedBugs, Priority, watch};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -149,7 +149,7 @@ impl Machine for Process {
 
     /// Runs one step of `job` at a time. After a step with an fsync, the rest of the node runs for as long as that
     /// would have taken, and the process may be killed.
-    fn spawn_disk_job(&self, mut job: BoxFuture<'static, ()>) {
+    fn spawn_disk_job(&self, _priority: Priority, mut job: BoxFuture<'static, ()>) {
         let mut stuck_plane = self.computer.stuck_disk_plane.subscribe();
         let device = self.device.clone();
         let world = self.world.clone();

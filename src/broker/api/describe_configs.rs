@@ -179,7 +179,7 @@ fn config_type_id(kind: SettingKind) -> i8 {
         SettingKind::Int(_) | SettingKind::IntUpTo(..) => 3,
         SettingKind::Short(_) => 4,
         SettingKind::Long(_) => 5,
-        SettingKind::Ratio => 6,
+        SettingKind::Ratio | SettingKind::PositiveDouble => 6,
         SettingKind::List | SettingKind::ListOf(_) | SettingKind::Replicas => 7,
         SettingKind::Password => 9,
     }

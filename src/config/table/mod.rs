@@ -3,7 +3,9 @@
 //! The doc comment on each entry is user documentation. `docs/settings.md` is generated from it, and DescribeConfigs
 //! and the console show it as plain text.
 
-use crate::SettingKind::{Bool, Int, IntUpTo, List, ListOf, Long, MirrorSource, OneOf, Ratio, Replicas, Short, Text};
+use crate::SettingKind::{
+    Bool, Int, IntUpTo, List, ListOf, Long, MirrorSource, OneOf, PositiveDouble, Ratio, Replicas, Short, Text,
+};
 use crate::{Overridable, Setting, Support, default_min_isr, default_replication_factor};
 
 /// Builds one [`Setting`]. `[$(x,)? y][0]` evaluates to the optional argument `x` if it was given, and otherwise to
@@ -161,7 +163,10 @@ node_settings! {
     CLEANER_ENABLE: "log.cleaner.enable", Bool, "true";
     /// How long the log cleaner pauses after finding no log to compact.
     CLEANER_BACKOFF_MS: "log.cleaner.backoff.ms", Long(0), "15000";
-    /// The maximum memory for the keys of one compaction pass. A log with more keys than fit takes several passes.
+    /// The most bytes that compaction reads and writes in a second, on the whole broker.
+    CLEANER_MAX_BYTES_PER_SECOND: "log.cleaner.io.max.bytes.per.second", PositiveDouble, "1.7976931348623157E308";
+    /// The maximum memory for the keys of all compaction passes that run at once. A pass takes 48 bytes for each new
+    /// record, or else all of this. A log with more keys than fit takes several passes.
     CLEANER_BUFFER_BYTES: "log.cleaner.dedupe.buffer.size", Long(1024), "134217728";
     /// Whether asking for a missing topic's metadata creates it.
     AUTO_CREATE_TOPICS_ENABLE: "auto.create.topics.enable", Bool, "true";

@@ -2,7 +2,7 @@
 
 use std::fs::{self, OpenOptions, TryLockError};
 use std::io::{self, IoSlice};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -38,6 +38,21 @@ fn fsync_file_system(_: &Path) -> io::Result<()> {
 }
 
 impl Disk for OsDisk {
+    fn parallelism(&self) -> usize {
+        /// A device serves this many fsyncs or reads in about the time of one, so they pay even with few cores.
+        const MIN_THREADS: usize = 8;
+        std::thread::available_parallelism().map_or(1, usize::from).max(MIN_THREADS)
+    }
+
+    fn make_private(&self, directory: &Path) -> io::Result<()> {
+        const OTHERS: u32 = 0o007;
+        let mode = fs::metadata(directory)?.mode();
+        if mode & OTHERS == 0 {
+            return Ok(());
+        }
+        fs::set_permissions(directory, fs::Permissions::from_mode(mode & !OTHERS))
+    }
+
     fn max_descriptors(&self) -> usize {
         let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
         limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)

@@ -15,7 +15,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 
 pub use disk::OsDisk;
 
-use crate::{BlockingJob, Host, Machine, Plane, PlantedBugs, run_steps};
+use crate::{BlockingJob, Host, Machine, Plane, PlantedBugs, Priority, run_steps};
 
 /// The threads for blocking jobs that are not a log's, such as hashing passwords and building the console's pages.
 const MAX_BLOCKING_THREADS: usize = 32;
@@ -27,8 +27,9 @@ const MAX_DISK_THREADS: usize = 4096;
 pub struct Runtimes {
     data: Runtime,
     control: Runtime,
-    /// Only this runtime's pool of blocking threads is used.
+    /// Of these two runtimes, only the pools of blocking threads are used.
     disk: Runtime,
+    low_priority_disk: Runtime,
     planted_bugs: PlantedBugs,
 }
 
@@ -42,7 +43,12 @@ impl Runtimes {
             .build()?;
         let control = Builder::new_multi_thread().thread_name("control").worker_threads(1).enable_all().build()?;
         let disk = Builder::new_current_thread().thread_name("disk").max_blocking_threads(MAX_DISK_THREADS).build()?;
-        Ok(Self { data, control, disk, planted_bugs: PlantedBugs::default() })
+        let low_priority_disk = Builder::new_current_thread()
+            .thread_name("bulk")
+            .max_blocking_threads(MAX_DISK_THREADS)
+            .on_thread_start(lower_thread_priority)
+            .build()?;
+        Ok(Self { data, control, disk, low_priority_disk, planted_bugs: PlantedBugs::default() })
     }
 
     /// Plants bugs in the node. Only binaries built by tests call this.
@@ -57,13 +63,25 @@ impl Runtimes {
             data: self.data.handle().clone(),
             control: self.control.handle().clone(),
             disk: self.disk.handle().clone(),
+            low_priority_disk: self.low_priority_disk.handle().clone(),
             planted_bugs: self.planted_bugs,
         });
         let result = self.data.block_on(main(host));
         self.data.shutdown_background();
         self.control.shutdown_background();
         self.disk.shutdown_background();
+        self.low_priority_disk.shutdown_background();
         result
+    }
+}
+
+/// Does nothing except on Linux. Elsewhere, the nice value belongs to the whole process.
+fn lower_thread_priority() {
+    #[cfg(target_os = "linux")]
+    {
+        const NICE_INCREMENT: i32 = 10;
+        // If a sandbox forbids this, the thread simply keeps its priority.
+        let _ = rustix::process::nice(NICE_INCREMENT);
     }
 }
 
@@ -94,7 +112,8 @@ pub fn current() -> Host {
     host(OsMachine {
         data: runtime.clone(),
         control: runtime.clone(),
-        disk: runtime,
+        disk: runtime.clone(),
+        low_priority_disk: runtime,
         planted_bugs: PlantedBugs::default(),
     })
 }
@@ -107,6 +126,7 @@ struct OsMachine {
     data: Handle,
     control: Handle,
     disk: Handle,
+    low_priority_disk: Handle,
     planted_bugs: PlantedBugs,
 }
 
@@ -131,8 +151,12 @@ impl Machine for OsMachine {
         });
     }
 
-    fn spawn_disk_job(&self, job: BoxFuture<'static, ()>) {
-        self.disk.spawn_blocking(move || run_steps(job));
+    fn spawn_disk_job(&self, priority: Priority, job: BoxFuture<'static, ()>) {
+        let runtime = match priority {
+            Priority::Normal => &self.disk,
+            Priority::Low => &self.low_priority_disk,
+        };
+        runtime.spawn_blocking(move || run_steps(job));
     }
 
     fn wall_clock_ms(&self) -> i64 {

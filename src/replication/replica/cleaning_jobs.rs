@@ -58,19 +58,19 @@ pub async fn delete_first_segment(replica: Arc<Replica>) {
 pub async fn swap_in_compacted(
     replica: &Replica,
     pass: &CompactionPass,
-    rewritten: RewrittenSegment,
+    rewritten: &RewrittenSegment,
 ) -> DiskResult<()> {
     if !replica.inspect(|state| state.cleaner.is_pass_valid(&state.local, pass)) {
         return rewritten.discard();
     }
-    let preparation = replica.handle(|state, _| state.local.log.prepare_swap(&rewritten));
+    let preparation = replica.handle(|state, _| state.local.log.prepare_swap(rewritten));
     if let Err(error) = rewritten.commit(preparation) {
         return rewritten.discard().and(Err(error));
     }
     let swapped = rewritten.swap();
     end_of_step().await;
     replica.handle(|state, context| match swapped {
-        Ok(()) => state.local.log.replace_segments(&rewritten),
+        Ok(()) => state.local.log.replace_segments(rewritten),
         Err(error) => context.emit(Effect::FailDirectory(error)),
     });
     Ok(())

@@ -24,13 +24,14 @@ use floodmark_wire::records::BatchHeader;
 use floodmark_wire::{Offset, ProducerId};
 
 use offset_map::OffsetMap;
+use rewrite::Draft;
 pub use swap::{RewrittenSegment, SwapPreparation};
 
 use crate::MAX_STORED_DECOMPRESSED_BYTES;
 use crate::cleaner_checkpoint::TombstoneAge;
 use crate::epochs::LeaderEpochCache;
 use crate::segment::Segment;
-use crate::{AbortLookup, Log, LogResources};
+use crate::{AbortLookup, AbortedTxn, Log, LogResources};
 
 /// The offsets from replication that limit a compaction pass.
 #[derive(Clone, Copy, Debug)]
@@ -43,8 +44,8 @@ pub struct CompactionBounds {
 
 /// One compaction pass, which runs with the log's lock released. Retention must not delete a segment meanwhile.
 ///
-/// Call [`Self::build_offset_map`], then [`Self::rewrite_next`] until [`Self::is_done`], then
-/// [`Log::finish_compaction`].
+/// Call [`Self::allocate_offset_map`], then [`Self::run_step`] until [`Self::is_done`], then [`Log::finish_compaction`].
+/// To give up before that, call [`Self::abandon`].
 #[must_use]
 pub struct CompactionJob {
     resources: Arc<LogResources>,
@@ -56,9 +57,13 @@ pub struct CompactionJob {
     /// The offsets whose keys go into the offset map. The range is shortened if the map fills up.
     dirty: Range<Offset>,
     offset_map: OffsetMap,
-    abort_lookup: AbortLookup,
-    /// The first offset of each aborted transaction, by producer and marker offset. [`Self::build_offset_map`] fills
-    /// this from `abort_lookup`.
+    /// The keys before this offset are in the map.
+    mapped_end: Offset,
+    /// The segment that is being written.
+    draft: Option<Draft>,
+    /// The first step runs this, to fill `aborts`.
+    abort_lookup: Option<AbortLookup>,
+    /// The first offset of each aborted transaction, by producer and marker offset.
     aborts: BTreeMap<(ProducerId, Offset), Offset>,
     /// This pass removes the tombstones and transaction markers before this offset.
     expired_tombstones_end: Offset,
@@ -68,6 +73,7 @@ pub struct CompactionJob {
     /// Whether the dirty range had a tombstone or a marker, whose `delete.retention.ms` starts with this pass.
     has_kept_new_tombstones: bool,
     current_offset: Offset,
+    io_bytes: u64,
     now_ms: i64,
 }
 
@@ -121,13 +127,16 @@ impl Log {
             epochs: self.epochs.clone(),
             segments: cleanable.iter().cloned().collect(),
             dirty: compacted_end.min(end_offset)..end_offset,
-            offset_map: OffsetMap::new(0, 0, 0),
-            abort_lookup: self.find_aborted_transactions(Offset(0)..end_offset),
+            offset_map: OffsetMap::new(0, 0),
+            mapped_end: compacted_end.min(end_offset),
+            draft: None,
+            abort_lookup: Some(self.find_aborted_transactions(Offset(0)..end_offset)),
             aborts: BTreeMap::new(),
             expired_tombstones_end: expired_tombstones_end.unwrap_or_default(),
             retriable_batches: self.producers.retriable_batches().collect(),
             has_kept_new_tombstones: false,
             current_offset: compacted_end,
+            io_bytes: 0,
             now_ms,
         })
     }
@@ -171,35 +180,58 @@ fn exceeds_max_compaction_lag(segment: &Segment, rules: CompactionRules, now_ms:
 }
 
 impl CompactionJob {
-    /// The first step of a pass: finds the last offset of each key in the dirty range. If the keys do not fit in
-    /// `max_bytes`, the pass ends at the first one that does not. `secret` seeds the hash of the keys.
-    pub fn build_offset_map(
-        &mut self,
-        max_bytes: usize,
-        secret: u128,
-        should_continue: &dyn Fn() -> bool,
-    ) -> DiskResult<()> {
-        let aborts = self.abort_lookup.run()?;
-        self.aborts =
-            aborts.iter().map(|abort| ((abort.producer_id, abort.marker_offset), abort.first_offset)).collect();
-        let Range { start, end } = self.dirty;
-        self.offset_map = OffsetMap::new((end - start) as usize, max_bytes, secret);
-        for segment in self.segments.iter().filter(|segment| segment.end_offset > start) {
-            self.current_offset = start.max(segment.base_offset);
-            for batch in segment.batches_from(self.current_offset, &self.epochs).take_while(|_| should_continue()) {
+    /// The size of an offset map that is sure to hold every key of this pass.
+    pub fn wanted_map_bytes(&self) -> usize {
+        OffsetMap::bytes_for((self.dirty.end - self.dirty.start) as usize)
+    }
+
+    /// If the keys do not fit in `bytes`, the pass ends at the first one that does not. `secret` seeds their hash.
+    pub fn allocate_offset_map(&mut self, bytes: usize, secret: u128) {
+        self.offset_map = OffsetMap::new(bytes, secret);
+    }
+
+    /// Does the next part of the pass, and stops at the first batch that takes it past `max_bytes` of reading and
+    /// writing. Returns a segment whenever one is complete. Blocks on the disk.
+    pub fn run_step(&mut self, max_bytes: u64) -> DiskResult<Option<RewrittenSegment>> {
+        if let Some(lookup) = self.abort_lookup.take() {
+            let by_marker = |abort: AbortedTxn| ((abort.producer_id, abort.marker_offset), abort.first_offset);
+            self.aborts = lookup.run()?.into_iter().map(by_marker).collect();
+        }
+        let io_limit = self.io_bytes.saturating_add(max_bytes.max(1));
+        self.map_keys(io_limit)?;
+        if self.mapped_end < self.dirty.end { Ok(None) } else { self.rewrite(io_limit) }
+    }
+
+    /// The bytes that the pass has read and written so far.
+    pub fn io_bytes(&self) -> u64 {
+        self.io_bytes
+    }
+
+    /// Goes on finding the last offset of each key in the dirty range, until `io_bytes` reaches `io_limit`.
+    fn map_keys(&mut self, io_limit: u64) -> DiskResult<()> {
+        for segment in &self.segments {
+            if self.mapped_end >= segment.end_offset.min(self.dirty.end) {
+                continue;
+            }
+            self.current_offset = self.mapped_end;
+            let damaged = |problem| segment.damage_error(problem);
+            for batch in segment.batches_from(self.mapped_end, &self.epochs) {
                 let batch = batch?;
-                let damaged = |problem| segment.damage_error(problem);
-                if batch.header().is_control() || self.is_aborted(batch.header()) {
-                    continue;
-                }
-                for record in batch.records(MAX_STORED_DECOMPRESSED_BYTES).map_err(damaged)?.iter() {
-                    let record = record.map_err(damaged)?;
-                    let Some(key) = record.key.filter(|_| record.offset >= start) else { continue };
-                    let has_fitted = self.offset_map.put(key, record.offset);
-                    if !has_fitted {
-                        self.dirty.end = record.offset;
-                        return Ok(());
+                self.mapped_end = batch.header().end_offset();
+                self.io_bytes += batch.header().size as u64;
+                if !batch.header().is_control() && !self.is_aborted(batch.header()) {
+                    for record in batch.records(MAX_STORED_DECOMPRESSED_BYTES).map_err(damaged)?.iter() {
+                        let record = record.map_err(damaged)?;
+                        let Some(key) = record.key.filter(|_| record.offset >= self.dirty.start) else { continue };
+                        let has_fitted = self.offset_map.put(key, record.offset);
+                        if !has_fitted {
+                            self.dirty.end = record.offset;
+                            return Ok(());
+                        }
                     }
+                }
+                if self.io_bytes >= io_limit {
+                    return Ok(());
                 }
             }
         }
@@ -221,6 +253,6 @@ impl CompactionJob {
     }
 
     pub fn is_done(&self) -> bool {
-        self.segments.front().is_none_or(|next| next.base_offset >= self.dirty.end)
+        self.draft.is_none() && self.segments.front().is_none_or(|next| next.base_offset >= self.dirty.end)
     }
 }

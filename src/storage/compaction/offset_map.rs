@@ -16,8 +16,13 @@ pub(super) struct OffsetMap {
 }
 
 impl OffsetMap {
-    pub fn new(max_keys: usize, max_bytes: usize, secret: u128) -> Self {
-        let slots = (max_keys.saturating_mul(2)).min(max_bytes / size_of::<Slot>()).max(4);
+    /// The size of a map that is sure to take `key_count` keys.
+    pub fn bytes_for(key_count: usize) -> usize {
+        key_count.saturating_mul(2 * size_of::<Slot>())
+    }
+
+    pub fn new(bytes: usize, secret: u128) -> Self {
+        let slots = (bytes / size_of::<Slot>()).max(4);
         Self {
             hasher: SipHasher13::new_with_key(&secret.to_le_bytes()),
             slots: vec![[0; 3]; slots],

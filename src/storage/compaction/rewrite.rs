@@ -1,9 +1,10 @@
-//! The second step of a compaction pass: copies the records that are retained from a group of segments into a new one.
+//! The second half of a compaction pass: copies the records that are retained from a group of segments into a new one.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use floodmark_config::TopicConfig;
-use floodmark_host::DiskResult;
+use floodmark_host::{DiskError, DiskResult};
 use floodmark_wire::records::{Batch, Record};
 use floodmark_wire::{LeaderEpoch, Malformed, Offset};
 
@@ -17,10 +18,20 @@ const MAX_MERGED_SEGMENTS: usize = 64;
 /// How much is queued in memory before it is written.
 const WRITE_BYTES: usize = 256 << 10;
 
+/// A compacted segment that is partly written.
+pub(super) struct Draft {
+    /// The segments that it is to replace.
+    old: Vec<Segment>,
+    writer: SegmentWriter,
+    /// The batches of `old` before this offset have been compacted.
+    copied_end: Offset,
+    has_changed_batch: bool,
+}
+
 /// Writes a compacted segment, with an empty batch in place of each run of removed batches in one leader epoch.
-struct SegmentWriter<'a> {
+struct SegmentWriter {
     segment: Segment,
-    config: &'a TopicConfig,
+    config: Arc<TopicConfig>,
     now_ms: i64,
     /// The offsets and leader epoch of the run of removed batches that the next empty batch will stand for.
     removed_range: Option<(Range<Offset>, LeaderEpoch)>,
@@ -28,20 +39,68 @@ struct SegmentWriter<'a> {
     queued_bytes: usize,
 }
 
+enum DraftProgress {
+    Unfinished,
+    Finished,
+}
+
+/// Removes a draft's files, and returns `error`. If that fails too, the next recovery removes them.
+fn discard_after_error<T>(draft: &Segment, error: DiskError) -> DiskResult<T> {
+    drop(draft.remove_files());
+    Err(error)
+}
+
 impl CompactionJob {
-    /// Rewrites as many of the next segments as fit in one. Returns `None` if that would change nothing, or if
-    /// `should_continue` returns false.
-    pub fn rewrite_next(&mut self, should_continue: &dyn Fn() -> bool) -> DiskResult<Option<RewrittenSegment>> {
-        let old = Vec::from_iter(self.segments.drain(..self.next_group_size()));
-        let Some(first) = old.first() else { return Ok(None) };
-        let draft = Segment::with_suffix(&self.resources, &self.directory, first.base_offset, CLEANED_SUFFIX);
-        match self.write_compacted_segment(&old, draft.clone(), should_continue) {
-            Ok(Some(new)) => Ok(Some(RewrittenSegment::new(&self.resources, &self.directory, old, new))),
-            unchanged_or_failed => {
-                draft.remove_files()?;
-                unchanged_or_failed.map(|_| None)
-            }
+    /// Goes on rewriting as many of the next segments as fit in one, until `io_bytes` reaches `io_limit`. Returns the new
+    /// segment once it is complete, unless it would change nothing.
+    pub(super) fn rewrite(&mut self, io_limit: u64) -> DiskResult<Option<RewrittenSegment>> {
+        if self.is_done() {
+            return Ok(None);
         }
+        let mut draft = match self.draft.take() {
+            Some(draft) => draft,
+            None => self.begin_draft(),
+        };
+        let outcome = self.extend_draft(&mut draft, io_limit);
+        let is_unchanged =
+            !draft.has_changed_batch && matches!(&draft.old[..], [only] if only.size == draft.writer.segment.size);
+        match outcome {
+            Ok(DraftProgress::Unfinished) => {
+                self.draft = Some(draft);
+                Ok(None)
+            }
+            Ok(DraftProgress::Finished) if is_unchanged => draft.writer.segment.remove_files().map(|()| None),
+            Ok(DraftProgress::Finished) => {
+                let mut new = draft.writer.segment;
+                new.last_append_ms = draft.old.iter().map(Segment::newest_ms).max().unwrap_or(self.now_ms);
+                let flushed = new.files().into_iter().try_for_each(|file| file.flush());
+                match flushed {
+                    Ok(()) => Ok(Some(RewrittenSegment::new(&self.resources, &self.directory, draft.old, new))),
+                    Err(error) => discard_after_error(&new, error),
+                }
+            }
+            Err(error) => discard_after_error(&draft.writer.segment, error),
+        }
+    }
+
+    /// Removes the files of the segment that was being written, if there is one. Blocks on the disk.
+    pub fn abandon(&mut self) -> DiskResult<()> {
+        self.draft.take().map_or(Ok(()), |draft| draft.writer.segment.remove_files())
+    }
+
+    /// Takes the next group of segments, of which there must be one. The draft has no files yet.
+    fn begin_draft(&mut self) -> Draft {
+        let old = Vec::from_iter(self.segments.drain(..self.next_group_size()));
+        let base_offset = old[0].base_offset;
+        let writer = SegmentWriter {
+            segment: Segment::with_suffix(&self.resources, &self.directory, base_offset, CLEANED_SUFFIX),
+            config: self.config.clone(),
+            now_ms: self.now_ms,
+            removed_range: None,
+            queued: Vec::new(),
+            queued_bytes: 0,
+        };
+        Draft { old, writer, copied_end: base_offset, has_changed_batch: false }
     }
 
     /// How many of the next segments are merged into one.
@@ -62,53 +121,38 @@ impl CompactionJob {
         count
     }
 
-    /// Fills `draft` with the retained records of `old`, and flushes it. Returns `None` if the pass is cancelled, or if
-    /// `old` is a single segment that compaction leaves unchanged.
-    fn write_compacted_segment(
-        &mut self,
-        old: &[Segment],
-        draft: Segment,
-        should_continue: &dyn Fn() -> bool,
-    ) -> DiskResult<Option<Segment>> {
-        draft.create_files()?;
-        let config = self.config.clone();
+    /// Copies the next retained records into `draft`.
+    fn extend_draft(&mut self, draft: &mut Draft, io_limit: u64) -> DiskResult<DraftProgress> {
+        let Draft { old, writer, copied_end, has_changed_batch } = draft;
+        if *copied_end == writer.segment.base_offset {
+            writer.segment.create_files()?;
+        }
         let epochs = self.epochs.clone();
-        let mut has_changed = false;
-        let mut writer = SegmentWriter {
-            segment: draft,
-            config: &config,
-            now_ms: self.now_ms,
-            removed_range: None,
-            queued: Vec::new(),
-            queued_bytes: 0,
-        };
-        for segment in old {
-            self.current_offset = segment.base_offset;
-            for batch in segment.batches_from(segment.base_offset, &epochs) {
-                if !should_continue() {
-                    return Ok(None);
-                }
+        for segment in old.iter() {
+            self.current_offset = segment.base_offset.max(*copied_end);
+            for batch in segment.batches_from(self.current_offset, &epochs) {
                 let batch = batch?;
                 let old_header = *batch.header();
                 let compacted = self.compact_batch(batch).map_err(|problem| segment.damage_error(problem))?;
                 let header = *compacted.header();
-                has_changed |= header != old_header;
+                *has_changed_batch |= header != old_header;
+                *copied_end = old_header.end_offset();
+                self.io_bytes += old_header.size as u64;
                 if header.is_empty() && !self.retriable_batches.contains(&header.base_offset) {
                     writer.skip(header.base_offset..header.end_offset(), header.leader_epoch)?;
                 } else {
+                    self.io_bytes += header.size as u64;
                     writer.push(compacted)?;
+                }
+                if self.io_bytes >= io_limit {
+                    // One fsync of a whole segment would hold up every producer's fsync on the same disk.
+                    writer.segment.log_file.flush()?;
+                    return Ok(DraftProgress::Unfinished);
                 }
             }
         }
-        let mut new = writer.finish()?;
-        if !has_changed && matches!(old, [only] if only.size == new.size) {
-            return Ok(None);
-        }
-        new.last_append_ms = old.iter().map(Segment::newest_ms).max().unwrap_or(self.now_ms);
-        for file in new.files() {
-            file.flush()?;
-        }
-        Ok(Some(new))
+        writer.finish()?;
+        Ok(DraftProgress::Finished)
     }
 
     /// Returns the batch with only its retained records. A transactional batch becomes a plain one.
@@ -151,7 +195,7 @@ impl CompactionJob {
     }
 }
 
-impl SegmentWriter<'_> {
+impl SegmentWriter {
     /// Adds a removed batch to the current run, or starts a new run if its leader epoch differs.
     fn skip(&mut self, offsets: Range<Offset>, epoch: LeaderEpoch) -> DiskResult<()> {
         match &mut self.removed_range {
@@ -183,15 +227,14 @@ impl SegmentWriter<'_> {
 
     fn write_queued(&mut self) -> DiskResult<()> {
         self.queued_bytes = 0;
-        self.segment.append(&std::mem::take(&mut self.queued), self.config, self.now_ms)
+        self.segment.append(&std::mem::take(&mut self.queued), &self.config, self.now_ms)
     }
 
-    fn finish(mut self) -> DiskResult<Segment> {
+    fn finish(&mut self) -> DiskResult<()> {
         self.write_empty_batch()?;
         self.write_queued()?;
         self.segment.index_max_timestamp();
         self.segment.offset_index.write_pending()?;
-        self.segment.time_index.write_pending()?;
-        Ok(self.segment)
+        self.segment.time_index.write_pending()
     }
 }

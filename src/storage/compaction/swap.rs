@@ -58,7 +58,7 @@ impl RewrittenSegment {
     }
 
     /// Removes the new files. This is valid only before [`Self::commit`].
-    pub fn discard(self) -> DiskResult<()> {
+    pub fn discard(&self) -> DiskResult<()> {
         self.new.remove_files()
     }
 

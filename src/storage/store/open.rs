@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use floodmark_config::TopicConfig;
-use floodmark_host::{DiskResult, IoContext};
+use floodmark_host::{DiskError, DiskResult, IoContext, try_map_in_parallel};
 use floodmark_wire::{BrokerEpoch, Offset, PartitionId};
 use parking_lot::Mutex;
 
@@ -112,9 +112,13 @@ impl LogStore {
             failure_lock: Mutex::default(),
             next_serial: now_ms.into(),
         };
+        // An error in one directory must not keep the others from being read, since it may only take that one offline.
+        let read = |directory| Ok::<_, DiskError>((directory, store.read_directory(directory, defaults, now_ms)));
         let mut directories = Vec::new();
-        for directory in store.online_directories() {
-            match store.read_directory(directory, defaults, now_ms) {
+        for (directory, contents) in
+            try_map_in_parallel(store.online_directories().collect(), disk.parallelism(), read)?
+        {
+            match contents {
                 Ok(contents) => directories.push((directory, contents)),
                 Err(error) if error.is_directory_failure() && store.take_directory_offline(&directory.path, &error) => {
                 }
@@ -124,6 +128,13 @@ impl LogStore {
         let recovered = store.merge_directories(directories)?;
         store.resources.close_files();
         Ok((store, recovered))
+    }
+
+    /// How many threads recover the logs of one directory. Each has a few files open, besides the cached ones.
+    pub(super) fn recovery_threads(&self) -> usize {
+        const DESCRIPTORS_PER_THREAD: usize = 16;
+        let disk = &self.resources.disk;
+        disk.parallelism().min(disk.max_descriptors() / DESCRIPTORS_PER_THREAD / self.directories.len())
     }
 
     /// Recovers the logs in one directory, and finds its trash, future logs and strays.
@@ -157,6 +168,7 @@ impl LogStore {
             has_unidentified_log: false,
             has_lost_wal_writes: !has_all_wal_writes,
         };
+        let mut names = Vec::new();
         for entry in disk.list(path).during("list", path)? {
             if parse_temporary_folder_name(&entry, TRASH_SUFFIX).is_some() {
                 directory.state.lock().trash.push(path.join(&entry));
@@ -165,14 +177,13 @@ impl LogStore {
                 .future_logs
                 .extend(parse_temporary_folder_name(&entry, FUTURE_SUFFIX).map(|id| (id, path.join(&entry))));
             self.load_stray(directory, &entry)?;
-            let name = match self.identify_log(directory, &entry, &known)? {
-                FolderIdentity::Log(name) => name,
-                FolderIdentity::Stray => {
-                    contents.has_unidentified_log = true;
-                    continue;
-                }
-                FolderIdentity::NoLog => continue,
-            };
+            match self.identify_log(directory, &entry, &known)? {
+                FolderIdentity::Log(name) => names.push(name),
+                FolderIdentity::Stray => contents.has_unidentified_log = true,
+                FolderIdentity::NoLog => {}
+            }
+        }
+        let recover = |name| {
             let mut log = self.new_log(directory, name, defaults.clone());
             // Without a marker, the broker may have stopped after a failed fsync. That leaves pages in the cache that
             // never reached the disk, and recovery must not see them.
@@ -180,8 +191,9 @@ impl LogStore {
                 log.drop_page_cache()?;
             }
             let outcome = log.recover(contents.expected_state(log.name()), now_ms)?;
-            contents.logs.push((log, outcome));
-        }
+            Ok::<_, DiskError>((log, outcome))
+        };
+        contents.logs = try_map_in_parallel(names, self.recovery_threads(), recover)?;
         Ok(contents)
     }
 

@@ -1,10 +1,11 @@
 //! Replays a directory's write-ahead log at startup, into the folders that its writes belong to.
 
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::Path;
 
 use floodmark_bugs::Bug;
-use floodmark_host::{DiskResult, IoContext};
+use floodmark_host::{DiskResult, IoContext, try_map_in_parallel};
 use floodmark_wire::Offset;
 
 use super::LogStore;
@@ -38,17 +39,25 @@ impl LogStore {
             );
         }
         let has_writes = !contents.logs.is_empty();
+        // Two logs have the same folder if a topic was deleted and created again, and one thread must replay both.
+        let mut logs_by_folder = BTreeMap::<_, Vec<_>>::new();
         for (name, mut writes) in contents.logs.into_values() {
             let recovery_point = checkpoints.get(&name).map(|checkpoint| checkpoint.recovery_point());
             writes.retain(|write| Some(write.end_offset) > recovery_point);
-            self.replay_log(directory, &name, &writes, known).map_err(|error| {
+            logs_by_folder.entry(name.to_string()).or_default().push((name, writes));
+        }
+        let replay = |logs: Vec<(LogName, Vec<WalWrite>)>| {
+            logs.iter().try_for_each(|(name, writes)| self.replay_log(directory, name, writes, known))
+        };
+        try_map_in_parallel(logs_by_folder.into_values().collect(), self.recovery_threads(), replay).map_err(
+            |error| {
                 if error.is_full() {
                     error.with_advice("free some space, so that the records in the write-ahead log can be put back")
                 } else {
                     error
                 }
-            })?;
-        }
+            },
+        )?;
         if has_writes {
             disk.fsync_dir(directory).during_fsync(directory)?;
         }

@@ -62,6 +62,7 @@ fn describe_allowed_values(kind: SettingKind) -> String {
         SettingKind::Long(i64::MIN) => "long".to_owned(),
         SettingKind::Long(min) => format!("long ≥ {min}"),
         SettingKind::Ratio => "0.0 to 1.0".to_owned(),
+        SettingKind::PositiveDouble => "double ≥ 1".to_owned(),
         SettingKind::Text | SettingKind::MirrorSource => "text".to_owned(),
         SettingKind::Password => "secret".to_owned(),
         SettingKind::List | SettingKind::Replicas => "list".to_owned(),

@@ -147,6 +147,8 @@ async fn set_up(world: &Arc<World>, profile: RunProfile) -> Cluster {
         ("log.retention.check.interval.ms", "900"),
         ("log.cleaner.backoff.ms", "900"),
         ("log.cleaner.dedupe.buffer.size", "1024"),
+        // This makes a pass stop and resume after every 5 KB.
+        ("log.cleaner.io.max.bytes.per.second", "50000"),
         ("replica.high.watermark.checkpoint.interval.ms", ["1000", "5000"][world.random(0..2) as usize]),
         ("num.replica.fetchers", ["1", "1", "3"][world.random(0..3) as usize]),
         // With the small size, a log keeps changing between the write-ahead log and flushing its own segments.

@@ -105,8 +105,8 @@ fn a_damaged_swap_file_does_not_replace_the_segments_that_it_was_made_from() {
     let written = all_records(&log);
     let bounds = CompactionBounds { high_watermark: Offset(4), compacted_by_all: Offset(0) };
     let mut pass = log.plan_compaction(bounds, 0).unwrap();
-    pass.build_offset_map(1000, 7, &|| true).unwrap();
-    let rewritten = pass.rewrite_next(&|| true).unwrap().unwrap();
+    pass.allocate_offset_map(1000, 7);
+    let rewritten = pass.run_step(u64::MAX).unwrap().unwrap();
     rewritten.commit(log.prepare_swap(&rewritten)).unwrap();
     edit_file(&dir.path(&dir.files(".swap")[0]), |content| content.truncate(content.len() - 1));
     assert_eq!(all_records(&dir.recover(4)), written);

@@ -504,9 +504,10 @@ fn compact_all(log: &mut Log, key_bytes: usize, now_ms: i64) -> usize {
     };
     let mut passes = 0;
     while let Some(mut pass) = plan(log) {
-        pass.build_offset_map(key_bytes, 7, &|| true).unwrap();
+        pass.allocate_offset_map(pass.wanted_map_bytes().min(key_bytes), 7);
         while !pass.is_done() {
-            if let Some(rewritten) = pass.rewrite_next(&|| true).unwrap() {
+            // Small steps make the pass stop and resume inside its segments.
+            if let Some(rewritten) = pass.run_step(2000).unwrap() {
                 rewritten.commit(log.prepare_swap(&rewritten)).unwrap();
                 rewritten.swap().unwrap();
                 log.replace_segments(&rewritten);
