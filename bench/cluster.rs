@@ -12,8 +12,10 @@ use floodmark_client::{Client, ClientOptions, NewTopic, Producer, ProducerOption
 use floodmark_host::{Address, os};
 use floodmark_security::SecureConnector;
 use floodmark_wire::{ErrorCode, NodeId};
+use rustix::fs::{Advice, fadvise};
 use tempfile::TempDir;
 
+use crate::delay_proxy::DelayProxy;
 use crate::network::{Listeners, Network};
 use crate::process::ChildProcess;
 use crate::system::System;
@@ -26,6 +28,8 @@ pub struct BenchCluster<'a> {
     pub system: System<'a>,
     pub network: &'a Network,
     nodes: Vec<RefCell<NodeProcess>>,
+    /// Empty unless the cluster has a round trip between its brokers.
+    delay_proxies: Vec<DelayProxy>,
     /// The brokers' addresses, in the order of [`NODES`].
     pub servers: Vec<Address>,
     pub client: Client,
@@ -42,6 +46,10 @@ pub struct ClusterSetup<'a> {
     pub connector: Arc<SecureConnector>,
     /// A limit on each node's open files, set by `ulimit -n`.
     pub max_open_files: Option<u32>,
+    /// A library to load into each node with `LD_PRELOAD`.
+    pub preload: Option<&'a Path>,
+    /// A round-trip time to add to the connections between brokers. This needs [`Network::Loopback`].
+    pub round_trip: Option<Duration>,
 }
 
 /// A node's process, and the command that starts it again.
@@ -60,17 +68,24 @@ impl<'a> BenchCluster<'a> {
     pub async fn start_with(
         system: System<'a>,
         network: &'a Network,
-        ClusterSetup { settings, connector, max_open_files }: ClusterSetup<'_>,
+        ClusterSetup { settings, connector, max_open_files, preload, round_trip }: ClusterSetup<'_>,
     ) -> Result<(Self, Duration)> {
         let directory = TempDir::with_prefix("floodmark-bench-")?;
         let listeners = network.listeners()?;
-        let files = write_settings(directory.path(), &listeners, settings)?;
+        let files = write_settings(directory.path(), &listeners, round_trip.is_some(), settings)?;
         for file in &files {
             system.format(file)?;
         }
+        let mut delay_proxies = Vec::new();
+        if let Some(round_trip) = round_trip {
+            for node in &listeners {
+                let target = node.inter_broker.to_string();
+                delay_proxies.push(DelayProxy::start(&node.delay_proxy.to_string(), &target, round_trip)?);
+            }
+        }
         let servers: Vec<_> = listeners.into_iter().map(|listeners| listeners.broker).collect();
         let client = Client::new(os::current(), ClientOptions { connector, ..ClientOptions::new(servers.clone()) });
-        let mut cluster = Self { system, network, nodes: Vec::new(), servers, client, directory };
+        let mut cluster = Self { system, network, nodes: Vec::new(), delay_proxies, servers, client, directory };
         let launched = Instant::now();
         for (id, file) in NODES.into_iter().zip(files) {
             let mut node = system.node_command(&file);
@@ -78,6 +93,9 @@ impl<'a> BenchCluster<'a> {
                 node = with_open_file_limit(node, limit);
             }
             let mut command = network.command_on_node(id, node);
+            if let Some(library) = preload {
+                command.env("LD_PRELOAD", library);
+            }
             let log = File::create(file.with_extension("log"))?;
             let process = ChildProcess::start(command.stdout(log.try_clone()?).stderr(log))?;
             cluster.nodes.push(RefCell::new(NodeProcess { command, process }));
@@ -112,6 +130,11 @@ impl<'a> BenchCluster<'a> {
 
     pub fn process(&self, node: NodeId) -> RefMut<'_, ChildProcess> {
         RefMut::map(self.nodes[node_index(node)].borrow_mut(), |node| &mut node.process)
+    }
+
+    /// The bytes that the brokers have sent each other with an added round trip.
+    pub fn delayed_bytes(&self) -> u64 {
+        self.delay_proxies.iter().map(DelayProxy::forwarded_bytes).sum()
     }
 
     /// Starts a node whose process has exited, without waiting for it to become ready.
@@ -194,9 +217,23 @@ impl<'a> BenchCluster<'a> {
         Ok(segments)
     }
 
+    /// Drops the flushed parts of the segments of `topic` from the page cache.
+    pub fn evict_from_page_cache(&self, topic: &str) -> Result<()> {
+        for node in NODES {
+            for segment in self.segments(node, topic)? {
+                fadvise(File::open(segment)?, 0, None, Advice::DontNeed)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn stored_bytes_on(&self, node: NodeId, topic: &str) -> Result<u64> {
+        self.segments(node, topic)?.iter().map(|file| Ok(fs::metadata(file)?.len())).sum()
+    }
+
     /// The size of `topic` on one node. Fails unless it is the same on every node, and not zero.
     pub fn stored_bytes(&self, topic: &str) -> Result<u64> {
-        let size = |node| self.segments(node, topic)?.iter().map(|file| Ok(fs::metadata(file)?.len())).sum();
+        let size = |node| self.stored_bytes_on(node, topic);
         let sizes = NODES.into_iter().map(size).collect::<Result<Vec<u64>>>()?;
         ensure!(sizes.iter().all(|&size| size == sizes[0] && size > 0), "the replicas of {topic} hold {sizes:?} bytes");
         Ok(sizes[0])
@@ -249,14 +286,20 @@ fn with_open_file_limit(command: Command, limit: u32) -> Command {
 }
 
 /// Writes a properties file for each node, and returns their paths.
-fn write_settings(directory: &Path, listeners: &[Listeners], extra_settings: &str) -> Result<Vec<PathBuf>> {
+fn write_settings(
+    directory: &Path,
+    listeners: &[Listeners],
+    has_delay_proxies: bool,
+    extra_settings: &str,
+) -> Result<Vec<PathBuf>> {
     let nodes = NODES.iter().zip(listeners);
     let voters = nodes.clone().map(|(id, node)| format!("{id}@{}", node.controller)).collect::<Vec<_>>().join(",");
     let mut files = Vec::new();
-    for (id, Listeners { broker, controller }) in nodes {
+    for (id, node) in nodes {
+        let listener_settings = listener_settings(node, has_delay_proxies);
         let data = directory.join(id.to_string());
         let settings = format!(
-            "node.id={id}\nprocess.roles=broker,controller\nlisteners=PLAINTEXT://{broker},CONTROLLER://{controller}\n\
+            "node.id={id}\nprocess.roles=broker,controller\n{listener_settings}\
              controller.listener.names=CONTROLLER\ncontroller.quorum.voters={voters}\nlog.dirs={}\n\
              default.replication.factor=3\nmin.insync.replicas=2\ngroup.initial.rebalance.delay.ms=0\n\
              log.segment.delete.delay.ms=1000\n{extra_settings}",
@@ -266,4 +309,19 @@ fn write_settings(directory: &Path, listeners: &[Listeners], extra_settings: &st
         fs::write(data.with_extension("properties"), settings)?;
     }
     Ok(files)
+}
+
+/// The settings for a node's listeners. With a delay proxy, other brokers get a listener of their own, and the node
+/// advertises the proxy's address for it.
+fn listener_settings(listeners: &Listeners, has_delay_proxy: bool) -> String {
+    let Listeners { broker, controller, inter_broker, delay_proxy } = listeners;
+    if !has_delay_proxy {
+        return format!("listeners=PLAINTEXT://{broker},CONTROLLER://{controller}\n");
+    }
+    format!(
+        "listeners=PLAINTEXT://{broker},CONTROLLER://{controller},BROKERS://{inter_broker}\n\
+         advertised.listeners=PLAINTEXT://{broker},BROKERS://{delay_proxy}\n\
+         listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,BROKERS:PLAINTEXT\n\
+         inter.broker.listener.name=BROKERS\n"
+    )
 }

@@ -5,6 +5,7 @@
 
 mod cluster;
 mod comparison;
+mod delay_proxy;
 mod failover;
 mod figures;
 mod flapping;

@@ -37,6 +37,10 @@ pub enum Network {
 pub struct Listeners {
     pub broker: Address,
     pub controller: Address,
+    /// The listener for other brokers, which is used only if their traffic is delayed.
+    pub inter_broker: Address,
+    /// Where the proxy in front of `inter_broker` listens.
+    pub delay_proxy: Address,
 }
 
 impl Network {
@@ -75,7 +79,14 @@ impl Network {
             reserved.push(listener);
             Ok(Address::new("127.0.0.1", port))
         };
-        let listeners = |node| Ok(Listeners { broker: address(node, 9092)?, controller: address(node, 9093)? });
+        let listeners = |node| {
+            Ok(Listeners {
+                broker: address(node, 9092)?,
+                controller: address(node, 9093)?,
+                inter_broker: address(node, 9094)?,
+                delay_proxy: address(node, 9095)?,
+            })
+        };
         NODES.into_iter().map(listeners).collect()
     }
 

@@ -1,4 +1,4 @@
-//! Reads the CPU time and the memory use of processes from Linux's `/proc`.
+//! Reads the CPU time, the I/O and the memory use of processes from Linux's `/proc`.
 
 use std::fs;
 
@@ -20,6 +20,22 @@ pub fn cpu_seconds(pids: impl Iterator<Item = u32>) -> Result<f64> {
 pub fn thread_cpu_seconds() -> Result<f64> {
     let counters = fs::read_to_string("/proc/thread-self/schedstat")?;
     Ok(counters.split(' ').next().unwrap_or_default().parse::<f64>()? / 1e9)
+}
+
+/// The bytes that these processes have got from `read` and similar system calls, whether or not they were cached.
+pub fn bytes_read(pids: impl Iterator<Item = u32>) -> Result<u64> {
+    pids.map(|pid| io_counter(pid, "rchar: ")).sum()
+}
+
+/// The bytes that these processes have made the kernel fetch from a disk.
+pub fn bytes_read_from_disk(pids: impl Iterator<Item = u32>) -> Result<u64> {
+    pids.map(|pid| io_counter(pid, "read_bytes: ")).sum()
+}
+
+fn io_counter(pid: u32, label: &str) -> Result<u64> {
+    let counters = fs::read_to_string(format!("/proc/{pid}/io")).context("cannot read a node's I/O counters")?;
+    let value = counters.lines().find_map(|line| line.strip_prefix(label)).context("an I/O counter is missing")?;
+    Ok(value.parse()?)
 }
 
 /// The largest resident set size among these processes. `field` is `VmRSS` for the current size, or `VmHWM` for the

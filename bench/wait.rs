@@ -9,6 +9,9 @@ use crate::cluster::BenchCluster;
 use crate::usage::cpu_seconds;
 
 pub const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
+/// The longest wait for a cluster to go idle after its round. A JIT compiler or garbage collector that is still busy
+/// would slow the other system's round.
+pub const MAX_COOL_DOWN: Duration = Duration::from_secs(10);
 
 /// Waits until `condition` is true. Fails after [`WAIT_TIMEOUT`], naming the condition `what`.
 pub async fn wait_until(what: &str, condition: impl AsyncFnMut() -> Result<bool>) -> Result<()> {

@@ -1,6 +1,9 @@
-// The performance benchmark's load generator, on franz-go. Usage: load [FLAGS] stream|fill|blank|wait|transact|pace.
+// The performance benchmark's load generator, on franz-go.
 //
-// It prints its measurements as JSON. Every mode except fill and blank fails unless a consumer gets each record once.
+// Usage: load [FLAGS] stream|fill|blank|wait|transact|pace|steady
+//
+// It prints its measurements as JSON. Every mode except fill, blank and steady fails unless a consumer gets each record
+// once.
 package main
 
 import (
@@ -17,7 +20,7 @@ import (
 
 var (
 	servers    = flag.String("servers", "", "the brokers, separated by commas")
-	topic      = flag.String("topic", "", "an empty topic")
+	topic      = flag.String("topic", "", "a topic, which is empty unless -existing is given")
 	partitions = flag.Int("partitions", 6, "how many partitions the topic has")
 	isRandom   = flag.Bool("random", false, "for wait and transact: whether to pick each record's partition at random")
 	duration   = flag.Duration("duration", 0, "how long to write for")
@@ -25,7 +28,10 @@ var (
 	records    = flag.Int("records", 0, "for stream, fill and blank: the most to write")
 	batch      = flag.Int("batch", 0, "for stream, fill and blank: the bytes in a batch, before compression")
 	zstd       = flag.Bool("zstd", false, "for stream, fill and blank: whether to compress")
-	rate       = flag.Int("rate", 0, "for pace: records a second")
+	rate       = flag.Int("rate", 0, "for pace and steady: records a second")
+	keys       = flag.Int("keys", 0, "for fill: how many keys to pick from at random, or 0 for records without keys")
+	existing   = flag.Int("existing", 0, "for wait and transact: how many records the topic already holds")
+	isUnread   = flag.Bool("unread", false, "for wait and transact: whether to skip reading the records back")
 )
 
 // report is the program's output. Median and P99 are latencies in milliseconds.
@@ -39,7 +45,7 @@ type report struct {
 func main() {
 	flag.Parse()
 	loads := map[string]func() report{"stream": stream, "fill": fill, "blank": blank,
-		"wait": wait, "transact": transact, "pace": pace}
+		"wait": wait, "transact": transact, "pace": pace, "steady": steady}
 	load, isKnown := loads[flag.Arg(0)]
 	if !isKnown {
 		log.Fatalf("there is no load named %q", flag.Arg(0))

@@ -48,6 +48,9 @@ func writeAll(values [][]byte) int {
 	producer, began, sent := newProducer(options...), time.Now(), 0
 	for ; sent < *records && (sent%1024 != 0 || time.Since(began) < *duration); sent++ {
 		record := &kgo.Record{Partition: int32(sent % *partitions), Value: values[sent%len(values)]}
+		if *keys > 0 {
+			record.Key = fmt.Append(nil, rand.IntN(*keys))
+		}
 		producer.Produce(context.Background(), record, checkDelivery)
 	}
 	check(producer.Flush(context.Background()))

@@ -33,7 +33,7 @@ func transact() report {
 }
 
 // takeTurns runs producers that each write 100-byte records to the partitions in round-robin order or at random.
-// Afterwards, it reads all records back.
+// Afterwards, it reads all records back, unless -unread is given.
 func takeTurns(open func(int) *kgo.Client, write func(*kgo.Client, *kgo.Record) time.Duration) report {
 	clients, times, value := make([]*kgo.Client, *producers), make([][]time.Duration, *producers), make([]byte, 100)
 	var all sync.WaitGroup
@@ -59,6 +59,8 @@ func takeTurns(open func(int) *kgo.Client, write func(*kgo.Client, *kgo.Record) 
 	}
 	all.Wait()
 	elapsed, written := time.Since(began), slices.Concat(times...)
-	startReader(func(*kgo.Record) {}, kgo.FetchIsolationLevel(kgo.ReadCommitted())).finish(len(written))
+	if !*isUnread {
+		startReader(func(*kgo.Record) {}, kgo.FetchIsolationLevel(kgo.ReadCommitted())).finish(*existing + len(written))
+	}
 	return newReport(len(written), elapsed, written)
 }

@@ -5,10 +5,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use comfy_table::Table;
 use serde::Serialize;
 
 use super::plot::{self, Curve};
-use crate::figures::{self, Figures};
+use crate::figures::{self, Figures, RatioColumn};
 
 #[derive(Default, Serialize)]
 pub struct PerformanceReport {
@@ -37,7 +38,27 @@ impl PerformanceReport {
 
     /// Prints a table and saves it. `ratio` is the heading of the column that compares two systems.
     pub fn add_table(&mut self, title: &'static str, columns: Vec<(String, Figures)>, ratio: &str) -> Result<()> {
-        let section = format!("## {title}\n\n{}\n\n", figures::table(&columns, ratio));
+        let table = figures::table(&columns, ratio);
+        self.add_section(title, &table, columns)
+    }
+
+    /// Prints and saves a table that has a single column of figures.
+    pub fn add_column(&mut self, title: &'static str, heading: &str, figures: Figures) -> Result<()> {
+        self.add_table_with_ratios(title, vec![(heading.to_owned(), figures)], &[])
+    }
+
+    pub fn add_table_with_ratios(
+        &mut self,
+        title: &'static str,
+        columns: Vec<(String, Figures)>,
+        ratios: &[RatioColumn<'_>],
+    ) -> Result<()> {
+        let table = figures::table_with_ratios(&columns, ratios);
+        self.add_section(title, &table, columns)
+    }
+
+    fn add_section(&mut self, title: &'static str, table: &Table, columns: Vec<(String, Figures)>) -> Result<()> {
+        let section = format!("## {title}\n\n{table}\n\n");
         print!("{section}");
         self.markdown += &section;
         self.tables.push(ReportTable { title, columns });

@@ -5,33 +5,37 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use super::durability::Durability;
 use super::load::{LoadGenerator, LoadPattern};
 use super::plot::Curve;
 use super::report::PerformanceReport;
 use super::workloads::{WORKLOADS, Workload};
-use super::{PerformanceOptions, PerformancePart, kernel_baseline};
+use super::{PerformanceOptions, PerformancePart, disk_floor, kernel_baseline, reading};
 use crate::cluster::BenchCluster;
-use crate::figures::{Better, Figures};
+use crate::figures::{Better, Figures, RatioColumn};
 use crate::network::Network;
 use crate::system::System;
 use crate::usage::resident_megabytes;
-use crate::wait::wait_until_quiet;
+use crate::wait::{MAX_COOL_DOWN, wait_until_quiet};
 
-const ROUND: Duration = Duration::from_secs(8);
-const SHORT_ROUND: Duration = Duration::from_secs(3);
-const MIN_WARM_UP: Duration = Duration::from_secs(180);
 const MAX_WARM_UP: Duration = Duration::from_secs(900);
 const WARM_UP_STEP: Duration = Duration::from_secs(15);
 /// The warm-up may end once no rate has beaten its best by this factor for two steps.
 const SIGNIFICANT_GROWTH: f64 = 1.05;
-/// The longest wait for a cluster to go idle after its round. A JIT compiler or garbage collector that is still busy
-/// would slow the other system's round.
-const MAX_COOL_DOWN: Duration = Duration::from_secs(10);
 /// The rates of the saturation test, in records per second.
 const RATES: [u32; 10] = [500, 2_000, 5_000, 10_000, 20_000, 50_000, 100_000, 150_000, 200_000, 300_000];
 
+/// One column of the table: a system, and when it flushes.
+struct Column<'a> {
+    cluster: &'a BenchCluster<'a>,
+    durability: Durability,
+    figures: Figures,
+}
+
 pub fn is_wanted(options: &PerformanceOptions) -> bool {
-    options.wants(PerformancePart::Saturation) || wanted_workloads(options).next().is_some()
+    options.wants(PerformancePart::Saturation)
+        || options.wants(PerformancePart::Reading)
+        || wanted_workloads(options).next().is_some()
 }
 
 fn wanted_workloads(options: &PerformanceOptions) -> impl Iterator<Item = &'static Workload> {
@@ -39,58 +43,134 @@ fn wanted_workloads(options: &PerformanceOptions) -> impl Iterator<Item = &'stat
 }
 
 pub async fn run(
-    systems: Vec<System<'_>>,
+    systems: &[System<'_>],
     generator: &LoadGenerator,
     options: &PerformanceOptions,
     report: &mut PerformanceReport,
 ) -> Result<()> {
     let mut clusters = Vec::new();
-    for system in systems {
+    for &system in systems {
         let cluster = BenchCluster::start(system, &Network::Loopback, "").await?.0;
         if let System::Kafka(_) = system {
             warm_up(&cluster, generator, options).await?;
         }
         clusters.push(cluster);
     }
-    let time = if options.quick { SHORT_ROUND } else { ROUND };
-    let mut columns = Vec::from_iter(clusters.iter().map(|cluster| (cluster.system.to_string(), Figures::default())));
-    let mut kernel = Figures::default();
-    for workload in (0..options.rounds()).flat_map(|_| wanted_workloads(options)) {
-        for (cluster, (_, figures)) in clusters.iter().zip(&mut columns) {
-            workload.measure(cluster, generator, time, figures).await?;
-            wait_until_quiet(cluster, MAX_COOL_DOWN).await?;
-        }
-        if workload.part == PerformancePart::Large {
-            kernel.add("batches of 1 MiB: CPU, s/GB", Better::Lower, kernel_baseline::cpu_seconds_per_gigabyte()?);
-        }
+    if wanted_workloads(options).next().is_some() {
+        compare_workloads(&clusters, generator, options, report).await?;
     }
-    for (cluster, (_, figures)) in clusters.iter().zip(&mut columns) {
-        figures.add("peak resident per node, MB", Better::Lower, resident_megabytes(cluster.pids(), "VmHWM")?);
-    }
-    report.add_table("Speed and cost", columns, "Times better")?;
-    if options.wants(PerformancePart::Large) {
-        report.add_table("The kernel's floor", vec![("System calls alone".to_owned(), kernel)], "")?;
+    if options.wants(PerformancePart::Reading) {
+        compare_reading(&clusters, generator, options, report).await?;
     }
     if options.wants(PerformancePart::Saturation) {
         for cluster in &clusters {
-            report.add_curve(saturate(cluster, generator, time / 2).await?)?;
+            report.add_curve(saturate(cluster, generator, options.round_time() / 2).await?)?;
         }
     }
     Ok(())
 }
 
+/// Whether the disk's floor is measured here, in the same rounds as the workloads that it is compared with.
+pub fn measures_disk_floor(options: &PerformanceOptions) -> bool {
+    options.wants(PerformancePart::Disk) && wanted_workloads(options).next().is_some()
+}
+
+async fn compare_workloads(
+    clusters: &[BenchCluster<'_>],
+    generator: &LoadGenerator,
+    options: &PerformanceOptions,
+    report: &mut PerformanceReport,
+) -> Result<()> {
+    let mut columns = Vec::new();
+    for &durability in options.durabilities() {
+        columns.extend(clusters.iter().map(|cluster| Column { cluster, durability, figures: Figures::default() }));
+    }
+    let mut kernel = Figures::default();
+    let mut disk = Figures::default();
+    for _ in 0..options.rounds() {
+        if measures_disk_floor(options) {
+            disk_floor::measure(options.round_time(), &mut disk)?;
+        }
+        for workload in wanted_workloads(options) {
+            for column in columns.iter_mut().filter(|column| workload.runs_with(column.durability)) {
+                let Column { cluster, durability, figures } = column;
+                workload.measure(cluster, generator, *durability, options.round_time(), figures).await?;
+                wait_until_quiet(cluster, MAX_COOL_DOWN).await?;
+            }
+            if workload.part == PerformancePart::Large {
+                kernel.add("batches of 1 MiB: CPU, s/GB", Better::Lower, kernel_baseline::cpu_seconds_per_gigabyte()?);
+            }
+        }
+    }
+    // A cluster's peak covers both of its columns, and is shown in the first.
+    for column in columns.iter_mut().filter(|column| column.durability == Durability::Default) {
+        let peak = resident_megabytes(column.cluster.pids(), "VmHWM")?;
+        column.figures.add("peak resident per node, MB", Better::Lower, peak);
+    }
+
+    let ratios = ratio_columns(&columns);
+    let with_heading = |column: Column<'_>| (column.durability.column_heading(column.cluster.system), column.figures);
+    report.add_table_with_ratios("Speed and cost", columns.into_iter().map(with_heading).collect(), &ratios)?;
+    if options.wants(PerformancePart::Large) {
+        report.add_column("The kernel's floor", "System calls alone", kernel)?;
+    }
+    if measures_disk_floor(options) {
+        disk_floor::add_table(report, disk)?;
+    }
+    Ok(())
+}
+
+/// Compares Floodmark with Kafka at their defaults and at equal durability, as far as `columns` allows.
+fn ratio_columns(columns: &[Column<'_>]) -> Vec<RatioColumn<'static>> {
+    let position = |is_kafka: bool, durability: Durability| {
+        columns.iter().position(|column| {
+            matches!(column.cluster.system, System::Kafka(_)) == is_kafka && column.durability == durability
+        })
+    };
+    let comparisons = [
+        ("Times better", Durability::Default, Durability::Default),
+        ("Times better, both flush", Durability::Default, Durability::Reversed),
+        ("Times better, neither flushes", Durability::Reversed, Durability::Default),
+    ];
+    let ratio = |(heading, floodmark, kafka)| {
+        Some(RatioColumn { heading, subject: position(false, floodmark)?, baseline: position(true, kafka)? })
+    };
+    comparisons.into_iter().filter_map(ratio).collect()
+}
+
+async fn compare_reading(
+    clusters: &[BenchCluster<'_>],
+    generator: &LoadGenerator,
+    options: &PerformanceOptions,
+    report: &mut PerformanceReport,
+) -> Result<()> {
+    let mut columns = Vec::from_iter(clusters.iter().map(|cluster| (cluster.system.to_string(), Figures::default())));
+    for _ in 0..options.rounds() {
+        for (cluster, (_, figures)) in clusters.iter().zip(&mut columns) {
+            reading::measure(cluster, generator, options.round_time(), figures).await?;
+            wait_until_quiet(cluster, MAX_COOL_DOWN).await?;
+        }
+    }
+    report.add_table("Reading batches of 1 MiB while nothing is written", columns, "Times better")
+}
+
 /// Puts Kafka under load until its throughput stops growing. The JIT compiler reacts to the number of requests, and
 /// each kind of request has its own code, so every wanted workload runs and those with small requests run longest.
 async fn warm_up(cluster: &BenchCluster<'_>, generator: &LoadGenerator, options: &PerformanceOptions) -> Result<()> {
-    let has_small_requests = |load: &LoadPattern| {
-        matches!(load, LoadPattern::SynchronousProducers { is_durable: false } | LoadPattern::Transactions)
-    };
+    if options.warm_up().is_zero() {
+        return Ok(());
+    }
+    let has_small_requests =
+        |load: &LoadPattern| matches!(load, LoadPattern::SynchronousProducers | LoadPattern::Transactions);
     let began = Instant::now();
     let mut best = [0.0; 2];
     let mut steps_without_growth = 0;
-    while began.elapsed() < MIN_WARM_UP || steps_without_growth < 2 && began.elapsed() < MAX_WARM_UP {
+    while began.elapsed() < options.warm_up() || steps_without_growth < 2 && began.elapsed() < MAX_WARM_UP {
         for load in wanted_workloads(options).map(|workload| workload.load).filter(|load| !has_small_requests(load)) {
             generator.run_on_temporary_topic(cluster, load, Duration::from_secs(2)).await?;
+        }
+        if options.wants(PerformancePart::Reading) {
+            reading::measure(cluster, generator, Duration::from_secs(2), &mut Figures::default()).await?;
         }
         steps_without_growth += 1;
         let loads = WORKLOADS.iter().map(|workload| workload.load).filter(has_small_requests);

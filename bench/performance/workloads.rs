@@ -6,7 +6,8 @@ use anyhow::Result;
 use tokio::time::sleep;
 
 use super::PerformancePart;
-use super::load::{LoadGenerator, LoadPattern, RECORD_BYTES};
+use super::durability::Durability;
+use super::load::{BACKGROUND_FLUSH_DELAY, LoadGenerator, LoadPattern, RECORD_BYTES};
 use super::memory::touch_free_memory;
 use crate::cluster::BenchCluster;
 use crate::figures::Better::{Higher, Lower};
@@ -14,30 +15,17 @@ use crate::figures::Figures;
 use crate::system::System;
 use crate::usage::cpu_seconds;
 
-/// Floodmark flushes its indexes up to five seconds after a write. The benchmark waits this long, so that the flush
-/// counts towards its CPU time.
-const BACKGROUND_FLUSH_DELAY: Duration = Duration::from_millis(5500);
-
 pub struct Workload {
     pub part: PerformancePart,
     name: &'static str,
     pub load: LoadPattern,
 }
 
-pub const WORKLOADS: [Workload; 8] = [
+pub const WORKLOADS: [Workload; 7] = [
     Workload { part: PerformancePart::Large, name: "batches of 1 MiB", load: stream(1 << 20, false) },
     Workload { part: PerformancePart::Zstd, name: "batches of 256 KB, zstd", load: stream(256 << 10, true) },
     Workload { part: PerformancePart::Small, name: "batches of 16 KB", load: stream(16 << 10, false) },
-    Workload {
-        part: PerformancePart::Waiting,
-        name: "32 waiting producers",
-        load: LoadPattern::SynchronousProducers { is_durable: false },
-    },
-    Workload {
-        part: PerformancePart::Durable,
-        name: "32 waiting, flushed",
-        load: LoadPattern::SynchronousProducers { is_durable: true },
-    },
+    Workload { part: PerformancePart::Waiting, name: "32 waiting producers", load: LoadPattern::SynchronousProducers },
     Workload {
         part: PerformancePart::Scattered,
         name: "32 waiting, 1,000 partitions",
@@ -60,21 +48,29 @@ const fn stream(batch_bytes: u32, is_compressed: bool) -> LoadPattern {
 }
 
 impl Workload {
+    /// With zstd the client is the limit, so that workload is not worth measuring with another durability.
+    pub fn runs_with(&self, durability: Durability) -> bool {
+        durability == Durability::Default || self.part != PerformancePart::Zstd
+    }
+
     /// Runs one round on a new topic, and adds its results to `figures`.
     pub async fn measure(
         &self,
         cluster: &BenchCluster<'_>,
         generator: &LoadGenerator,
+        durability: Durability,
         time: Duration,
         figures: &mut Figures,
     ) -> Result<()> {
-        let topic = generator.new_topic(cluster, self.load).await?;
+        let topic =
+            generator.new_topic_with_setting(cluster, self.load, durability.topic_setting(cluster.system)).await?;
         if let LoadPattern::Stream { .. } = self.load {
             touch_free_memory();
         }
         let cpu_before = cpu_seconds(cluster.pids())?;
         let result = generator.write_and_verify(cluster, &topic, self.load, time).await?;
         if matches!((self.load, cluster.system), (LoadPattern::Stream { .. }, System::Floodmark(_))) {
+            // The background flush counts towards the CPU time.
             sleep(BACKGROUND_FLUSH_DELAY).await;
         }
         let cpu_per_record = (cpu_seconds(cluster.pids())? - cpu_before) / result.records as f64;
@@ -85,19 +81,17 @@ impl Workload {
         let per_record_figures =
             vec![("records a second", Higher, rate), ("broker CPU for each, µs", Lower, 1e6 * cpu_per_record)];
         let measured = match self.load {
-            LoadPattern::Stream { .. } | LoadPattern::Backlog { .. } => {
+            LoadPattern::Stream { .. } => {
                 vec![("MB/s", Higher, rate * bytes / 1e6), ("broker CPU, s/GB", Lower, cpu_per_record / bytes * 1e9)]
-            }
-            LoadPattern::SynchronousProducers { .. } | LoadPattern::ScatteredProducers | LoadPattern::Zeros => {
-                per_record_figures
             }
             LoadPattern::Transactions => [per_record_figures, vec![("commit p99, ms", Lower, result.p99)]].concat(),
             LoadPattern::FixedRate { .. } => {
                 vec![("median, ms", Lower, result.median), ("p99, ms", Lower, result.p99)]
             }
+            _ => per_record_figures,
         };
         for (figure, better, value) in measured {
-            eprintln!("{}: {}: {figure}: {value:.2}", cluster.system, self.name);
+            eprintln!("{}: {}: {figure}: {value:.2}", durability.column_heading(cluster.system), self.name);
             figures.add(&format!("{}: {figure}", self.name), better, value);
         }
         Ok(())

@@ -2,21 +2,15 @@
 //! reading their sockets.
 
 use std::convert::Infallible;
-use std::fs::File;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use floodmark_client::BrokerConnection;
-use floodmark_host::os;
+use anyhow::Result;
 use floodmark_wire::records::BatchHeader;
-use floodmark_wire::text;
-use kafka_protocol::messages::FetchRequest;
-use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
-use rustix::fs::{Advice, fadvise};
 use tokio::time::{MissedTickBehavior, interval};
 
 use super::Costs;
-use crate::cluster::{BenchCluster, NODES, node_index};
+use crate::cluster::BenchCluster;
+use crate::performance::fetch::{FETCH_VERSION, connect_to_leader, fetch_request, fetched_partition};
 use crate::performance::load::{LoadGenerator, LoadPattern, PARTITIONS};
 use crate::usage::resident_megabytes;
 
@@ -26,7 +20,6 @@ const BACKLOG_BYTES: u64 = 1_000_000_000;
 /// One batch at this interval is about what a gigabit link carries. Any faster, and the reader itself would take up a
 /// core.
 const TIME_BETWEEN_BATCHES: Duration = Duration::from_millis(8);
-const FETCH_VERSION: i16 = 11;
 
 pub async fn measure(
     cluster: &BenchCluster<'_>,
@@ -49,8 +42,8 @@ pub async fn measure(
         // Each stalled consumer sends one large Fetch, and never reads the response.
         let mut connections = Vec::new();
         for partition in (0..PARTITIONS).cycle().take(stalled as usize) {
-            let mut connection = connect(cluster, &backlog, partition).await?;
-            connection.send(&fetch(&backlog, partition, 0, 50 << 20), FETCH_VERSION).await?;
+            let mut connection = connect_to_leader(cluster, &backlog, partition).await?;
+            connection.send(&fetch_request(&backlog, partition, 0, 50 << 20), FETCH_VERSION).await?;
             connections.push(connection);
         }
         costs.add("p99 beside the stalled, ms", p99().await?);
@@ -64,40 +57,18 @@ async fn read_from_the_disk(cluster: &BenchCluster<'_>, topic: &str) -> Result<I
     let mut ticker = interval(TIME_BETWEEN_BATCHES);
     ticker.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        for node in NODES {
-            for segment in cluster.segments(node, topic)? {
-                fadvise(File::open(segment)?, 0, None, Advice::DontNeed)?;
-            }
-        }
+        cluster.evict_from_page_cache(topic)?;
         for partition in 0..PARTITIONS {
-            let mut connection = connect(cluster, topic, partition).await?;
+            let mut connection = connect_to_leader(cluster, topic, partition).await?;
             let mut offset = 0;
             let mut end = 1;
             while offset < end {
                 ticker.tick().await;
-                let mut response = connection.call(&fetch(topic, partition, offset, 1), FETCH_VERSION).await?;
-                let fetched = response
-                    .responses
-                    .pop()
-                    .and_then(|mut topic| topic.partitions.pop())
-                    .context("the Fetch response has no partition")?;
-                ensure!(fetched.error_code == 0, "a fetch has failed with {}", fetched.error_code);
+                let request = fetch_request(topic, partition, offset, 1);
+                let fetched = fetched_partition(connection.call(&request, FETCH_VERSION).await?)?;
                 offset = BatchHeader::parse(&fetched.records.unwrap_or_default())?.end_offset().0;
                 end = fetched.high_watermark;
             }
         }
     }
-}
-
-async fn connect(cluster: &BenchCluster<'_>, topic: &str, partition: i32) -> Result<BrokerConnection> {
-    let leader =
-        cluster.client.fetch_topic_metadata(topic).await?.partition(partition)?.leader.context("there is no leader")?;
-    Ok(BrokerConnection::connect_plaintext(&os::current(), &cluster.servers[node_index(leader)], "bench").await?)
-}
-
-fn fetch(topic: &str, partition: i32, offset: i64, max_bytes: i32) -> FetchRequest {
-    let from = FetchPartition::default().with_partition(partition).with_fetch_offset(offset);
-    let topic =
-        FetchTopic::default().with_topic(text(topic)).with_partitions(vec![from.with_partition_max_bytes(max_bytes)]);
-    FetchRequest::default().with_topics(vec![topic])
 }
