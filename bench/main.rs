@@ -5,6 +5,7 @@
 
 mod cluster;
 mod comparison;
+mod console;
 mod delay_proxy;
 mod failover;
 mod figures;

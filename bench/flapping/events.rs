@@ -3,6 +3,7 @@
 use std::fmt;
 
 use anyhow::Result;
+use floodmark_wire::NodeId;
 use rustix::process::Signal;
 
 use crate::cluster::{BenchCluster, NODES};
@@ -36,8 +37,8 @@ impl FailoverEvents {
     }
 
     /// Causes a real failover, and requires it to be counted. Without this check, a reworded log line would make every
-    /// run pass. Leaves the controller frozen.
-    pub async fn ensure_they_are_logged(cluster: &BenchCluster<'_>) -> Result<()> {
+    /// run pass. Leaves the controller frozen, and returns its id.
+    pub async fn ensure_they_are_logged(cluster: &BenchCluster<'_>) -> Result<NodeId> {
         let before = Self::logged_by(cluster)?;
         let controller = cluster.controller().await?;
         cluster.process(controller).signal(Signal::STOP)?;
@@ -45,7 +46,8 @@ impl FailoverEvents {
             let events = Self::logged_by(cluster)?.since(before);
             Ok(events.controller_elections > 0 && events.fencings > 0)
         })
-        .await
+        .await?;
+        Ok(controller)
     }
 }
 
