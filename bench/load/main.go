@@ -34,10 +34,11 @@ var (
 	isUnread   = flag.Bool("unread", false, "for wait and transact: whether to skip reading the records back")
 )
 
-// report is the program's output. Median and P99 are latencies in milliseconds.
+// report is the program's output. Fastest, Median and P99 are latencies in milliseconds.
 type report struct {
 	Records int     `json:"records"`
 	Seconds float64 `json:"seconds"`
+	Fastest float64 `json:"fastest"`
 	Median  float64 `json:"median"`
 	P99     float64 `json:"p99"`
 }
@@ -56,6 +57,7 @@ func main() {
 func newReport(records int, elapsed time.Duration, times []time.Duration) report {
 	measured := report{Records: records, Seconds: elapsed.Seconds()}
 	if slices.Sort(times); len(times) > 0 {
+		measured.Fastest = 1e3 * times[0].Seconds()
 		measured.Median, measured.P99 = 1e3*times[len(times)/2].Seconds(), 1e3*times[len(times)*99/100].Seconds()
 	}
 	return measured

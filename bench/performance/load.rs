@@ -50,11 +50,12 @@ pub enum LoadPattern {
     Steady { records_a_second: u32 },
 }
 
-/// What the load generator prints. `median` and `p99` are latencies in milliseconds.
+/// What the load generator prints. `fastest`, `median` and `p99` are latencies in milliseconds.
 #[derive(Deserialize)]
 pub struct LoadResult {
     pub records: u64,
     pub seconds: f64,
+    pub fastest: f64,
     pub median: f64,
     pub p99: f64,
 }

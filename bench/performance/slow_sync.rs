@@ -32,7 +32,7 @@ pub async fn run(
         for ((name, load), (_, figures)) in LOADS.into_iter().zip(&mut columns) {
             let result = generator.run_on_temporary_topic(&cluster, load, options.round_time()).await?;
             eprintln!("slow flushes, {name}: median {:.2} ms", result.median);
-            ensure!(result.median >= f64::from(SYNC_MS), "records are acknowledged sooner than a slow flush can end");
+            ensure!(result.fastest >= f64::from(SYNC_MS), "a record was acknowledged sooner than a slow flush can end");
             figures.add("median until acknowledged, ms", Lower, result.median);
             figures.add("p99 until acknowledged, ms", Lower, result.p99);
             figures.add("records a second", Higher, result.rate());
