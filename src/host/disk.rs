@@ -41,6 +41,14 @@ pub trait Disk: Send + Sync {
         None
     }
 
+    /// Creates or empties a file whose writes are each flushed at once, and bypass the page cache where they can.
+    ///
+    /// A write may put zeros after its last byte, up to the next multiple of 4 KiB. No write may begin before the last
+    /// one that had anything but zeros.
+    fn create_write_through(&self, path: &Path) -> io::Result<Arc<dyn File>> {
+        self.open(path, OpenMode::Replace)
+    }
+
     /// How many threads should work on one directory at once, when nothing else needs the machine. The simulator has
     /// only one, so that its runs can be replayed.
     fn parallelism(&self) -> usize {

@@ -8,11 +8,20 @@
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
+use tokio::runtime::{Handle, RuntimeFlavor};
+
 /// Ends a step of a disk job. Call it after each operation that waits for the device.
 pub async fn end_of_step() {
     let mut has_paused = false;
     std::future::poll_fn(|_| if std::mem::replace(&mut has_paused, true) { Poll::Ready(()) } else { Poll::Pending })
         .await;
+}
+
+/// Runs `work`, which may wait for the device, where it cannot be made a disk job. If this thread is one of a
+/// runtime's, another thread takes over its other tasks meanwhile.
+pub fn without_stalling_runtime<T>(work: impl FnOnce() -> T) -> T {
+    let has_workers = Handle::try_current().is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread);
+    if has_workers { tokio::task::block_in_place(work) } else { work() }
 }
 
 /// Runs all the steps of a disk job on this thread.
@@ -22,5 +31,25 @@ pub fn run_steps<T>(job: impl Future<Output = T>) -> T {
         if let Poll::Ready(result) = job.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
             return result;
         }
+    }
+}
+
+#[cfg(test)]
+#[allow(clippy::disallowed_methods, reason = "this tests a real runtime")]
+mod tests {
+    use std::sync::mpsc;
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn other_tasks_run_while_the_only_worker_waits_for_the_device() {
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).build().unwrap();
+        let waiting_task = runtime.spawn(async {
+            let (sender, receiver) = mpsc::channel();
+            tokio::spawn(async move { sender.send(()) });
+            without_stalling_runtime(|| receiver.recv_timeout(Duration::from_secs(60)))
+        });
+        assert_eq!(runtime.block_on(waiting_task).unwrap(), Ok(()));
     }
 }

@@ -93,9 +93,11 @@ impl<'a> Compactor<'a> {
     /// Runs one step of a pass as a disk job, within the rate limit, and swaps in any segment that it completes.
     async fn run_step(&self, replica: &Arc<Replica>, mut pass: CompactionPass) -> (CompactionPass, DiskResult<()>) {
         let rate = self.context.control.config.cleaning.max_bytes_per_second;
-        let allowance = self.limiter.lock().allowance(rate, Instant::now());
+        let pacer = &self.context.bulk_pacer;
+        let began = Instant::now();
+        let allowance = self.limiter.lock().allowance(rate, began);
         let max_bytes = match allowance {
-            Ok(bytes) => bytes.min(MAX_STEP_BYTES) as u64,
+            Ok(bytes) => bytes.min(MAX_STEP_BYTES).min(pacer.step_bytes(began)) as u64,
             Err(pause) => {
                 sleep(pause).await;
                 return (pass, Ok(()));
@@ -104,7 +106,9 @@ impl<'a> Compactor<'a> {
         let bytes_before = pass.compaction.io_bytes();
         let step = async move { (pass.compaction.run_step(max_bytes), pass) };
         let (rewritten, pass) = replica.run_on_disk(JobClass::Bulk, step).await;
-        self.limiter.lock().charge((pass.compaction.io_bytes() - bytes_before) as usize);
+        let step_bytes = (pass.compaction.io_bytes() - bytes_before) as usize;
+        self.limiter.lock().charge(step_bytes);
+        pacer.pause_after_step(step_bytes, began).await;
         let rewritten = match rewritten {
             Ok(Some(rewritten)) => rewritten,
             nothing_to_swap => return (pass, nothing_to_swap.map(drop)),

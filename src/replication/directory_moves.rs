@@ -90,8 +90,9 @@ async fn try_directory_move(
         && replica.inspect(|state| refresh(&mut directory_move, state))
     {
         let rate = context.throttles.lock().rates.log_dir_move;
-        let limit = match rate.map_or(Ok(MAX_CHUNK_BYTES), |rate| limiter.allowance(rate, Instant::now())) {
-            Ok(bytes) => bytes.min(MAX_CHUNK_BYTES),
+        let began = Instant::now();
+        let limit = match rate.map_or(Ok(MAX_CHUNK_BYTES), |rate| limiter.allowance(rate, began)) {
+            Ok(bytes) => bytes.min(MAX_CHUNK_BYTES).min(context.bulk_pacer.step_bytes(began)),
             Err(pause) => {
                 sleep(pause).await;
                 continue;
@@ -99,9 +100,11 @@ async fn try_directory_move(
         };
         let copied_before = directory_move.copied_bytes;
         (has_moved, directory_move) = copy_next_chunk(replica, directory_move, limit).await;
+        let chunk_bytes = (directory_move.copied_bytes - copied_before) as usize;
         if rate.is_some() {
-            limiter.charge((directory_move.copied_bytes - copied_before) as usize);
+            limiter.charge(chunk_bytes);
         }
+        context.bulk_pacer.pause_after_step(chunk_bytes, began).await;
     }
     if matches!(has_moved, Ok(true)) {
         context.host.report_to_simulator(&ReplicaEvent::MovedDirectory);

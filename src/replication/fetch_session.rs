@@ -335,10 +335,14 @@ impl ReplicaFetchSession<'_> {
                     Ok(fetched) => self.send(partition, fetched.map(reply), response),
                     Err(cold) => {
                         self.has_throttled_read |= throttled.leader || throttled.follower;
-                        self.start_disk_job(
-                            partition,
-                            async move { replica.reader().read_cold(cold).await.map(reply) },
-                        );
+                        self.start_disk_job(partition, async move {
+                            let began = Instant::now();
+                            let fetched = replica.reader().read_cold(cold).await?;
+                            if throttled.is_paced {
+                                replica.context.bulk_pacer.pause_after_step(fetched.records.len(), began).await;
+                            }
+                            Ok(reply(fetched))
+                        });
                     }
                 }
             }

@@ -13,8 +13,8 @@ use tokio::time::{sleep, timeout};
 
 use crate::{Replica, ReplicaManager, Waiter};
 
-/// Starts one replica's check. Returns the epoch in which it leads, and a waiter for its followers' confirmation if that
-/// would prove anything. `None` if the replica is not the leader.
+/// Starts one replica's check. Returns the epoch in which it leads, and a waiter for its followers' confirmation if
+/// that would prove anything. `None` if the replica is not the leader.
 fn start_check(replica: &Replica, image: &MetadataImage) -> Option<(LeaderEpoch, Option<Waiter>)> {
     replica.handle_locked(|locked, context| {
         let (leader, local) = locked.state.leader_mut(None).ok()?;

@@ -25,6 +25,7 @@
 //! 3. The new leader checks each follower's last epoch and log end against its own log. A follower whose log diverges
 //!    truncates it and fetches again (`replica_state/divergence.rs`).
 
+mod bulk_pacer;
 mod change_set;
 mod cleaning;
 mod contacts;

@@ -18,6 +18,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use crate::bulk_pacer::BulkPacer;
 use crate::contacts::PeerContacts;
 use crate::directories;
 use crate::directory_moves::{self, MoveDestination};
@@ -70,6 +71,7 @@ pub(crate) struct ReplicaContext {
     /// The replicas that have damage to repair.
     pub damaged: ChangeSet,
     pub throttles: Mutex<BrokerThrottles>,
+    pub bulk_pacer: BulkPacer,
     /// The number of log directories that have failed.
     pub failed_directories: watch::Sender<usize>,
     /// The directory that an operator has asked for, for each replica that is to move or has yet to be created.
@@ -155,6 +157,7 @@ impl ReplicaManager {
             leaderless: ChangeSet::default(),
             damaged: ChangeSet::default(),
             throttles: Mutex::default(),
+            bulk_pacer: BulkPacer::new(host.cores(), Instant::now()),
             failed_directories: watch::Sender::new(0),
             move_destinations: Mutex::default(),
             pending_moves: ChangeSet::default(),

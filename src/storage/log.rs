@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use floodmark_config::TopicConfig;
-use floodmark_host::{DiskResult, IoContext, OpenMode, SendfileGuard};
+use floodmark_host::{DiskResult, IoContext, OpenMode, SendfileGuard, without_stalling_runtime};
 use floodmark_wire::records::{Batch, BatchHeader};
 use floodmark_wire::{ApiError, EpochEnd, ErrorCode, LeaderEpoch, Offset, PartitionId, TopicId};
 
@@ -296,11 +296,13 @@ impl Log {
 
     /// Starts a new active segment at `base_offset`. If it is the first segment, this also creates the log's directory.
     pub(crate) fn roll(&mut self, base_offset: Offset) -> DiskResult<()> {
-        if self.segments.is_empty() {
-            self.create_directory()?;
-        }
         let next = Segment::new(&self.resources, &self.directory, base_offset);
-        next.create_files()?;
+        without_stalling_runtime(|| {
+            if self.segments.is_empty() {
+                self.create_directory()?;
+            }
+            next.create_files()
+        })?;
         if let Some(previous) = self.segments.last_mut() {
             previous.index_max_timestamp();
             self.unflushed.has_stale_manifest = true;

@@ -1,6 +1,7 @@
 //! Tests of stopping, killing and restarting `floodmark cluster`.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
 use rustix::process::Signal;
 
@@ -84,4 +85,17 @@ fn a_cluster_that_cannot_start_says_why_in_one_line() {
     fs::remove_file(cluster.data_directory(1).join("meta.properties.copy")).unwrap();
     fs::write(cluster.data_directory(1).join("meta.properties"), "version=1\nnode.id=1\n").unwrap();
     assert!(error(free_port, &["--nodes=1"]).contains("node 1 did not start: the data directory"));
+}
+
+#[test]
+fn other_users_are_kept_out_of_a_new_quorum_folder_and_of_an_existing_one() {
+    let mut cluster = Cluster::start(1, &[]);
+    let folder = cluster.data_directory(1).join("quorum");
+    let access_of_others = || fs::metadata(&folder).unwrap().permissions().mode() & 0o007;
+    assert_eq!(access_of_others(), 0);
+
+    cluster.process.stop();
+    fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
+    cluster.restart();
+    assert_eq!(access_of_others(), 0);
 }

@@ -1,7 +1,7 @@
 //! Measures the cost of many partitions, a tenth of which hold data.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use floodmark_client::{
@@ -13,6 +13,7 @@ use futures_util::future::try_join_all;
 use kafka_protocol::messages::ListOffsetsRequest;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use rustix::process::Signal;
+use tokio::time::sleep;
 
 use super::console::time_slowest_request;
 use super::{Costs, idle_cpu, wait_until_flushed};
@@ -21,6 +22,8 @@ use crate::usage::resident_megabytes;
 use crate::wait::wait_until;
 
 const PARTITIONS_PER_TOPIC: i32 = 1000;
+/// A broker with many active partitions spreads their background flushes over this time.
+const LONGEST_FLUSH_DEFERRAL: Duration = Duration::from_secs(60);
 const LATEST: i64 = -1;
 const PAGES: [&str; 9] = [
     "/",
@@ -47,8 +50,8 @@ pub async fn measure(cluster: &BenchCluster<'_>, partitions: u32, mut costs: Cos
     wait_for_all_leaders(cluster, &topics, &NODES.map(node_index)).await?;
     let writable = began.elapsed();
     costs.add("from the first CreateTopics until writable, s", writable.as_secs_f64());
+    sleep(LONGEST_FLUSH_DEFERRAL).await;
     wait_until_flushed(cluster).await?;
-    costs.add("from then until flushed and idle, s", (began.elapsed() - writable).as_secs_f64());
     costs.add("CPU of an idle node, % of a core", idle_cpu(cluster).await?);
     costs.add("resident per idle node, MB", resident_megabytes(cluster.pids(), "VmRSS")?);
     costs.add("slowest scrape, ms", time_slowest_request(cluster, &NODES, &["/metrics"]).await?.0);

@@ -62,6 +62,14 @@ impl Disk for OsDisk {
         Ok(Arc::new(OsFile(open(path, mode)?)))
     }
 
+    #[cfg(target_os = "linux")]
+    fn create_write_through(&self, path: &Path) -> io::Result<Arc<dyn File>> {
+        match super::direct_file::DirectFile::open(OsFile(open(path, OpenMode::Replace)?), path) {
+            Ok(direct) => Ok(Arc::new(direct)),
+            Err(cached) => Ok(Arc::new(cached)),
+        }
+    }
+
     fn create_dir_all(&self, path: &Path) -> io::Result<()> {
         fs::create_dir_all(path)
     }

@@ -2,6 +2,8 @@
 
 #![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "this is the code that the rest must use")]
 
+#[cfg(target_os = "linux")]
+mod direct_file;
 mod disk;
 mod network;
 

@@ -111,7 +111,9 @@ impl Replica {
         append: impl FnOnce(Appender<'_>) -> Result<Appended, ApiError>,
     ) -> Result<AppendResult, ApiError> {
         self.handle_locked(|LockedReplica { state, waiting, .. }, context| {
+            let bytes_before = state.local.log.appended_bytes();
             let Appended { written, is_retry, milestone } = append(Appender::new(state, options, context)?)?;
+            self.context.bulk_pacer.record_write(state.local.log.appended_bytes() - bytes_before);
             let log_start = state.local.log.start_offset();
             Ok(AppendResult { written, is_retry, log_start, commit: waiting.wait_for(milestone) })
         })

@@ -237,6 +237,8 @@ impl Leader {
             ThrottledSides {
                 leader: local.log.config().throttled_leaders.contains(index, context.broker),
                 follower: local.log.config().throttled_followers.contains(index, session.follower.id),
+                // Below its minimum ISR, the partition's own producers are waiting for this follower.
+                is_paced: !self.leadership.partition.is_under_min_isr(),
             }
         };
         let max_bytes = match allowance(throttled) {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use floodmark_host::{Disk, DiskError, DiskResult, File, FileId, IoContext, OpenMode};
+use floodmark_host::{Disk, DiskError, DiskResult, File, FileId, IoContext};
 use floodmark_wire::Offset;
 
 use super::contents::WalContents;
@@ -20,6 +20,7 @@ const MANIFEST_FILE: &str = "wal-manifest";
 /// A file grows by its own size at a time, within these limits.
 const MIN_GROWTH_BYTES: u64 = 64 << 10;
 const MAX_GROWTH_BYTES: u64 = 512 << 10;
+static ZEROS: [u8; MIN_GROWTH_BYTES as usize] = [0; _];
 /// The room that writes leave at the end of a file, so that logs can be deleted and truncated on a full disk.
 const VOID_RESERVE_BYTES: u64 = 48 << 10;
 
@@ -42,7 +43,7 @@ impl WalFile {
     pub fn create(disk: &(dyn Disk + 'static), directory: &Path, serial: i64) -> DiskResult<Self> {
         check_is_present(disk, directory)?;
         let path = path_of(directory, serial);
-        let file = disk.open(&path, OpenMode::Replace).during("create", &path)?;
+        let file = disk.create_write_through(&path).during("create", &path)?;
         let id = file.id().during("create", &path)?;
         let mut created = Self { serial, path, file, id, used_bytes: 0, size: 0 };
         if let Err(error) = created.make_room_for_writes(0) {
@@ -58,9 +59,10 @@ impl WalFile {
     pub fn make_room_for_writes(&mut self, content_bytes: usize) -> DiskResult<()> {
         let frame_end = self.used_bytes + (FRAME_HEADER_BYTES + content_bytes) as u64;
         while self.size < frame_end + VOID_RESERVE_BYTES {
-            let zeros = vec![0; self.size.clamp(MIN_GROWTH_BYTES, MAX_GROWTH_BYTES) as usize];
-            self.file.write_all_at(&mut [IoSlice::new(&zeros)], self.size).during("write", &self.path)?;
-            self.size += zeros.len() as u64;
+            let steps = self.size.clamp(MIN_GROWTH_BYTES, MAX_GROWTH_BYTES) / MIN_GROWTH_BYTES;
+            let mut zeros = vec![IoSlice::new(&ZEROS); steps as usize];
+            self.file.write_all_at(&mut zeros, self.size).during("write", &self.path)?;
+            self.size += steps * MIN_GROWTH_BYTES;
         }
         Ok(())
     }

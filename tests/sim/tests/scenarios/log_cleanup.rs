@@ -361,3 +361,25 @@ fn retention_still_deletes_from_a_damaged_sole_replica() {
             .await;
     });
 }
+
+#[test]
+fn compaction_keeps_to_its_rate_limit_and_survives_a_crash_between_its_steps() {
+    let settings = [&FREQUENT_CLEANUP[..], &[("log.cleaner.io.max.bytes.per.second", "500")]].concat();
+    on_cluster(3, &settings, async |cluster| {
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        // Reading these 100 batches of 72 bytes twice takes about 29 seconds.
+        let updates = Vec::from_iter((100..200).map(|value| format!("k={value}"))).join(" ");
+        produce_updates(&mut cluster.connect(1).await, &updates).await;
+        set_topic_setting(cluster, "max.compaction.lag.ms", "1000").await;
+        set_topic_setting(cluster, "cleanup.policy", "compact").await;
+        let has_draft = || cluster.disk(2).files_in("/data/t-0".as_ref()).keys().any(|name| name.ends_with(".cleaned"));
+        let began = tokio::time::Instant::now();
+        eventually("node 2 is rewriting the segment", async || has_draft().then_some(())).await;
+        assert!(began.elapsed().as_secs() >= 13, "the keys were read in {:?}", began.elapsed());
+
+        cluster.kill(2).await;
+        cluster.start(2);
+        sleep(CLEANUP_TIME).await;
+        wait_for_stored_updates(cluster, &[1, 2, 3], "k=199").await;
+    });
+}
