@@ -44,8 +44,8 @@ pub struct CompactionBounds {
 
 /// One compaction pass, which runs with the log's lock released. Retention must not delete a segment meanwhile.
 ///
-/// Call [`Self::allocate_offset_map`], then [`Self::run_step`] until [`Self::is_done`], then [`Log::finish_compaction`].
-/// To give up before that, call [`Self::abandon`].
+/// Call [`Self::allocate_offset_map`], then [`Self::run_step`] until [`Self::is_done`], then
+/// [`Log::finish_compaction`]. To give up before that, call [`Self::abandon`].
 #[must_use]
 pub struct CompactionJob {
     resources: Arc<LogResources>,

@@ -51,8 +51,8 @@ fn discard_after_error<T>(draft: &Segment, error: DiskError) -> DiskResult<T> {
 }
 
 impl CompactionJob {
-    /// Goes on rewriting as many of the next segments as fit in one, until `io_bytes` reaches `io_limit`. Returns the new
-    /// segment once it is complete, unless it would change nothing.
+    /// Goes on rewriting as many of the next segments as fit in one, until `io_bytes` reaches `io_limit`. Returns the
+    /// new segment once it is complete, unless it would change nothing.
     pub(super) fn rewrite(&mut self, io_limit: u64) -> DiskResult<Option<RewrittenSegment>> {
         if self.is_done() {
             return Ok(None);

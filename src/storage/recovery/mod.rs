@@ -12,6 +12,9 @@ use floodmark_host::{DiskResult, IoContext, OpenMode};
 use floodmark_wire::records::NO_TIMESTAMP;
 use floodmark_wire::{LeaderEpoch, Offset};
 
+use segments::SegmentLoader;
+use small_files::SmallFileLoader;
+
 use crate::checkpoint::LogSummary;
 use crate::compaction::swap;
 use crate::epochs::LeaderEpochCache;
@@ -82,7 +85,7 @@ impl Log {
             has_proven_epochs: false,
             has_truncated: false,
         };
-        while let Err(failure) = self.load(&mut attempt) {
+        while let Err(failure) = attempt.run(self) {
             self.segments.clear();
             self.unflushed = Default::default();
             match failure {
@@ -109,86 +112,87 @@ impl Log {
             RecoveryOutcome::Intact
         })
     }
+}
 
-    /// Drops the segments' files from the page cache, so that the next reads show what the disk holds.
-    pub(crate) fn drop_page_cache(&self) -> DiskResult<()> {
-        for name in self.file_names()? {
-            let path = self.directory.join(name);
-            if path.extension().is_some_and(|extension| SEGMENT_EXTENSIONS.iter().any(|known| extension == *known)) {
-                let file = self.resources.disk.open(&path, OpenMode::Existing).during("open", &path)?;
-                file.drop_cache().during("read", &path)?;
-            }
+impl RecoveryAttempt {
+    /// Loads the log.
+    fn run(&mut self, log: &mut Log) -> Result<(), RebuildFailure> {
+        let mut names = file_names(log)?;
+        if swap::recover(&log.resources, &log.directory, &names)? {
+            names = file_names(log)?;
         }
-        Ok(())
-    }
-
-    fn file_names(&self) -> DiskResult<Vec<String>> {
-        self.resources.disk.list(&self.directory).during("list", &self.directory)
-    }
-
-    /// Makes one attempt at loading the log.
-    fn load(&mut self, attempt: &mut RecoveryAttempt) -> Result<(), RebuildFailure> {
-        let mut names = self.file_names()?;
-        if swap::recover(&self.resources, &self.directory, &names)? {
-            names = self.file_names()?;
-        }
-        let manifest = Manifest::load(&*self.resources.disk, &self.directory)?;
-        self.load_small_files(&names, manifest.as_ref(), attempt.expected.summary())?;
-        let saved_epochs = self.load_epochs(&names, attempt)?;
+        let manifest = Manifest::load(&*log.resources.disk, &log.directory)?;
+        let mut small_files = SmallFileLoader { log, names: &names };
+        small_files.load_small_files(manifest.as_ref(), self.expected.summary())?;
+        let saved_epochs = small_files.load_epochs(self)?;
         let has_saved_epochs = saved_epochs.is_some();
-        self.epochs = saved_epochs.unwrap_or_else(LeaderEpochCache::default);
+        log.epochs = saved_epochs.unwrap_or_else(LeaderEpochCache::default);
 
-        self.load_segments(&names, manifest.as_ref(), attempt)?;
+        SegmentLoader { log, attempt: self }.load_segments(&names, manifest.as_ref())?;
 
-        let end_offset = self.end_offset();
-        let recovery_point = attempt.check_from;
-        self.unflushed.fully_flushed_end = recovery_point;
-        self.unflushed.flushed_segments_end = recovery_point;
-        self.unflushed.flushed_records_end = recovery_point;
+        let end_offset = log.end_offset();
+        let recovery_point = self.check_from;
+        log.unflushed.fully_flushed_end = recovery_point;
+        log.unflushed.flushed_segments_end = recovery_point;
+        log.unflushed.flushed_records_end = recovery_point;
         // Whatever survived a crash of the process may be only in the page cache, as may the name of an empty segment.
         // So it all counts as unflushed.
-        let ends_with_empty_segment = self.segments.last().is_some_and(|active| active.base_offset == end_offset);
-        if attempt.has_truncated || end_offset != recovery_point || ends_with_empty_segment {
-            self.unflushed.on_truncate(end_offset);
-            self.unflushed.is_new_directory = true;
+        let ends_with_empty_segment = log.segments.last().is_some_and(|active| active.base_offset == end_offset);
+        if self.has_truncated || end_offset != recovery_point || ends_with_empty_segment {
+            log.unflushed.on_truncate(end_offset);
+            log.unflushed.is_new_directory = true;
         } else {
-            self.unflushed.flushed_newest_ms = self.segments.last().map_or(NO_TIMESTAMP, |active| active.newest_ms());
+            log.unflushed.flushed_newest_ms = log.segments.last().map_or(NO_TIMESTAMP, |active| active.newest_ms());
         }
 
         // The saved epochs are also valid up to the first segment, even if the recovery point is lower: they are
         // flushed before a segment is deleted, whereas the checkpoint need not be.
-        let proven_end = attempt.proven_epochs_end();
+        let proven_end = self.proven_epochs_end();
         let epochs_known_until =
-            if has_saved_epochs { recovery_point.max(proven_end).max(self.first_offset()) } else { Offset(0) };
-        self.rebuild_derived_state(epochs_known_until.min(end_offset), attempt.now_ms)?;
-        self.check_last_epoch()?;
-        self.unflushed.has_stale_manifest = self.manifest() != manifest.unwrap_or_default();
+            if has_saved_epochs { recovery_point.max(proven_end).max(log.first_offset()) } else { Offset(0) };
+        log.rebuild_derived_state(epochs_known_until.min(end_offset), self.now_ms)?;
+        check_last_epoch(log)?;
+        log.unflushed.has_stale_manifest = log.manifest() != manifest.unwrap_or_default();
         Ok(())
     }
 
-    /// Checks the last leader epoch against its first batch and the log's last batch. That epoch decides elections and
-    /// truncations, and `leader-epoch-checkpoint` could be an older copy.
-    fn check_last_epoch(&self) -> DiskResult<()> {
-        let before_last = self.epochs.last().map(|last| LeaderEpoch(last.0.saturating_sub(1)));
-        let start = self.end_of_epoch(before_last).end_offset;
-        for offset in [start.max(self.first_offset()), self.end_offset() + -1] {
-            let containing =
-                self.segments.iter().find(|segment| (segment.base_offset..segment.end_offset).contains(&offset));
-            let Some(segment) = containing.filter(|segment| segment.readable_end(offset).1 > offset) else { continue };
-            let found = segment.scan_from(offset, ReadMode::Blocking)?.next().transpose()?;
-            if found.map(|(_, header)| header.leader_epoch) != self.epochs.last() {
-                return Err(self.epoch_mismatch_error());
-            }
-        }
-        Ok(())
-    }
-}
-
-impl RecoveryAttempt {
     /// The offset up to which the saved epochs are proven. A batch before it with a different epoch is damaged, even
     /// though its checksum, which does not cover that field, is valid.
     fn proven_epochs_end(&self) -> Offset {
         let checkpoint = self.expected.checkpoint.filter(|_| self.has_proven_epochs);
         checkpoint.map_or(Offset(0), |checkpoint| checkpoint.recovery_point())
     }
+}
+
+/// Drops the segments' files from the page cache, so that the next reads show what the disk holds.
+pub(crate) fn drop_page_cache(log: &Log) -> DiskResult<()> {
+    for name in file_names(log)? {
+        let path = log.directory.join(name);
+        if path.extension().is_some_and(|extension| SEGMENT_EXTENSIONS.iter().any(|known| extension == *known)) {
+            let file = log.resources.disk.open(&path, OpenMode::Existing).during("open", &path)?;
+            file.drop_cache().during("read", &path)?;
+        }
+    }
+    Ok(())
+}
+
+fn file_names(log: &Log) -> DiskResult<Vec<String>> {
+    log.resources.disk.list(&log.directory).during("list", &log.directory)
+}
+
+/// Checks the last leader epoch against its first batch and the log's last batch. That epoch decides elections and
+/// truncations, and `leader-epoch-checkpoint` could be an older copy.
+fn check_last_epoch(log: &Log) -> DiskResult<()> {
+    let before_last = log.epochs.last().map(|last| LeaderEpoch(last.0.saturating_sub(1)));
+    let start = log.end_of_epoch(before_last).end_offset;
+    for offset in [start.max(log.first_offset()), log.end_offset() + -1] {
+        let containing =
+            log.segments.iter().find(|segment| (segment.base_offset..segment.end_offset).contains(&offset));
+        let Some(segment) = containing.filter(|segment| segment.readable_end(offset).1 > offset) else { continue };
+        let found = segment.scan_from(offset, ReadMode::Blocking)?.next().transpose()?;
+        if found.map(|(_, header)| header.leader_epoch) != log.epochs.last() {
+            return Err(log.epoch_mismatch_error());
+        }
+    }
+    Ok(())
 }

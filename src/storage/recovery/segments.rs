@@ -20,33 +20,34 @@ struct SegmentListing {
     has_manifest: bool,
 }
 
-impl Log {
+/// Loads the segments of one log, in one attempt at its recovery.
+pub(super) struct SegmentLoader<'a> {
+    pub log: &'a mut Log,
+    pub attempt: &'a mut RecoveryAttempt,
+}
+
+impl SegmentLoader<'_> {
     /// Loads the segments oldest first, and ends the log at the first fault that cannot become a gap.
-    pub(super) fn load_segments(
-        &mut self,
-        names: &[String],
-        manifest: Option<&Manifest>,
-        attempt: &mut RecoveryAttempt,
-    ) -> DiskResult<()> {
+    pub fn load_segments(&mut self, names: &[String], manifest: Option<&Manifest>) -> DiskResult<()> {
         let mut bases = offsets_of_files(names, "log");
         self.remove_orphaned_indexes(names, &bases)?;
-        self.handle_missing_first_segments(&mut bases, attempt)?;
+        self.handle_missing_first_segments(&mut bases)?;
         // With no checkpoint, the manifest is all that says how far the log was flushed.
         if let Some(last_rolled) = manifest.and_then(|manifest| manifest.segments.last())
-            && attempt.expected.checkpoint.is_none()
+            && self.attempt.expected.checkpoint.is_none()
         {
-            attempt.raise_flushed_end(last_rolled.end_offset);
+            self.attempt.raise_flushed_end(last_rolled.end_offset);
         }
 
         let mut last_epoch = None;
         for (index, &base) in bases.iter().enumerate() {
-            let mut segment = Segment::new(&self.resources, &self.directory, base);
-            if base < self.end_offset() {
+            let mut segment = Segment::new(&self.log.resources, &self.log.directory, base);
+            if base < self.log.end_offset() {
                 tracing::warn!(
                     "{} overlaps the segment before it, and is being quarantined as a .kept file",
                     segment.log_file.path().display()
                 );
-                self.quarantine_segment(&segment, None)?;
+                self.log.quarantine_segment(&segment, None)?;
                 continue;
             }
             let listing = SegmentListing {
@@ -55,22 +56,22 @@ impl Log {
                 was_damaged: manifest.is_some_and(|manifest| manifest.damaged_segments.binary_search(&base).is_ok()),
                 has_manifest: manifest.is_some(),
             };
-            let checked = self.load_segment(&mut segment, listing, last_epoch, attempt)?;
+            let checked = self.load_segment(&mut segment, listing, last_epoch)?;
             last_epoch = checked.last_epoch;
 
             let later_bases = &bases[index + 1..];
             let next_base = later_bases.iter().copied().find(|&later| later >= segment.end_offset);
-            let fault = connect_to_next_segment(&mut segment, next_base, checked.fault, attempt.gaps_before)?;
+            let fault = connect_to_next_segment(&mut segment, next_base, checked.fault, self.attempt.gaps_before)?;
             if listing.was_damaged && segment.gaps.is_empty() {
                 // Somebody has repaired the file. Its batches may have producers that the later snapshots lack.
-                self.discard_snapshots_after(base)?;
+                self.log.discard_snapshots_after(base)?;
             }
             if fault.is_none() && next_base.is_some() {
-                finish_indexes(&mut segment, attempt.check_from)?;
+                finish_indexes(&mut segment, self.attempt.check_from)?;
             }
-            self.segments.push(segment);
+            self.log.segments.push(segment);
             if let Some(fault) = fault {
-                return self.truncate_after_last_valid_batch(&fault, later_bases, last_epoch, attempt);
+                return self.truncate_after_last_valid_batch(&fault, later_bases, last_epoch);
             }
         }
         Ok(())
@@ -79,25 +80,21 @@ impl Log {
     /// Handles a first segment that begins later than the first-segment marker says. If the earlier segments were
     /// deleted on purpose, this moves the marker. Otherwise it creates an empty segment in their place, which will get
     /// a gap for their offsets.
-    fn handle_missing_first_segments(
-        &mut self,
-        bases: &mut Vec<Offset>,
-        attempt: &mut RecoveryAttempt,
-    ) -> DiskResult<()> {
-        let expected_first = self.first_segment_marker.unwrap_or_default();
+    fn handle_missing_first_segments(&mut self, bases: &mut Vec<Offset>) -> DiskResult<()> {
+        let expected_first = self.log.first_segment_marker.unwrap_or_default();
         let Some(&found_first) = bases.first().filter(|&&first| first > expected_first) else { return Ok(()) };
         // Format 1 had no marker, and did not always store the start of a log whose first segments were deleted.
-        let is_format_1 = attempt.expected.checkpoint.is_some_and(|checkpoint| checkpoint.summary.is_none());
-        if is_format_1 || found_first <= self.cleaner_checkpoint.cleaned.log_start_offset {
-            let disk = &*self.resources.disk;
-            first_segment::set(disk, &self.directory, self.first_segment_marker, found_first)?;
-            disk.fsync_dir(&self.directory).during_fsync(&self.directory)?;
-            self.first_segment_marker = Some(found_first);
+        let is_format_1 = self.attempt.expected.checkpoint.is_some_and(|checkpoint| checkpoint.summary.is_none());
+        if is_format_1 || found_first <= self.log.cleaner_checkpoint.cleaned.log_start_offset {
+            let disk = &*self.log.resources.disk;
+            first_segment::set(disk, &self.log.directory, self.log.first_segment_marker, found_first)?;
+            disk.fsync_dir(&self.log.directory).during_fsync(&self.log.directory)?;
+            self.log.first_segment_marker = Some(found_first);
             return Ok(());
         }
-        Segment::new(&self.resources, &self.directory, expected_first).create_files()?;
+        Segment::new(&self.log.resources, &self.log.directory, expected_first).create_files()?;
         bases.insert(0, expected_first);
-        attempt.raise_flushed_end(found_first);
+        self.attempt.raise_flushed_end(found_first);
         Ok(())
     }
 
@@ -105,7 +102,7 @@ impl Log {
         for extension in &SEGMENT_EXTENSIONS[1..] {
             for base in offsets_of_files(names, extension).into_iter().filter(|base| bases.binary_search(base).is_err())
             {
-                self.resources.disk.remove_if_exists(&offset_file(&self.directory, base, extension))?;
+                self.log.resources.disk.remove_if_exists(&offset_file(&self.log.directory, base, extension))?;
             }
         }
         Ok(())
@@ -118,39 +115,38 @@ impl Log {
         segment: &mut Segment,
         listing: SegmentListing,
         last_epoch: Option<LeaderEpoch>,
-        attempt: &RecoveryAttempt,
     ) -> DiskResult<SegmentCheckResult> {
         let has_indexes = open_indexes(segment)?;
         // An operator who deletes the index files to have them rebuilt may have deleted the `.txnindex` files too. Only
         // the manifest could show that, so without one the aborts are rebuilt as well.
         if !has_indexes && !listing.has_manifest {
-            self.discard_snapshots_after(segment.base_offset)?;
+            self.log.discard_snapshots_after(segment.base_offset)?;
         }
-        segment.last_append_ms = listing.manifest_entry.map_or(attempt.now_ms, |rolled| rolled.last_append_ms);
+        segment.last_append_ms = listing.manifest_entry.map_or(self.attempt.now_ms, |rolled| rolled.last_append_ms);
         let has_usable_indexes = has_indexes && !listing.was_damaged;
         let is_before_recovery_point = listing.next_base.is_some_and(|end| match listing.manifest_entry {
-            Some(rolled) => rolled.end_offset <= attempt.check_from,
-            None => end < attempt.check_from,
+            Some(rolled) => rolled.end_offset <= self.attempt.check_from,
+            None => end < self.attempt.check_from,
         });
         if has_usable_indexes && is_before_recovery_point && load_without_checking(segment, listing)? {
             return Ok(SegmentCheckResult { last_epoch, ..SegmentCheckResult::default() });
         }
 
-        let checker = self.segment_checker(attempt);
+        let checker = self.segment_checker();
         let from =
-            if has_usable_indexes && !is_before_recovery_point { attempt.check_from } else { segment.base_offset };
+            if has_usable_indexes && !is_before_recovery_point { self.attempt.check_from } else { segment.base_offset };
         let mut checked = checker.check(segment, from, last_epoch)?;
-        if segment.unchecked_bytes > 0 && !is_time_index_trustworthy(segment, listing, attempt)? {
+        if segment.unchecked_bytes > 0 && !is_time_index_trustworthy(segment, listing, self.attempt)? {
             checked = checker.check(segment, segment.base_offset, last_epoch)?;
         }
-        restore_last_append_time(segment, listing, attempt);
+        restore_last_append_time(segment, listing, self.attempt);
         if let Some(rolled) = listing.manifest_entry.filter(|rolled| rolled.end_offset >= segment.end_offset) {
             segment.compacted_records = rolled.compacted_records;
             // A copy of the file from before its compaction has only valid batches, but would bring deleted keys back.
             // Only its record count gives it away.
             let has_too_many_records = rolled.compacted_records.is_some_and(|records| checked.record_count > records);
             if has_too_many_records
-                && segment.base_offset < self.cleaner_checkpoint.cleaned.compacted_end.min(attempt.gaps_before)
+                && segment.base_offset < self.log.cleaner_checkpoint.cleaned.compacted_end.min(self.attempt.gaps_before)
             {
                 tracing::error!(
                     "{} is a copy from before its last compaction, and is treated as damaged",
@@ -160,18 +156,18 @@ impl Log {
             }
         }
         if let Some(header) = &checked.last_empty_batch {
-            self.track_empty_batch(header);
+            self.log.track_empty_batch(header);
         }
         Ok(checked)
     }
 
-    fn segment_checker(&self, attempt: &RecoveryAttempt) -> SegmentChecker<'_> {
+    fn segment_checker(&self) -> SegmentChecker<'_> {
         SegmentChecker {
-            config: &self.config,
-            now_ms: attempt.now_ms,
-            gaps_before: attempt.gaps_before,
-            epochs: &self.epochs,
-            proven_epochs_end: attempt.proven_epochs_end(),
+            config: &self.log.config,
+            now_ms: self.attempt.now_ms,
+            gaps_before: self.attempt.gaps_before,
+            epochs: &self.log.epochs,
+            proven_epochs_end: self.attempt.proven_epochs_end(),
         }
     }
 
@@ -182,37 +178,36 @@ impl Log {
         fault: &DiskError,
         later_bases: &[Offset],
         last_epoch: Option<LeaderEpoch>,
-        attempt: &mut RecoveryAttempt,
     ) -> DiskResult<()> {
-        attempt.has_truncated = true;
-        let quarantined_before = self.quarantined.len();
+        self.attempt.has_truncated = true;
+        let quarantined_before = self.log.quarantined.len();
         for &base in later_bases.iter().rev() {
-            self.quarantine_segment(&Segment::new(&self.resources, &self.directory, base), None)?;
+            self.log.quarantine_segment(&Segment::new(&self.log.resources, &self.log.directory, base), None)?;
         }
-        let Some(last) = self.segments.last().cloned() else { return Ok(()) };
+        let Some(last) = self.log.segments.last().cloned() else { return Ok(()) };
         let tail = last.size..last.log_file.size()?;
-        let is_only_torn = last.end_offset >= attempt.expected.flushed_end
-            && self.segment_checker(attempt).find_next_batch(&last, last_epoch)?.is_none();
+        let is_only_torn = last.end_offset >= self.attempt.expected.flushed_end
+            && self.segment_checker().find_next_batch(&last, last_epoch)?.is_none();
         let quarantined = if tail.is_empty() || is_only_torn {
             Ok(())
         } else {
-            self.quarantine_tail(&last.log_file, tail, last.end_offset)
+            self.log.quarantine_tail(&last.log_file, tail, last.end_offset)
         };
         match quarantined {
             Ok(()) => last.log_file.truncate(last.size)?,
             // The tail cannot be copied, so the whole file is quarantined.
             Err(error) if (error.is_full() && !error.is_failed_fsync()) || error.is_damage() => {
-                self.quarantine_segment(&last, None)?;
-                self.segments.pop();
-                if self.segments.is_empty() {
-                    self.roll(last.base_offset)?;
+                self.log.quarantine_segment(&last, None)?;
+                self.log.segments.pop();
+                if self.log.segments.is_empty() {
+                    self.log.roll(last.base_offset)?;
                 }
             }
             Err(error) => return Err(error),
         }
-        let name = &self.name;
-        let end_offset = self.end_offset();
-        if self.quarantined.len() > quarantined_before {
+        let name = &self.log.name;
+        let end_offset = self.log.end_offset();
+        if self.log.quarantined.len() > quarantined_before {
             tracing::error!("{fault}; {name} now ends at offset {end_offset}, and what followed is in .kept files");
         } else {
             tracing::info!("{name} was truncated after its last valid batch, at offset {end_offset} ({fault})");

@@ -14,48 +14,50 @@ use crate::segment::{offset_file, offsets_of_files};
 use crate::transactions::CompletedTransactions;
 use crate::{Log, aborts, checksummed, first_segment};
 
-impl Log {
+/// Loads the small files of one log, whose folder has the files `names`.
+pub(super) struct SmallFileLoader<'a> {
+    pub log: &'a mut Log,
+    pub names: &'a [String],
+}
+
+impl SmallFileLoader<'_> {
     /// Loads the cleaner checkpoint and the aborted transactions, and lists the snapshots and the quarantined files.
-    pub(super) fn load_small_files(
-        &mut self,
-        names: &[String],
-        manifest: Option<&Manifest>,
-        summary: Option<LogSummary>,
-    ) -> DiskResult<()> {
-        self.quarantined = names.iter().filter_map(|name| QuarantinedFile::parse(name)).collect();
-        self.producer_snapshots = offsets_of_files(names, SNAPSHOT_EXTENSION).into_iter().collect();
-        self.first_segment_marker = first_segment::load(&*self.resources.disk, &self.directory, names)?;
-        let first_offset = first_offset(names);
+    pub fn load_small_files(&mut self, manifest: Option<&Manifest>, summary: Option<LogSummary>) -> DiskResult<()> {
+        self.log.quarantined = self.names.iter().filter_map(|name| QuarantinedFile::parse(name)).collect();
+        self.log.producer_snapshots = offsets_of_files(self.names, SNAPSHOT_EXTENSION).into_iter().collect();
+        self.log.first_segment_marker =
+            first_segment::load(&*self.log.resources.disk, &self.log.directory, self.names)?;
+        let first_offset = first_offset(self.names);
         // Without the cleaner checkpoint, there is no telling which snapshots have a transaction open whose marker
         // compaction has since removed.
-        if !self.load_cleaner_checkpoint(names, summary)? {
-            self.discard_snapshots_after(first_offset)?;
+        if !self.load_cleaner_checkpoint(summary)? {
+            self.log.discard_snapshots_after(first_offset)?;
         }
-        self.load_aborts(names, manifest, first_offset)
+        self.load_aborts(manifest, first_offset)
     }
 
     /// Returns false if the file is damaged or out of date. The log will then be compacted again.
-    fn load_cleaner_checkpoint(&mut self, names: &[String], summary: Option<LogSummary>) -> DiskResult<bool> {
-        let path = self.directory.join(cleaner_checkpoint::FILE_NAME);
+    fn load_cleaner_checkpoint(&mut self, summary: Option<LogSummary>) -> DiskResult<bool> {
+        let path = self.log.directory.join(cleaner_checkpoint::FILE_NAME);
         let mut is_valid = true;
-        self.saved_cleaner_checkpoint = CleanerCheckpoint::default();
-        if names.iter().any(|name| name == cleaner_checkpoint::FILE_NAME) {
-            let content = self.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default();
+        self.log.saved_cleaner_checkpoint = CleanerCheckpoint::default();
+        if self.names.iter().any(|name| name == cleaner_checkpoint::FILE_NAME) {
+            let content = self.log.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default();
             match CleanerCheckpoint::parse(&content) {
-                Some(saved) => self.saved_cleaner_checkpoint = saved,
+                Some(saved) => self.log.saved_cleaner_checkpoint = saved,
                 None => is_valid = false,
             }
         }
-        self.cleaner_checkpoint = self.saved_cleaner_checkpoint.clone();
+        self.log.cleaner_checkpoint = self.log.saved_cleaner_checkpoint.clone();
         if let Some(summary) = summary {
-            self.cleaner_checkpoint.cleaned.log_start_offset =
-                self.cleaner_checkpoint.cleaned.log_start_offset.max(summary.log_start_offset);
-            if self.cleaner_checkpoint.empty_batches_end() < summary.empty_batches_end {
-                self.cleaner_checkpoint.appended_empty_batches_end = Some(summary.empty_batches_end);
+            self.log.cleaner_checkpoint.cleaned.log_start_offset =
+                self.log.cleaner_checkpoint.cleaned.log_start_offset.max(summary.log_start_offset);
+            if self.log.cleaner_checkpoint.empty_batches_end() < summary.empty_batches_end {
+                self.log.cleaner_checkpoint.appended_empty_batches_end = Some(summary.empty_batches_end);
                 is_valid = false;
             }
         }
-        self.empty_batches_end = self.cleaner_checkpoint.empty_batches_end();
+        self.log.empty_batches_end = self.log.cleaner_checkpoint.empty_batches_end();
         if !is_valid {
             tracing::warn!("{} is missing, damaged or out of date, and will be rewritten", path.display());
         }
@@ -64,20 +66,20 @@ impl Log {
 
     /// Loads the `.txnindex` files. If one is damaged or incomplete, this discards the producer snapshots after its
     /// start, so that the replay from an earlier snapshot rebuilds it.
-    fn load_aborts(&mut self, names: &[String], manifest: Option<&Manifest>, first_offset: Offset) -> DiskResult<()> {
-        self.transactions = CompletedTransactions::default();
-        for base_offset in offsets_of_files(names, aborts::EXTENSION) {
-            self.transactions.aborts.unload_before(base_offset);
-            let path = offset_file(&self.directory, base_offset, aborts::EXTENSION);
-            let content = self.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default();
-            if let Err(problem) = self.transactions.aborts.load(base_offset, &content) {
+    fn load_aborts(&mut self, manifest: Option<&Manifest>, first_offset: Offset) -> DiskResult<()> {
+        self.log.transactions = CompletedTransactions::default();
+        for base_offset in offsets_of_files(self.names, aborts::EXTENSION) {
+            self.log.transactions.aborts.unload_before(base_offset);
+            let path = offset_file(&self.log.directory, base_offset, aborts::EXTENSION);
+            let content = self.log.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default();
+            if let Err(problem) = self.log.transactions.aborts.load(base_offset, &content) {
                 tracing::warn!("rebuilding {} from the log: {problem}", path.display());
-                self.discard_snapshots_after(base_offset.max(first_offset))?;
+                self.log.discard_snapshots_after(base_offset.max(first_offset))?;
             }
         }
 
-        let resolved_end = first_offset.max(self.cleaner_checkpoint.cleaned.compacted_end);
-        let last_markers = self.transactions.aborts.last_marker_of_each_file();
+        let resolved_end = first_offset.max(self.log.cleaner_checkpoint.cleaned.compacted_end);
+        let last_markers = self.log.transactions.aborts.last_marker_of_each_file();
         let is_missing = |marker: &&Offset| {
             let next_marker = last_markers.get(last_markers.partition_point(|last| last < *marker));
             **marker >= resolved_end
@@ -86,21 +88,17 @@ impl Log {
         };
         if let Some(&marker) = manifest.and_then(|manifest| manifest.last_abort_markers.iter().find(is_missing)) {
             let base_offset = aborts::file_base_offset_for(marker);
-            let path = offset_file(&self.directory, base_offset, aborts::EXTENSION);
+            let path = offset_file(&self.log.directory, base_offset, aborts::EXTENSION);
             tracing::warn!("rebuilding {} from the log: it lacks the abort at offset {marker}", path.display());
-            self.discard_snapshots_after(base_offset.max(first_offset))?;
+            self.log.discard_snapshots_after(base_offset.max(first_offset))?;
         }
         Ok(())
     }
 
     /// Loads `leader-epoch-checkpoint`. Returns `None` if the epochs must be rebuilt from the batches.
-    pub(super) fn load_epochs(
-        &self,
-        names: &[String],
-        attempt: &mut RecoveryAttempt,
-    ) -> DiskResult<Option<LeaderEpochCache>> {
+    pub fn load_epochs(&self, attempt: &mut RecoveryAttempt) -> DiskResult<Option<LeaderEpochCache>> {
         attempt.has_proven_epochs = false;
-        let content = self.resources.disk.read(&self.directory.join(epochs::FILE_NAME), MAX_FILE_BYTES)?;
+        let content = self.log.resources.disk.read(&self.log.directory.join(epochs::FILE_NAME), MAX_FILE_BYTES)?;
         let Some(content) = content.filter(|_| !attempt.ignores_saved_epochs) else { return Ok(None) };
         let verified = checksummed::verify(&content);
         let Some(mut epochs) = LeaderEpochCache::parse(verified.unwrap_or(&content)) else { return Ok(None) };
@@ -108,7 +106,7 @@ impl Log {
         epochs.is_dirty = verified.is_none();
         if let Some(checkpoint) = attempt.expected.checkpoint
             && let Some(summary) = checkpoint.summary
-            && checkpoint.recovery_point() > first_offset(names)
+            && checkpoint.recovery_point() > first_offset(self.names)
         {
             if epochs.epoch_at(checkpoint.recovery_point() + -1) != summary.epoch {
                 return Ok(None);

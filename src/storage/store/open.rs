@@ -14,6 +14,7 @@ use super::identify::{FolderIdentity, KnownLogs};
 use super::{FUTURE_SUFFIX, LogStore, StoreDirectory, StrayReason, TRASH_SUFFIX};
 use crate::checkpoint::{self, Checkpoints};
 use crate::last_shutdown::{LastShutdown, ShutdownKind, is_recorded_as_failed};
+use crate::recovery::drop_page_cache;
 use crate::{ExpectedLogState, Log, LogName, LogResources, RecoveryOutcome, WriteAheadLog};
 
 /// What [`LogStore::open`] found.
@@ -188,7 +189,7 @@ impl LogStore {
             // Without a marker, the broker may have stopped after a failed fsync. That leaves pages in the cache that
             // never reached the disk, and recovery must not see them.
             if last_shutdown.is_none() {
-                log.drop_page_cache()?;
+                drop_page_cache(&log)?;
             }
             let outcome = log.recover(contents.expected_state(log.name()), now_ms)?;
             Ok::<_, DiskError>((log, outcome))

@@ -372,7 +372,8 @@ fn compaction_keeps_to_its_rate_limit_and_survives_a_crash_between_its_steps() {
         produce_updates(&mut cluster.connect(1).await, &updates).await;
         set_topic_setting(cluster, "max.compaction.lag.ms", "1000").await;
         set_topic_setting(cluster, "cleanup.policy", "compact").await;
-        let has_draft = || cluster.disk(2).files_in("/data/t-0".as_ref()).keys().any(|name| name.ends_with(".cleaned"));
+        let has_draft =
+            || cluster.disk(2).list("/data/t-0".as_ref()).unwrap().iter().any(|name| name.ends_with(".cleaned"));
         let began = tokio::time::Instant::now();
         eventually("node 2 is rewriting the segment", async || has_draft().then_some(())).await;
         assert!(began.elapsed().as_secs() >= 13, "the keys were read in {:?}", began.elapsed());
