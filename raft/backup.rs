@@ -113,7 +113,7 @@ impl Backup {
         let members = QuorumMembers { voters: vec![[voter].into()], addresses: [(voter, address)].into() };
         let applied = AppliedState { last_applied: Some(id), members_since: Some(id), members, version: self.version };
         disk.create_dir_all(directory).during("create", directory)?;
-        crate::files::make_private(disk, directory);
+        crate::files::keep_others_out(disk, directory);
         disk.replace(
             &directory.join(SNAPSHOT_FILE),
             &format::frame(&MapSnapshot::V1 { applied, records: self.records }),

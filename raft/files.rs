@@ -38,7 +38,7 @@ pub fn open(host: &Host, options: &QuorumOptions, serials: &SerialMap) -> DiskRe
     let directory = &options.directory;
     match read(&*host.disk, options, serials) {
         Ok(Some(IntactFiles { voter, content, journal_bytes, snapshot })) => {
-            make_private(&*host.disk, directory);
+            keep_others_out(&*host.disk, directory);
             let journal = Journal::open(host.disk.clone(), &directory.join(JOURNAL_FILE), journal_bytes)?;
             Ok(VoterFiles { voter, journal, content, snapshot })
         }
@@ -83,8 +83,8 @@ pub fn quarantine_quorum_directory(disk: &(dyn Disk + 'static), directory: &Path
 
 /// Keeps other users out of the quorum's folder, since the metadata holds password hashes. Some file systems have no
 /// permissions, so a failure is only logged.
-pub(crate) fn make_private(disk: &dyn Disk, directory: &Path) {
-    if let Err(error) = disk.make_private(directory).during("keep other users out of", directory) {
+pub(crate) fn keep_others_out(disk: &dyn Disk, directory: &Path) {
+    if let Err(error) = disk.keep_others_out(directory).during("keep other users out of", directory) {
         tracing::warn!("{error}");
     }
 }
@@ -93,7 +93,7 @@ fn create(host: &Host, directory: &Path, voter: VoterId) -> DiskResult<VoterFile
     let path = directory.join(JOURNAL_FILE);
     let bytes = journal::encode_file(&[JournalOperation::Owner(voter)]);
     host.disk.create_dir_all(directory).during("create", directory)?;
-    make_private(&*host.disk, directory);
+    keep_others_out(&*host.disk, directory);
     host.disk.fsync_parent(directory)?;
     host.disk.replace(&path, &bytes)?;
     let journal = Journal::open(host.disk.clone(), &path, bytes.len() as u64)?;

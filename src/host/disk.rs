@@ -41,11 +41,11 @@ pub trait Disk: Send + Sync {
         None
     }
 
-    /// Creates or empties a file whose writes are each flushed at once, and bypass the page cache where they can.
+    /// Creates or empties a file whose writes bypass the page cache where they can. They still need an fsync.
     ///
     /// A write may put zeros after its last byte, up to the next multiple of 4 KiB. No write may begin before the last
     /// one that had anything but zeros.
-    fn create_write_through(&self, path: &Path) -> io::Result<Arc<dyn File>> {
+    fn create_direct(&self, path: &Path) -> io::Result<Arc<dyn File>> {
         self.open(path, OpenMode::Replace)
     }
 
@@ -56,7 +56,7 @@ pub trait Disk: Send + Sync {
     }
 
     /// Keeps users other than the owner and the group out of a directory.
-    fn make_private(&self, _directory: &Path) -> io::Result<()> {
+    fn keep_others_out(&self, _directory: &Path) -> io::Result<()> {
         Ok(())
     }
 

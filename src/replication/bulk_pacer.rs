@@ -3,7 +3,8 @@
 //!
 //! While nobody writes to the broker, it runs at full speed. Otherwise it takes small steps, so that no write queues
 //! behind a large one, and pauses between them. It may always move a few times as many bytes as the producers do
-//! without a pause, so that it cannot fall behind them for good.
+//! without a pause, so that a compaction or a move cannot fall behind them for good. A follower's broker does not see
+//! the producers that it must outrun, so the leader says which responses may be paced (`fetch_stream.rs`).
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -62,9 +63,10 @@ impl BulkPacer {
         }
     }
 
-    /// Waits for as long as a step calls for that has moved `bytes` since `began`.
-    pub async fn pause_after_step(&self, bytes: usize, began: Instant) {
-        let pause = self.charge(bytes as u64, began, Instant::now());
+    /// Waits for as long as a step calls for that has moved `bytes` in `step_time`.
+    pub async fn pause_after_step(&self, bytes: usize, step_time: Duration) {
+        let now = Instant::now();
+        let pause = self.charge(bytes as u64, now - step_time, now);
         if pause >= MIN_PAUSE {
             sleep(pause).await;
         }
@@ -120,7 +122,7 @@ mod tests {
     }
 
     #[test]
-    fn bulk_work_can_always_outrun_the_producers() {
+    fn bulk_work_may_move_four_times_what_is_written_without_a_pause() {
         let mut now = Instant::now();
         let pacer = BulkPacer::new(1, now);
         for _ in 0..100 {

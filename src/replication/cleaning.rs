@@ -1,13 +1,14 @@
 //! The tasks that apply retention and compaction to a broker's replicas.
 
-use std::future::ready;
+use std::collections::{BTreeSet, VecDeque};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::DiskResult;
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
 use crate::disk_scheduler::JobClass;
@@ -19,8 +20,6 @@ use crate::{Replica, ReplicaManager};
 
 /// The most that one disk job of a compaction reads and writes. It flushes what it has written.
 const MAX_STEP_BYTES: usize = 4 << 20;
-/// The memory for offset maps is counted in units of this size.
-const MEMORY_UNIT_BYTES: usize = 1024;
 
 /// Checks every replica's retention at the configured interval, and deletes the segments that have expired.
 pub async fn apply_retention(replicas: ReplicaManager) {
@@ -38,54 +37,75 @@ pub async fn apply_retention(replicas: ReplicaManager) {
 pub async fn compact_logs(replicas: ReplicaManager) {
     let context = &replicas.context;
     let Some(interval) = context.control.config.cleaning.compaction_interval else { return };
+    let interval = interval.max(Duration::from_millis(10));
     let max_passes = context.host.cores().max(context.directories.len());
-    let compactor = &Compactor::new(context);
+    let map_bytes = context.control.config.cleaning.dedupe_buffer_bytes;
+    let compactor = &Compactor { context, limiter: Mutex::default() };
+    let mut free_map_bytes = map_bytes;
+    let mut passes = FuturesUnordered::new();
+    // A topic that is created again has the same folders, and its drafts must not meet those of the old topic's pass.
+    let mut busy_folders = BTreeSet::new();
+    let mut unchecked = VecDeque::from(replicas.all());
+    // A pass ends early if its offset map is full, so its log is checked again, after those of any scan.
+    let mut just_compacted = Vec::new();
+    let mut next_scan = pin!(sleep(interval));
     loop {
-        let passes = stream::iter(replicas.all()).map(|replica| compactor.compact_if_due(replica));
-        let completed = passes.buffer_unordered(max_passes).filter(|&is_completed| ready(is_completed)).count().await;
-        if completed == 0 {
-            sleep(interval.max(Duration::from_millis(10))).await;
+        // With a small share of the memory, a large log would take very many passes.
+        while passes.len() < max_passes
+            && free_map_bytes >= map_bytes / 8
+            && let Some(replica) = unchecked.pop_front().or_else(|| just_compacted.pop())
+        {
+            let folder = (replica.name().topic.clone(), replica.id().index);
+            if busy_folders.contains(&folder) || !context.may_delete_records() {
+                continue;
+            }
+            let Some(mut pass) = replica.handle(ReplicaState::begin_compaction) else { continue };
+            // Some memory stays free, so that a small log need not wait for a large one.
+            let bytes = pass.compaction.wanted_map_bytes().min(free_map_bytes / 4 * 3);
+            pass.compaction.allocate_offset_map(bytes, context.host.random_u128());
+            free_map_bytes -= bytes;
+            busy_folders.insert(folder.clone());
+            passes.push(async move { (compactor.run_pass(&replica, pass).await, replica, folder, bytes) });
+        }
+        tokio::select! {
+            biased;
+            () = &mut next_scan => {
+                next_scan.as_mut().reset(Instant::now() + interval);
+                if unchecked.is_empty() {
+                    unchecked = replicas.all().into();
+                }
+            }
+            Some((is_completed, replica, folder, bytes)) = passes.next() => {
+                free_map_bytes += bytes;
+                busy_folders.remove(&folder);
+                if is_completed && just_compacted.len() < max_passes {
+                    just_compacted.push(replica);
+                }
+            }
         }
     }
 }
 
-/// The limits that all of a broker's compaction passes share.
+/// Runs compaction passes within the rate limit that they all share.
 struct Compactor<'a> {
     context: &'a ReplicaContext,
-    /// The units of `log.cleaner.dedupe.buffer.size`, and those of them that no pass has taken.
-    memory_units: u32,
-    free_memory: Semaphore,
     limiter: Mutex<RateLimiter>,
 }
 
-impl<'a> Compactor<'a> {
-    fn new(context: &'a ReplicaContext) -> Self {
-        let memory_units = context.control.config.cleaning.dedupe_buffer_bytes / MEMORY_UNIT_BYTES;
-        let memory_units = memory_units.try_into().unwrap_or(u32::MAX);
-        Self { context, memory_units, free_memory: Semaphore::new(memory_units as usize), limiter: Mutex::default() }
-    }
-
-    /// Returns whether a pass was due, and was completed.
-    async fn compact_if_due(&self, replica: Arc<Replica>) -> bool {
-        if !self.context.may_delete_records() {
-            return false;
-        }
-        let Some(mut pass) = replica.handle(ReplicaState::begin_compaction) else { return false };
-        let wanted_units = pass.compaction.wanted_map_bytes().div_ceil(MEMORY_UNIT_BYTES);
-        let units = wanted_units.min(self.memory_units as usize);
-        let _memory = self.free_memory.acquire_many(units as u32).await;
-        pass.compaction.allocate_offset_map(units * MEMORY_UNIT_BYTES, self.context.host.random_u128());
-
+impl Compactor<'_> {
+    /// Returns whether the pass was completed.
+    async fn run_pass(&self, replica: &Arc<Replica>, mut pass: CompactionPass) -> bool {
         let mut outcome = Ok(());
         while outcome.is_ok()
             && !pass.compaction.is_done()
             && replica.inspect(|state| state.cleaner.is_pass_valid(&state.local, &pass))
         {
-            (pass, outcome) = self.run_step(&replica, pass).await;
+            (pass, outcome) = self.run_step(replica, pass).await;
         }
-        let end = replica.clone().run_on_disk(JobClass::Background, async move {
+        let ended = replica.clone();
+        let end = replica.run_on_disk(JobClass::Background, async move {
             let outcome = outcome.and(pass.compaction.abandon());
-            replica.handle(|state, context| state.cleaner.end_compaction(&mut state.local, &pass, outcome, context))
+            ended.handle(|state, context| state.cleaner.end_compaction(&mut state.local, &pass, outcome, context))
         });
         end.await
     }
@@ -108,7 +128,7 @@ impl<'a> Compactor<'a> {
         let (rewritten, pass) = replica.run_on_disk(JobClass::Bulk, step).await;
         let step_bytes = (pass.compaction.io_bytes() - bytes_before) as usize;
         self.limiter.lock().charge(step_bytes);
-        pacer.pause_after_step(step_bytes, began).await;
+        pacer.pause_after_step(step_bytes, began.elapsed()).await;
         let rewritten = match rewritten {
             Ok(Some(rewritten)) => rewritten,
             nothing_to_swap => return (pass, nothing_to_swap.map(drop)),

@@ -104,7 +104,7 @@ async fn try_directory_move(
         if rate.is_some() {
             limiter.charge(chunk_bytes);
         }
-        context.bulk_pacer.pause_after_step(chunk_bytes, began).await;
+        context.bulk_pacer.pause_after_step(chunk_bytes, began.elapsed()).await;
     }
     if matches!(has_moved, Ok(true)) {
         context.host.report_to_simulator(&ReplicaEvent::MovedDirectory);

@@ -2,7 +2,7 @@
 //!
 //! A session keeps one stream for each partition. It looks at a stream when that starts, whenever the replica wakes the
 //! session, and when the follower's report opens a full window. A stream that needs the disk is set aside until its
-//! disk job ends, and the others go on.
+//! disk job ends. The others go on, unless the session has as many jobs as it may.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::convert::Infallible;
@@ -37,6 +37,8 @@ const HIGH_WATERMARK_LINGER: Duration = Duration::from_millis(20);
 const MAX_QUEUED_MESSAGES: usize = 256;
 /// The most disk jobs that one session has at a time. This bounds its memory, and leaves threads for consumers' reads.
 const MAX_DISK_JOBS: usize = 4;
+/// A pause holds up the whole connection. So no stream is paced for this long after one that cannot wait had records.
+const FULL_SPEED_TIME: Duration = Duration::from_millis(250);
 
 /// The sets in which a leader replica marks itself, to wake a follower's session.
 #[derive(Default)]
@@ -68,12 +70,19 @@ struct ReplicaFetchSession<'a> {
     /// Whether one of `disk_jobs` may be a throttled read. A throttle is charged when the records are sent, so nothing
     /// more may be read until then.
     has_throttled_read: bool,
+    full_speed_until: Instant,
 }
 
 /// What a stream sends next.
 enum Reply {
-    /// These records, which count against these throttles.
-    Records(LeaderUpdate, FetchedRecords, ThrottledSides),
+    Records {
+        update: LeaderUpdate,
+        fetched: FetchedRecords,
+        /// The throttles that the records count against.
+        throttled: ThrottledSides,
+        /// Whether they are bulk work (see `bulk_pacer.rs`).
+        is_paced: bool,
+    },
     /// The log that ended here cannot be continued.
     Mismatch(EpochEnd, LogMismatch),
 }
@@ -117,6 +126,7 @@ impl ReplicaManager {
             throttled_until: Instant::now(),
             disk_jobs: FuturesUnordered::new(),
             has_throttled_read: false,
+            full_speed_until: Instant::now(),
         };
         tokio::select! {
             biased;
@@ -172,7 +182,7 @@ impl ReplicaFetchSession<'_> {
                 Some(reply) = self.disk_jobs.next() => self.finish_disk_job(reply, &mut response),
                 Some(request) = requests.recv() => self.accept_request(request),
                 () = wakers.changed.wait() => {}
-                () = std::future::ready(()), if !self.due.is_empty() && self.may_start_disk_job() => {}
+                () = std::future::ready(()), if !self.due.is_empty() && self.may_serve_more() => {}
             }
             let_ready_tasks_run().await;
             while let Ok(request) = requests.try_recv() {
@@ -255,7 +265,7 @@ impl ReplicaFetchSession<'_> {
         let mut slice = TimeSlice::start();
         for _ in 0..self.due.len() {
             let is_full = response.records.len() + response.snapshot_bytes >= self.open.max_response_bytes.max(1);
-            if is_full || !self.may_start_disk_job() {
+            if is_full || !self.may_serve_more() {
                 break;
             }
             slice.yield_if_elapsed().await;
@@ -283,13 +293,22 @@ impl ReplicaFetchSession<'_> {
         };
         let is_active = || self.open.follower.is_active(&self.replicas.context.image.borrow());
         let fetch = FollowerFetch { session: &self.open, position: stream.position, is_active: &is_active };
+        let mut may_pace = false;
         let result = replica.handle_locked(|LockedReplica { state, waiting, .. }, context| {
             let Ok((leader, local)) = state.leader_mut(Some(fetch.position.leader_epoch)) else {
                 return ServeResult::NotLeading;
             };
             leader.on_follower_position(local, fetch, context).unwrap_or_else(|| {
                 waiting.park_session(&self.wakers);
-                leader.plan_response(local, &self.open, stream, |sides| self.throttle.allowance(sides), context)
+                let can_wait = stream.is_outrunning_producers(local.log.appended_bytes())
+                    && leader.can_wait_for(self.open.follower.id);
+                if !can_wait && stream.next_offset() < local.log.end_offset() {
+                    self.full_speed_until = context.now + FULL_SPEED_TIME;
+                }
+                may_pace = can_wait && context.now >= self.full_speed_until;
+                let step_bytes = if may_pace { replica.context.bulk_pacer.step_bytes(context.now) } else { usize::MAX };
+                let allowance = |sides| Ok(self.throttle.allowance(sides)?.min(step_bytes));
+                leader.plan_response(local, &self.open, stream, allowance, context)
             })
         });
         let reported_end = stream.position.end;
@@ -302,7 +321,11 @@ impl ReplicaFetchSession<'_> {
                 let has_new_directives = update.directives != stream.last_update.directives;
                 if has_new_directives || (has_new_high_watermark && must_send_high_watermark) {
                     stream.last_update = update;
-                    response.add(partition, stream, PartitionFetchResult::Matches { update, record_bytes: 0 });
+                    response.add(
+                        partition,
+                        stream,
+                        PartitionFetchResult::Matches { update, record_bytes: 0, is_paced: false },
+                    );
                 } else if has_new_high_watermark {
                     // Starts the linger, in case records arrive for the high watermark to travel with.
                     self.wakers.committed.mark(partition);
@@ -330,16 +353,17 @@ impl ReplicaFetchSession<'_> {
                 Ok(Reply::Mismatch(reported_end, LogMismatch::LastBatchChecksum(checksum)))
             }),
             ServeResult::Records(update, read, throttled) => {
-                let reply = move |fetched| Reply::Records(update, fetched, throttled);
+                // A backlog that fits in one response is no bulk work.
+                let is_paced = move |fetched: &FetchedRecords| may_pace && fetched.has_more;
+                let reply = move |fetched| Reply::Records { update, throttled, is_paced: is_paced(&fetched), fetched };
                 match replica.reader().read_cached(read) {
                     Ok(fetched) => self.send(partition, fetched.map(reply), response),
                     Err(cold) => {
                         self.has_throttled_read |= throttled.leader || throttled.follower;
                         self.start_disk_job(partition, async move {
-                            let began = Instant::now();
-                            let fetched = replica.reader().read_cold(cold).await?;
-                            if throttled.is_paced {
-                                replica.context.bulk_pacer.pause_after_step(fetched.records.len(), began).await;
+                            let (fetched, read_time) = replica.reader().read_cold(cold).await?;
+                            if is_paced(&fetched) {
+                                replica.context.bulk_pacer.pause_after_step(fetched.records.len(), read_time).await;
                             }
                             Ok(reply(fetched))
                         });
@@ -349,7 +373,8 @@ impl ReplicaFetchSession<'_> {
         }
     }
 
-    fn may_start_disk_job(&self) -> bool {
+    /// False while no further disk job may be started, since any stream could turn out to need one.
+    fn may_serve_more(&self) -> bool {
         self.disk_jobs.len() < MAX_DISK_JOBS && !self.has_throttled_read
     }
 
@@ -370,7 +395,7 @@ impl ReplicaFetchSession<'_> {
         let Some(current) = self.streams.get_mut(&partition).filter(|current| current.id == stream) else { return };
         current.has_disk_job = false;
         // The stream has ignored its replica's wake-ups during the job.
-        if reply.is_ok() {
+        if matches!(&reply, Ok(Reply::Records { fetched, .. }) if !fetched.records.is_empty()) {
             self.make_due([partition]);
         }
         self.send(partition, reply, response);
@@ -381,11 +406,11 @@ impl ReplicaFetchSession<'_> {
     fn send(&mut self, partition: PartitionId, reply: Result<Reply, ErrorCode>, response: &mut ResponseParts) {
         let Some(stream) = self.streams.get_mut(&partition) else { return };
         match reply {
-            Ok(Reply::Records(update, fetched, throttled)) if !fetched.records.is_empty() => {
+            Ok(Reply::Records { update, fetched, throttled, is_paced }) if !fetched.records.is_empty() => {
                 let record_bytes = fetched.records.len();
                 self.throttle.charge(throttled, record_bytes);
                 stream.record_sent(update, fetched.end_offset, record_bytes);
-                response.add(partition, stream, PartitionFetchResult::Matches { update, record_bytes });
+                response.add(partition, stream, PartitionFetchResult::Matches { update, record_bytes, is_paced });
                 response.records.append(fetched.records);
                 if fetched.has_more {
                     self.make_due([partition]);
@@ -398,7 +423,7 @@ impl ReplicaFetchSession<'_> {
                 response.add(partition, stream, PartitionFetchResult::Mismatch { reported_end, mismatch });
                 self.streams.remove(&partition);
             }
-            Ok(Reply::Records(..)) | Err(_) => self.failed.push(partition),
+            Ok(Reply::Records { .. }) | Err(_) => self.failed.push(partition),
         }
     }
 }

@@ -7,6 +7,9 @@ use floodmark_wire::Offset;
 
 use crate::protocol::{FetchPosition, LeaderUpdate, StreamId};
 
+/// The most that a stream's lead counts for, either way. This bounds how long its past can outweigh its present.
+const MAX_LEAD_BYTES: i64 = 8 << 20;
+
 /// A follower's standing fetch of one partition.
 pub struct FetchStream {
     pub id: StreamId,
@@ -23,6 +26,10 @@ pub struct FetchStream {
     in_flight: VecDeque<(Offset, usize)>,
     in_flight_bytes: usize,
     window_bytes: usize,
+    /// How much more has been sent than twice what has been appended to the log meanwhile.
+    lead_bytes: i64,
+    /// The log's total of appended bytes when `lead_bytes` was last lowered.
+    seen_appended_bytes: Option<u64>,
 }
 
 impl FetchStream {
@@ -38,6 +45,8 @@ impl FetchStream {
             in_flight: VecDeque::new(),
             in_flight_bytes: 0,
             window_bytes,
+            lead_bytes: MAX_LEAD_BYTES,
+            seen_appended_bytes: None,
         }
     }
 
@@ -52,12 +61,22 @@ impl FetchStream {
         !self.in_flight.is_empty() && self.in_flight_bytes >= self.window_bytes
     }
 
+    /// Whether the stream is going at least twice as fast as the log grows. Only then may it be slowed down.
+    /// `appended_bytes` is [`Log::appended_bytes`](floodmark_storage::Log::appended_bytes).
+    pub fn is_outrunning_producers(&mut self, appended_bytes: u64) -> bool {
+        let seen_bytes = self.seen_appended_bytes.replace(appended_bytes).unwrap_or(appended_bytes);
+        let growth = appended_bytes.saturating_sub(seen_bytes) as i64;
+        self.lead_bytes = (self.lead_bytes - 2 * growth).max(-MAX_LEAD_BYTES);
+        self.lead_bytes > 0
+    }
+
     /// Records a response with `update`, and with `bytes` of records that end at `end_offset`.
     pub fn record_sent(&mut self, update: LeaderUpdate, end_offset: Offset, bytes: usize) {
         self.last_update = update;
         self.next_offset = end_offset;
         self.in_flight.push_back((end_offset, bytes));
         self.in_flight_bytes += bytes;
+        self.lead_bytes = (self.lead_bytes + bytes as i64).min(MAX_LEAD_BYTES);
     }
 
     /// Records the follower's new position, which frees the window of the responses that it covers.
@@ -71,5 +90,28 @@ impl FetchStream {
         while let Some((_, bytes)) = self.in_flight.pop_front_if(|(end, _)| *end <= position.end.end_offset) {
             self.in_flight_bytes -= bytes;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stream_may_be_slowed_only_while_it_goes_twice_as_fast_as_its_log_grows() {
+        const MB: usize = 1 << 20;
+        let mut stream = FetchStream::new(StreamId(0), FetchPosition::default(), usize::MAX);
+        let mut appended_bytes = 0;
+        let mut is_outrunning_after = |sent_bytes: usize, grown_bytes: usize| {
+            for _ in 0..20 {
+                stream.record_sent(LeaderUpdate::default(), Offset(0), sent_bytes);
+                appended_bytes += grown_bytes as u64;
+                stream.is_outrunning_producers(appended_bytes);
+            }
+            stream.is_outrunning_producers(appended_bytes)
+        };
+        assert!(is_outrunning_after(100 * MB, 0));
+        assert!(!is_outrunning_after(MB, MB));
+        assert!(is_outrunning_after(3 * MB, MB));
     }
 }

@@ -258,12 +258,16 @@ impl FetcherState {
                     PartitionFetchResult::Matches { record_bytes, .. } if record_bytes > frame.len() => {
                         return Err(Malformed::new("a fetch response has fewer record bytes than it declares").into());
                     }
-                    PartitionFetchResult::Matches { update, record_bytes } => {
+                    PartitionFetchResult::Matches { update, record_bytes, is_paced } => {
                         let records = frame.split_to(record_bytes);
                         if let Some(current) = current {
                             let began = Instant::now();
                             self.append(partition, current, records, update);
-                            self.pace(partition, record_bytes, began).await;
+                            if is_paced {
+                                context.bulk_pacer.pause_after_step(record_bytes, began.elapsed()).await;
+                            } else if self.id != FetcherId::CatchUp {
+                                context.bulk_pacer.record_write(record_bytes as u64);
+                            }
                         }
                     }
                     PartitionFetchResult::Mismatch { reported_end, mismatch } => {
@@ -273,20 +277,6 @@ impl FetcherState {
                     }
                 }
             }
-        }
-    }
-
-    /// Tells the bulk pacer of an append that began at `began`. If it was for catching up, this may pause.
-    async fn pace(&self, partition: PartitionId, bytes: usize, began: Instant) {
-        let pacer = &self.replicas.context.bulk_pacer;
-        if self.id != FetcherId::CatchUp {
-            return pacer.record_write(bytes as u64);
-        }
-        // Below its minimum ISR, the partition's own producers are waiting for this follower.
-        let can_wait =
-            self.replicas.image().partition(partition).is_some_and(|partition| !partition.is_under_min_isr());
-        if can_wait {
-            pacer.pause_after_step(bytes, began).await;
         }
     }
 

@@ -76,7 +76,7 @@ pub enum PartitionRequest {
 }
 
 /// The state of a follower's log, as it reports that to the leader.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct FetchPosition {
     /// The partition's leader epoch in the follower's metadata.
     pub leader_epoch: LeaderEpoch,
@@ -126,7 +126,12 @@ pub struct PartitionResponse {
 pub enum PartitionFetchResult {
     /// The follower's log is a prefix of the leader's, and these records continue the stream. If `record_bytes` is 0,
     /// this only delivers `update`.
-    Matches { update: LeaderUpdate, record_bytes: usize },
+    Matches {
+        update: LeaderUpdate,
+        record_bytes: usize,
+        /// Whether the records are bulk work, after which the follower may pause for its own producers.
+        is_paced: bool,
+    },
     /// The log that ends at `reported_end` cannot be continued. This ends the stream.
     Mismatch { reported_end: EpochEnd, mismatch: LogMismatch },
 }

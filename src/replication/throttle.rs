@@ -36,8 +36,6 @@ pub struct BrokerThrottles {
 pub struct ThrottledSides {
     pub leader: bool,
     pub follower: bool,
-    /// Whether the transfer is bulk work that can wait for producers (see `bulk_pacer.rs`).
-    pub is_paced: bool,
 }
 
 /// The throttles on one follower's fetch session: the broker-wide leader rate, and this leader's share of the
@@ -82,8 +80,7 @@ impl<'a> SessionThrottle<'a> {
 
     /// Returns the bytes that every applicable throttle allows now, or else how long to wait before asking again.
     pub fn allowance(&mut self, throttled: ThrottledSides) -> Result<usize, Duration> {
-        let mut bytes =
-            if throttled.is_paced { self.context.bulk_pacer.step_bytes(Instant::now()) } else { usize::MAX };
+        let mut bytes = usize::MAX;
         self.for_each_limiter(throttled, |limiter, rate| {
             bytes = bytes.min(limiter.allowance(rate, Instant::now())?);
             Ok(())

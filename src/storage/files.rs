@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 
 use crate::write_back::{DescriptorBudget, UnflushedRecords};
 
-/// The cache of open files takes a quarter of the process's descriptors, up to this many. That is enough for 20,000
-/// active partitions.
+/// The cache of open files takes a quarter of the process's descriptors, up to this many. Each background flush round
+/// empties it, so it holds only the files that were used in the last few seconds.
 const MAX_OPEN_FILES: usize = 1 << 16;
 /// The logs' shares are taken from what remains after this many, which a node needs for its listeners, runtimes, quorum
 /// and write-ahead logs.

@@ -166,7 +166,7 @@ node_settings! {
     /// The most bytes that compaction reads and writes in a second, on the whole broker.
     CLEANER_MAX_BYTES_PER_SECOND: "log.cleaner.io.max.bytes.per.second", PositiveDouble, "1.7976931348623157E308";
     /// The maximum memory for the keys of all compaction passes that run at once. A pass takes 48 bytes for each new
-    /// record, or else all of this. A log with more keys than fit takes several passes.
+    /// record, up to three quarters of what is free. A log with more keys than fit takes several passes.
     CLEANER_BUFFER_BYTES: "log.cleaner.dedupe.buffer.size", Long(1024), "134217728";
     /// Whether asking for a missing topic's metadata creates it.
     AUTO_CREATE_TOPICS_ENABLE: "auto.create.topics.enable", Bool, "true";

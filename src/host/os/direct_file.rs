@@ -20,7 +20,7 @@ const BLOCK_BYTES: usize = 4096;
 /// A larger write is made in parts of this size.
 const BUFFER_BYTES: usize = 256 << 10;
 
-/// See [`Disk::create_write_through`](crate::Disk::create_write_through).
+/// See [`Disk::create_direct`](crate::Disk::create_direct).
 pub(super) struct DirectFile {
     /// The same file without `O_DIRECT`, for all but writes.
     cached: OsFile,
@@ -135,7 +135,7 @@ mod tests {
         // The system's temporary directory is often a tmpfs, which may have no direct writes.
         let directory = tempfile::tempdir_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
         let path = directory.path().join("file");
-        let file = OsDisk.create_write_through(&path).unwrap();
+        let file = OsDisk.create_direct(&path).unwrap();
         let mut expected = Vec::new();
         for size in [1, 4095, 4096, 100, 5000, BUFFER_BYTES - 5100, 3 * BUFFER_BYTES + 7, 9] {
             let position = expected.len();

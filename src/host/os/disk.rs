@@ -44,7 +44,7 @@ impl Disk for OsDisk {
         std::thread::available_parallelism().map_or(1, usize::from).max(MIN_THREADS)
     }
 
-    fn make_private(&self, directory: &Path) -> io::Result<()> {
+    fn keep_others_out(&self, directory: &Path) -> io::Result<()> {
         const OTHERS: u32 = 0o007;
         let mode = fs::metadata(directory)?.mode();
         if mode & OTHERS == 0 {
@@ -63,7 +63,7 @@ impl Disk for OsDisk {
     }
 
     #[cfg(target_os = "linux")]
-    fn create_write_through(&self, path: &Path) -> io::Result<Arc<dyn File>> {
+    fn create_direct(&self, path: &Path) -> io::Result<Arc<dyn File>> {
         match super::direct_file::DirectFile::open(OsFile(open(path, OpenMode::Replace)?), path) {
             Ok(direct) => Ok(Arc::new(direct)),
             Err(cached) => Ok(Arc::new(cached)),

@@ -50,6 +50,7 @@ impl Runtimes {
             .max_blocking_threads(MAX_DISK_THREADS)
             .on_thread_start(lower_thread_priority)
             .build()?;
+        control.spawn(keep_one_thread_each([disk.handle().clone(), low_priority_disk.handle().clone()]));
         Ok(Self { data, control, disk, low_priority_disk, planted_bugs: PlantedBugs::default() })
     }
 
@@ -74,6 +75,18 @@ impl Runtimes {
         self.disk.shutdown_background();
         self.low_priority_disk.shutdown_background();
         result
+    }
+}
+
+/// Gives each pool a job more often than an idle thread exits, which is after ten seconds. When the process is at its
+/// limit of threads, tokio queues a job for a pool that has a thread, and panics for one that has none.
+async fn keep_one_thread_each(pools: [Handle; 2]) {
+    const INTERVAL: Duration = Duration::from_secs(7);
+    loop {
+        for pool in &pools {
+            pool.spawn_blocking(|| ());
+        }
+        tokio::time::sleep(INTERVAL).await;
     }
 }
 

@@ -82,7 +82,7 @@ impl EffectRunner<'_> {
                 self.publish_high_watermark(end, leader_epoch, is_leader)
             }
             Effect::Reached(milestone) => waiting.release(milestone),
-            Effect::FailWrites(error) => waiting.fail_writes(error),
+            Effect::FailCommitWaiters(error) => waiting.fail_commit_waiters(error),
             Effect::FailLeadershipChecks(error) => waiting.fail_leadership_checks(error),
             Effect::RoleChanged => waiting.on_role_change(),
             Effect::Truncated { from, to } => self.record_truncation(from, to),

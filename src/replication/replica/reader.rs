@@ -5,6 +5,7 @@
 
 use std::io::ErrorKind;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use floodmark_bugs::Bug;
@@ -14,6 +15,7 @@ use floodmark_storage::{
 };
 use floodmark_wire::{EpochEnd, ErrorCode, LeaderEpoch, NodeId, Offset, ProducerId, ProducerIdAndEpoch};
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::{LockedReplica, Replica};
 use crate::FetchWaker;
@@ -208,7 +210,7 @@ impl ReplicaReader<'_> {
     async fn read(self, planned: PlannedRead) -> Result<FetchedRecords, ErrorCode> {
         match self.read_cached(planned) {
             Ok(result) => result,
-            Err(cold) => self.read_cold(cold).await,
+            Err(cold) => self.read_cold(cold).await.map(|(fetched, _)| fetched),
         }
     }
 
@@ -225,9 +227,16 @@ impl ReplicaReader<'_> {
         }
     }
 
-    pub(crate) async fn read_cold(self, ColdRead { read, guard }: ColdRead) -> Result<FetchedRecords, ErrorCode> {
-        let result = self.0.run_on_disk(JobClass::Read, async move { read.run(ReadMode::Blocking) }).await;
-        self.check(result, guard)
+    /// Carries out a read as a disk job. Also returns the time that the job itself has taken.
+    pub(crate) async fn read_cold(
+        self,
+        ColdRead { read, guard }: ColdRead,
+    ) -> Result<(FetchedRecords, Duration), ErrorCode> {
+        let timed_read = async move {
+            let began = Instant::now();
+            read.run(ReadMode::Blocking).map(|fetched| (fetched, began.elapsed()))
+        };
+        self.check(self.0.run_on_disk(JobClass::Read, timed_read).await, guard)
     }
 
     /// The checksum of the batch that holds `offset`, or `None` if the log has no such batch. Blocks on the disk.

@@ -77,7 +77,7 @@ impl Waiting {
         }
     }
 
-    pub fn fail_writes(&mut self, error: ErrorCode) {
+    pub fn fail_commit_waiters(&mut self, error: ErrorCode) {
         self.commits.fail(error);
     }
 

@@ -1,6 +1,7 @@
 //! Retention and compaction for one replica. Neither touches a record at or past the high watermark.
 
 use floodmark_bugs::Bug;
+use floodmark_config::CompactionRules;
 use floodmark_host::{DiskError, DiskResult};
 use floodmark_storage::{CompactionBounds, CompactionJob, LogStartLookup, SegmentDeletion};
 use floodmark_wire::Offset;
@@ -12,7 +13,7 @@ use crate::disk_scheduler::Chore;
 #[derive(Default)]
 pub struct Cleaner {
     /// Whether the replica is a leader or a follower. Until then its topic's settings are not known.
-    pub(super) is_enabled: bool,
+    pub(super) has_role: bool,
     /// The segments before this offset may be deleted, because a flush has stored a log start offset that high, or
     /// tried to.
     deletable_end: Offset,
@@ -20,22 +21,23 @@ pub struct Cleaner {
     is_moving_directory: bool,
 }
 
-/// A compaction that is under way. It becomes invalid if the log is truncated.
+/// A compaction that is under way. It becomes invalid if the log is truncated, or the topic's settings for it change.
 pub struct CompactionPass {
     pub compaction: CompactionJob,
     /// The log's truncation count when the pass began.
     truncations: u64,
+    rules: CompactionRules,
 }
 
 impl Cleaner {
     /// Usable damage does not prevent deletion: the last copy of a log may stay damaged for good, and must not fill the
     /// disk because of that.
     fn may_delete_segments(&self, local: &LocalLog) -> bool {
-        self.is_enabled && local.repair.is_log_usable()
+        self.has_role && local.repair.is_log_usable()
     }
 
     fn may_compact(&self, local: &LocalLog) -> bool {
-        self.is_enabled && local.repair.damage().is_none()
+        self.has_role && local.repair.damage().is_none()
     }
 
     /// Works out which records this replica's own clock and settings would delete. Returns whether the leader must be
@@ -108,8 +110,8 @@ impl Cleaner {
         compacted_by_all: Offset,
         context: &mut EventContext,
     ) -> Option<CompactionPass> {
-        let may_begin = local.log.config().compaction.is_some()
-            && self.may_compact(local)
+        let rules = local.log.config().compaction?;
+        let may_begin = self.may_compact(local)
             && !self.is_compacting
             && !self.is_moving_directory
             && !local.log.has_expired_segments();
@@ -126,11 +128,13 @@ impl Cleaner {
         }
         let compaction = local.log.plan_compaction(bounds, context.now_ms)?;
         self.is_compacting = true;
-        Some(CompactionPass { compaction, truncations: local.log.truncation_count() })
+        Some(CompactionPass { compaction, truncations: local.log.truncation_count(), rules })
     }
 
     pub fn is_pass_valid(&self, local: &LocalLog, pass: &CompactionPass) -> bool {
-        local.log.truncation_count() == pass.truncations && self.may_compact(local)
+        local.log.truncation_count() == pass.truncations
+            && local.log.config().compaction == Some(pass.rules)
+            && self.may_compact(local)
     }
 
     /// Ends a compaction pass. Returns whether the pass was completed.

@@ -78,7 +78,7 @@ pub enum Effect {
     /// Complete the requests that wait for this milestone, or an earlier one of its kind.
     Reached(Milestone),
     /// Fail the writes that wait to be committed.
-    FailWrites(ErrorCode),
+    FailCommitWaiters(ErrorCode),
     FailLeadershipChecks(ErrorCode),
     /// Fail or wake whatever waits on the role that has just ended.
     RoleChanged,

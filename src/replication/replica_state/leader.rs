@@ -138,7 +138,7 @@ impl Leader {
         self.leadership.requires_flush = local.log.config().requires_flush();
         self.leadership.flush_messages = local.log.config().flush_messages;
         if self.leadership.partition.is_under_min_isr() {
-            context.emit(Effect::FailWrites(ErrorCode::NotEnoughReplicasAfterAppend));
+            context.emit(Effect::FailCommitWaiters(ErrorCode::NotEnoughReplicasAfterAppend));
             // The replicas that have just left the ISR can still be elected, and have not confirmed the check.
             context.emit(Effect::FailLeadershipChecks(ErrorCode::NotEnoughReplicas));
         }
@@ -157,7 +157,7 @@ impl Leader {
         let ends = local.ends();
         self.cannot_commit = self.leadership.cannot_commit(ends, review);
         if self.cannot_commit {
-            context.emit(Effect::FailWrites(ErrorCode::NotLeaderOrFollower));
+            context.emit(Effect::FailCommitWaiters(ErrorCode::NotLeaderOrFollower));
         }
         let cannot_write = local.cannot_write(context);
         let is_new_proposal = self.leadership.review(ends, local.high_watermark, cannot_write, review).is_some();
@@ -210,6 +210,11 @@ impl Leader {
         None
     }
 
+    /// Whether no producer waits for this follower to catch up.
+    pub fn can_wait_for(&self, follower: NodeId) -> bool {
+        !self.leadership.is_in_maximal_isr(follower) && !self.leadership.partition.is_under_min_isr()
+    }
+
     /// Decides what a stream sends next, once [`Self::on_follower_position`] has accepted its position. `allowance`
     /// gives the bytes that the throttles let through, or else how long to wait.
     pub fn plan_response(
@@ -237,8 +242,6 @@ impl Leader {
             ThrottledSides {
                 leader: local.log.config().throttled_leaders.contains(index, context.broker),
                 follower: local.log.config().throttled_followers.contains(index, session.follower.id),
-                // Below its minimum ISR, the partition's own producers are waiting for this follower.
-                is_paced: !self.leadership.partition.is_under_min_isr(),
             }
         };
         let max_bytes = match allowance(throttled) {

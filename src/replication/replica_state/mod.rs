@@ -177,7 +177,7 @@ impl ReplicaState {
             context.emit(Effect::Reached(Milestone::Committed(self.local.log.end_offset())));
         }
         self.role = role;
-        self.cleaner.is_enabled = !self.is_retired();
+        self.cleaner.has_role = !self.is_retired();
         context.emit(Effect::RoleChanged);
     }
 

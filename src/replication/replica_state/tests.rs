@@ -223,7 +223,8 @@ fn an_isr_below_its_minimum_fails_the_waiting_writes_and_refuses_new_ones() {
 
     let alone = [NodeId(1)].into();
     leader.apply_metadata(Partition { in_sync_replicas: alone, partition_epoch: PartitionEpoch(1), ..led_by(1, 0) });
-    let fails_writes = |effect: &Effect| matches!(effect, Effect::FailWrites(ErrorCode::NotEnoughReplicasAfterAppend));
+    let fails_writes =
+        |effect: &Effect| matches!(effect, Effect::FailCommitWaiters(ErrorCode::NotEnoughReplicasAfterAppend));
     assert!(leader.effect_index(fails_writes).is_some());
     assert!(!leader.has_acknowledged());
     assert_eq!(leader.append(2).err(), Some(ErrorCode::NotEnoughReplicas));

@@ -24,7 +24,7 @@ use floodmark_wire::records::BatchHeader;
 use floodmark_wire::{Offset, ProducerId};
 
 use offset_map::OffsetMap;
-use rewrite::Draft;
+use rewrite::{ChangeSearch, Draft};
 pub use swap::{RewrittenSegment, SwapPreparation};
 
 use crate::MAX_STORED_DECOMPRESSED_BYTES;
@@ -59,6 +59,7 @@ pub struct CompactionJob {
     offset_map: OffsetMap,
     /// The keys before this offset are in the map.
     mapped_end: Offset,
+    change_search: ChangeSearch,
     /// The segment that is being written.
     draft: Option<Draft>,
     /// The first step runs this, to fill `aborts`.
@@ -129,6 +130,7 @@ impl Log {
             dirty: compacted_end.min(end_offset)..end_offset,
             offset_map: OffsetMap::new(0, 0),
             mapped_end: compacted_end.min(end_offset),
+            change_search: ChangeSearch::default(),
             draft: None,
             abort_lookup: Some(self.find_aborted_transactions(Offset(0)..end_offset)),
             aborts: BTreeMap::new(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use floodmark_config::TopicConfig;
 use floodmark_host::{DiskError, DiskResult};
-use floodmark_wire::records::{Batch, Record};
+use floodmark_wire::records::{Batch, BatchHeader, Record};
 use floodmark_wire::{LeaderEpoch, Malformed, Offset};
 
 use super::swap::CLEANED_SUFFIX;
@@ -25,7 +25,15 @@ pub(super) struct Draft {
     writer: SegmentWriter,
     /// The batches of `old` before this offset have been compacted.
     copied_end: Offset,
-    has_changed_batch: bool,
+}
+
+/// How far a segment that may need no rewrite has been checked.
+#[derive(Clone, Copy, Default)]
+pub(super) struct ChangeSearch {
+    /// Compaction would leave the batches before this offset as they are.
+    unchanged_end: Offset,
+    /// The leader epoch of the last of those, if it is an empty batch that the next one could be merged with.
+    mergeable_epoch: Option<LeaderEpoch>,
 }
 
 /// Writes a compacted segment, with an empty batch in place of each run of removed batches in one leader epoch.
@@ -52,24 +60,18 @@ fn discard_after_error<T>(draft: &Segment, error: DiskError) -> DiskResult<T> {
 
 impl CompactionJob {
     /// Goes on rewriting as many of the next segments as fit in one, until `io_bytes` reaches `io_limit`. Returns the
-    /// new segment once it is complete, unless it would change nothing.
+    /// new segment once it is complete.
     pub(super) fn rewrite(&mut self, io_limit: u64) -> DiskResult<Option<RewrittenSegment>> {
-        if self.is_done() {
-            return Ok(None);
-        }
         let mut draft = match self.draft.take() {
             Some(draft) => draft,
+            None if self.is_done() || !self.needs_rewrite(io_limit)? => return Ok(None),
             None => self.begin_draft(),
         };
-        let outcome = self.extend_draft(&mut draft, io_limit);
-        let is_unchanged =
-            !draft.has_changed_batch && matches!(&draft.old[..], [only] if only.size == draft.writer.segment.size);
-        match outcome {
+        match self.extend_draft(&mut draft, io_limit) {
             Ok(DraftProgress::Unfinished) => {
                 self.draft = Some(draft);
                 Ok(None)
             }
-            Ok(DraftProgress::Finished) if is_unchanged => draft.writer.segment.remove_files().map(|()| None),
             Ok(DraftProgress::Finished) => {
                 let mut new = draft.writer.segment;
                 new.last_append_ms = draft.old.iter().map(Segment::newest_ms).max().unwrap_or(self.now_ms);
@@ -81,6 +83,42 @@ impl CompactionJob {
             }
             Err(error) => discard_after_error(&draft.writer.segment, error),
         }
+    }
+
+    /// Whether the next group of segments is known to need a rewrite. A single segment is first only read, and is
+    /// passed over if compaction would leave it as it is. False also if `io_bytes` reaches `io_limit` before that is
+    /// known.
+    fn needs_rewrite(&mut self, io_limit: u64) -> DiskResult<bool> {
+        if self.next_group_size() > 1 {
+            return Ok(true);
+        }
+        let segment = self.segments[0].clone();
+        let epochs = self.epochs.clone();
+        let mut search = std::mem::take(&mut self.change_search);
+        self.current_offset = segment.base_offset.max(search.unchanged_end);
+        for batch in segment.batches_from(self.current_offset, &epochs) {
+            let batch = batch?;
+            let header = *batch.header();
+            self.io_bytes += header.size as u64;
+            let compacted = self.compact_batch(batch).map_err(|problem| segment.damage_error(problem))?;
+            let mergeable_epoch = self.is_removable(&header).then_some(header.leader_epoch);
+            if *compacted.header() != header || (mergeable_epoch.is_some() && mergeable_epoch == search.mergeable_epoch)
+            {
+                return Ok(true);
+            }
+            search = ChangeSearch { unchanged_end: header.end_offset(), mergeable_epoch };
+            if self.io_bytes >= io_limit {
+                self.change_search = search;
+                return Ok(false);
+            }
+        }
+        self.segments.pop_front();
+        Ok(false)
+    }
+
+    /// Whether a batch has no records left, and no producer can retry it.
+    fn is_removable(&self, header: &BatchHeader) -> bool {
+        header.is_empty() && !self.retriable_batches.contains(&header.base_offset)
     }
 
     /// Removes the files of the segment that was being written, if there is one. Blocks on the disk.
@@ -100,7 +138,7 @@ impl CompactionJob {
             queued: Vec::new(),
             queued_bytes: 0,
         };
-        Draft { old, writer, copied_end: base_offset, has_changed_batch: false }
+        Draft { old, writer, copied_end: base_offset }
     }
 
     /// How many of the next segments are merged into one.
@@ -123,7 +161,7 @@ impl CompactionJob {
 
     /// Copies the next retained records into `draft`.
     fn extend_draft(&mut self, draft: &mut Draft, io_limit: u64) -> DiskResult<DraftProgress> {
-        let Draft { old, writer, copied_end, has_changed_batch } = draft;
+        let Draft { old, writer, copied_end } = draft;
         if *copied_end == writer.segment.base_offset {
             writer.segment.create_files()?;
         }
@@ -135,10 +173,9 @@ impl CompactionJob {
                 let old_header = *batch.header();
                 let compacted = self.compact_batch(batch).map_err(|problem| segment.damage_error(problem))?;
                 let header = *compacted.header();
-                *has_changed_batch |= header != old_header;
                 *copied_end = old_header.end_offset();
                 self.io_bytes += old_header.size as u64;
-                if header.is_empty() && !self.retriable_batches.contains(&header.base_offset) {
+                if self.is_removable(&header) {
                     writer.skip(header.base_offset..header.end_offset(), header.leader_epoch)?;
                 } else {
                     self.io_bytes += header.size as u64;

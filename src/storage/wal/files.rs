@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use floodmark_host::{Disk, DiskError, DiskResult, File, FileId, IoContext};
+use floodmark_host::{Disk, DiskError, DiskResult, File, FileId, IoContext, is_disk_full};
 use floodmark_wire::Offset;
 
 use super::contents::WalContents;
@@ -43,7 +43,7 @@ impl WalFile {
     pub fn create(disk: &(dyn Disk + 'static), directory: &Path, serial: i64) -> DiskResult<Self> {
         check_is_present(disk, directory)?;
         let path = path_of(directory, serial);
-        let file = disk.create_write_through(&path).during("create", &path)?;
+        let file = disk.create_direct(&path).during("create", &path)?;
         let id = file.id().during("create", &path)?;
         let mut created = Self { serial, path, file, id, used_bytes: 0, size: 0 };
         if let Err(error) = created.make_room_for_writes(0) {
@@ -71,7 +71,12 @@ impl WalFile {
     pub fn commit_frame(&mut self, content: &[u8], sequence: u64) -> DiskResult<()> {
         let header = FrameHeader::encode(content, sequence, self.used_bytes);
         let parts = &mut [IoSlice::new(&header), IoSlice::new(content)];
-        self.file.write_all_at(parts, self.used_bytes).during("write", &self.path)?;
+        match self.file.write_all_at(parts, self.used_bytes) {
+            Err(error) if is_disk_full(error.kind()) => return Err(error).during("write", &self.path),
+            // A direct write fails with the errors that a cached one leaves to its fsync, and may have spoiled the
+            // earlier frames in its first block.
+            written => written.during_fsync(&self.path)?,
+        }
         self.file.fsync().during_fsync(&self.path)?;
         self.used_bytes += (header.len() + content.len()) as u64;
         self.size = self.size.max(self.used_bytes);

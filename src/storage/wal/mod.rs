@@ -314,6 +314,12 @@ impl Writer {
             committed
         };
         let committed = file.make_room_for_writes(entries.len()).and_then(|()| commit_frame(file, entries));
+        if let Err(error) = &committed
+            && !error.is_full()
+            && !error.is_failed_fsync()
+        {
+            tracing::error!("{error}; the logs flush their own segments until there is a new write-ahead log");
+        }
         match committed {
             Ok(()) => {}
             Err(error) if error.is_failed_fsync() => return Err(error),

@@ -1,7 +1,10 @@
 //! Retention, DeleteRecords and compaction across replicas.
 
 use floodmark_bugs::Bug;
-use floodmark_client::{BrokerConnection, Consumer, ConsumerGap, StartAt, TopicPartition};
+use floodmark_client::{
+    BrokerConnection, Consumer, ConsumerGap, NewTopic, Producer, ProducerOptions, ProducerRecord, StartAt,
+    TopicPartition,
+};
 use floodmark_sim::{BROKER_PORT, Cluster, eventually};
 use floodmark_wire::records::{BatchBuilder, Batches, Codec};
 use floodmark_wire::{ErrorCode, text};
@@ -362,25 +365,69 @@ fn retention_still_deletes_from_a_damaged_sole_replica() {
     });
 }
 
+fn slow_compaction() -> Vec<(&'static str, &'static str)> {
+    [&FREQUENT_CLEANUP[..], &[("log.cleaner.io.max.bytes.per.second", "500")]].concat()
+}
+
+/// Creates `t` with 100 updates of one key, which it returns, and turns compaction on. With [`slow_compaction`],
+/// reading those 7,200 bytes for their keys takes over 14 seconds, and rewriting them takes as long again.
+async fn start_slow_compaction(cluster: &Cluster) -> String {
+    create_topic(cluster, &[&[1, 2, 3]]).await;
+    let updates = Vec::from_iter((100..200).map(|value| format!("k={value}"))).join(" ");
+    produce_updates(&mut cluster.connect(1).await, &updates).await;
+    set_topic_setting(cluster, "max.compaction.lag.ms", "1000").await;
+    set_topic_setting(cluster, "cleanup.policy", "compact").await;
+    let is_rolled_and_flushed =
+        async || cluster.disk(1).list("/data/t-0".as_ref()).unwrap().contains(&"manifest".into()).then_some(());
+    eventually("the segment can be compacted", is_rolled_and_flushed).await;
+    updates
+}
+
 #[test]
 fn compaction_keeps_to_its_rate_limit_and_survives_a_crash_between_its_steps() {
-    let settings = [&FREQUENT_CLEANUP[..], &[("log.cleaner.io.max.bytes.per.second", "500")]].concat();
-    on_cluster(3, &settings, async |cluster| {
-        create_topic(cluster, &[&[1, 2, 3]]).await;
-        // Reading these 100 batches of 72 bytes twice takes about 29 seconds.
-        let updates = Vec::from_iter((100..200).map(|value| format!("k={value}"))).join(" ");
-        produce_updates(&mut cluster.connect(1).await, &updates).await;
-        set_topic_setting(cluster, "max.compaction.lag.ms", "1000").await;
-        set_topic_setting(cluster, "cleanup.policy", "compact").await;
+    on_cluster(3, &slow_compaction(), async |cluster| {
+        start_slow_compaction(cluster).await;
         let has_draft =
             || cluster.disk(2).list("/data/t-0".as_ref()).unwrap().iter().any(|name| name.ends_with(".cleaned"));
         let began = tokio::time::Instant::now();
         eventually("node 2 is rewriting the segment", async || has_draft().then_some(())).await;
-        assert!(began.elapsed().as_secs() >= 13, "the keys were read in {:?}", began.elapsed());
+        assert!(began.elapsed().as_secs() >= 10, "the keys were read in {:?}", began.elapsed());
 
         cluster.kill(2).await;
         cluster.start(2);
         sleep(CLEANUP_TIME).await;
         wait_for_stored_updates(cluster, &[1, 2, 3], "k=199").await;
+    });
+}
+
+#[test]
+fn turning_compaction_off_stops_a_pass_that_is_under_way() {
+    on_cluster(3, &slow_compaction(), async |cluster| {
+        let updates = start_slow_compaction(cluster).await;
+        sleep(SETTLE_TIME).await;
+        set_topic_setting(cluster, "cleanup.policy", "delete").await;
+        sleep(4 * CLEANUP_TIME).await;
+        assert_eq!(stored_updates(cluster, 1), updates);
+    });
+}
+
+#[test]
+fn a_small_log_is_compacted_while_a_long_pass_is_under_way() {
+    on_cluster(3, &slow_compaction(), async |cluster| {
+        let updates = start_slow_compaction(cluster).await;
+        sleep(SETTLE_TIME).await;
+        let settings = [("cleanup.policy", "compact"), ("max.compaction.lag.ms", "1")];
+        let settings = settings.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
+        let topic = NewTopic { name: "small".to_owned(), settings, ..NewTopic::default() };
+        cluster.client().create_topic(&topic).await.unwrap();
+        let mut producer = Producer::new(cluster.client(), "small", ProducerOptions::default()).await.unwrap();
+        for value in [b"old", b"new"] {
+            producer.push(ProducerRecord { key: Some(b"k"), value: Some(value), ..ProducerRecord::default() });
+        }
+        producer.flush().await.unwrap();
+
+        let is_compacted = async || (cluster.stored_records(1, "small-0").len() == 1).then_some(());
+        eventually("the small log is compacted", is_compacted).await;
+        assert_eq!(stored_updates(cluster, 1), updates);
     });
 }
