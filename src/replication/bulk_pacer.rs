@@ -38,13 +38,13 @@ struct PacerState {
     active_until: Instant,
     /// How much bulk work may be done without a pause.
     free_bytes: u64,
-    /// When the work that has been done so far is paid for.
-    paid_at: Instant,
+    /// When the pause for the steps so far ends.
+    resume_at: Instant,
 }
 
 impl BulkPacer {
     pub fn new(cores: usize, now: Instant) -> Self {
-        let state = Mutex::new(PacerState { active_until: now, free_bytes: 0, paid_at: now });
+        let state = Mutex::new(PacerState { active_until: now, free_bytes: 0, resume_at: now });
         Self { cores: cores.max(1) as u32, new_written_bytes: AtomicU64::new(0), state }
     }
 
@@ -63,7 +63,7 @@ impl BulkPacer {
         }
     }
 
-    /// Waits for as long as a step calls for that has moved `bytes` in `step_time`.
+    /// Records a step that has moved `bytes` in `step_time`, and pauses if bulk work is over its share of the time.
     pub async fn pause_after_step(&self, bytes: usize, step_time: Duration) {
         let now = Instant::now();
         let pause = self.charge(bytes as u64, now - step_time, now);
@@ -84,9 +84,9 @@ impl BulkPacer {
             return Duration::ZERO;
         }
         let paced_time = (now - began).mul_f64((bytes - free_bytes) as f64 / bytes as f64);
-        let paid_at = state.paid_at.max(began) + paced_time * CORES_PER_BULK_CORE / self.cores;
-        state.paid_at = paid_at.min(now + MAX_PAUSE);
-        state.paid_at.saturating_duration_since(now)
+        let resume_at = state.resume_at.max(began) + paced_time * CORES_PER_BULK_CORE / self.cores;
+        state.resume_at = resume_at.min(now + MAX_PAUSE);
+        state.resume_at.saturating_duration_since(now)
     }
 
     fn are_producers_active(&self, state: &mut PacerState, now: Instant) -> bool {

@@ -43,10 +43,10 @@ pub async fn compact_logs(replicas: ReplicaManager) {
     let compactor = &Compactor { context, limiter: Mutex::default() };
     let mut free_map_bytes = map_bytes;
     let mut passes = FuturesUnordered::new();
-    // A topic that is created again has the same folders, and its drafts must not meet those of the old topic's pass.
+    // A re-created topic has the old one's folders, so passes of the two would write the same `.cleaned` files.
     let mut busy_folders = BTreeSet::new();
     let mut unchecked = VecDeque::from(replicas.all());
-    // A pass ends early if its offset map is full, so its log is checked again, after those of any scan.
+    // A pass ends early if its offset map is full, so these logs are checked again once `unchecked` is empty.
     let mut just_compacted = Vec::new();
     let mut next_scan = pin!(sleep(interval));
     loop {

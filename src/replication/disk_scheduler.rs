@@ -23,8 +23,8 @@ pub enum JobClass {
     Urgent,
     /// A read that has missed the page cache.
     Read,
-    /// Storing a log start offset. Retention may call for thousands at once, and they must hold up neither a producer's
-    /// flush nor, behind the periodic flushes, a DeleteRecords request.
+    /// Storing a log start offset. Retention may queue thousands of these at once, so they are not `Urgent`. A
+    /// DeleteRecords request waits for one, so they are not `Background` either.
     LogStart,
     /// The periodic flushes, and deleting segments.
     Background,

@@ -2,7 +2,7 @@
 //!
 //! A session keeps one stream for each partition. It looks at a stream when that starts, whenever the replica wakes the
 //! session, and when the follower's report opens a full window. A stream that needs the disk is set aside until its
-//! disk job ends. The others go on, unless the session has as many jobs as it may.
+//! disk job ends. The other streams go on, unless four disk jobs or one throttled read are running.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::convert::Infallible;
@@ -37,7 +37,8 @@ const HIGH_WATERMARK_LINGER: Duration = Duration::from_millis(20);
 const MAX_QUEUED_MESSAGES: usize = 256;
 /// The most disk jobs that one session has at a time. This bounds its memory, and leaves threads for consumers' reads.
 const MAX_DISK_JOBS: usize = 4;
-/// A pause holds up the whole connection. So no stream is paced for this long after one that cannot wait had records.
+/// Pacing one stream holds up the whole connection. So when a stream that must not be slowed has records to send, no
+/// stream is paced for this long.
 const FULL_SPEED_TIME: Duration = Duration::from_millis(250);
 
 /// The sets in which a leader replica marks itself, to wake a follower's session.
@@ -70,6 +71,7 @@ struct ReplicaFetchSession<'a> {
     /// Whether one of `disk_jobs` may be a throttled read. A throttle is charged when the records are sent, so nothing
     /// more may be read until then.
     has_throttled_read: bool,
+    /// No stream is paced before this time. See [`FULL_SPEED_TIME`].
     full_speed_until: Instant,
 }
 
@@ -300,12 +302,12 @@ impl ReplicaFetchSession<'_> {
             };
             leader.on_follower_position(local, fetch, context).unwrap_or_else(|| {
                 waiting.park_session(&self.wakers);
-                let can_wait = stream.is_outrunning_producers(local.log.appended_bytes())
-                    && leader.can_wait_for(self.open.follower.id);
-                if !can_wait && stream.next_offset() < local.log.end_offset() {
+                let may_be_slowed = stream.is_outrunning_producers(local.log.appended_bytes())
+                    && !leader.do_writes_wait_for(self.open.follower.id);
+                if !may_be_slowed && stream.next_offset() < local.log.end_offset() {
                     self.full_speed_until = context.now + FULL_SPEED_TIME;
                 }
-                may_pace = can_wait && context.now >= self.full_speed_until;
+                may_pace = may_be_slowed && context.now >= self.full_speed_until;
                 let step_bytes = if may_pace { replica.context.bulk_pacer.step_bytes(context.now) } else { usize::MAX };
                 let allowance = |sides| Ok(self.throttle.allowance(sides)?.min(step_bytes));
                 leader.plan_response(local, &self.open, stream, allowance, context)

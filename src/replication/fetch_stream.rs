@@ -7,7 +7,7 @@ use floodmark_wire::Offset;
 
 use crate::protocol::{FetchPosition, LeaderUpdate, StreamId};
 
-/// The most that a stream's lead counts for, either way. This bounds how long its past can outweigh its present.
+/// `lead_bytes` stays between this and its negative, so that it soon reflects a change in either rate.
 const MAX_LEAD_BYTES: i64 = 8 << 20;
 
 /// A follower's standing fetch of one partition.
@@ -26,7 +26,7 @@ pub struct FetchStream {
     in_flight: VecDeque<(Offset, usize)>,
     in_flight_bytes: usize,
     window_bytes: usize,
-    /// How much more has been sent than twice what has been appended to the log meanwhile.
+    /// The bytes sent on this stream, minus twice the bytes appended to the log since the stream began.
     lead_bytes: i64,
     /// The log's total of appended bytes when `lead_bytes` was last lowered.
     seen_appended_bytes: Option<u64>,

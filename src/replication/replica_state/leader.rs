@@ -210,9 +210,9 @@ impl Leader {
         None
     }
 
-    /// Whether no producer waits for this follower to catch up.
-    pub fn can_wait_for(&self, follower: NodeId) -> bool {
-        !self.leadership.is_in_maximal_isr(follower) && !self.leadership.partition.is_under_min_isr()
+    /// Whether acks=all writes cannot commit until this follower has caught up.
+    pub fn do_writes_wait_for(&self, follower: NodeId) -> bool {
+        self.leadership.is_in_maximal_isr(follower) || self.leadership.partition.is_under_min_isr()
     }
 
     /// Decides what a stream sends next, once [`Self::on_follower_position`] has accepted its position. `allowance`
