@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::sleep;
 
-use super::load::LoadGenerator;
+use super::load::{BACKGROUND_FLUSH_DELAY, LoadGenerator};
 use super::report::PerformanceReport;
 use super::{PerformanceOptions, PerformancePart};
 use crate::cluster::{BenchCluster, ClusterSetup};
@@ -22,8 +22,6 @@ use crate::system::System;
 use crate::usage::cpu_seconds;
 use crate::wait::{WAIT_TIMEOUT, wait_until_quiet};
 
-/// Long enough for a round of background flushes, or the checkpoint after it, to have begun.
-const BACKGROUND_FLUSH_PERIOD: Duration = Duration::from_millis(5500);
 const IDLE_TIME: Duration = Duration::from_secs(10);
 
 /// Collects figures for which lower is better.
@@ -77,7 +75,7 @@ impl Costs<'_> {
 /// Waits until the background flushes and the checkpoint that follows them are done.
 async fn wait_until_flushed(cluster: &BenchCluster<'_>) -> Result<()> {
     for _ in 0..2 {
-        sleep(BACKGROUND_FLUSH_PERIOD).await;
+        sleep(BACKGROUND_FLUSH_DELAY).await;
         wait_until_quiet(cluster, WAIT_TIMEOUT).await?;
     }
     Ok(())
