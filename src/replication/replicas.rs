@@ -133,7 +133,7 @@ impl ReplicaManager {
         let ReplicaManagerOptions { host, control, controller_client, broker, store, mut logs } = options;
         if host.planted_bugs().has(Bug::TruncatesToHighWatermarkAtStart) {
             for found in &mut logs {
-                found.log.truncate(found.high_watermark, 0)?;
+                found.log.truncator(0).truncate(found.high_watermark)?;
             }
         }
         let (image, updates) = control.metadata.subscribe();

@@ -42,24 +42,22 @@ pub struct LogSummary {
 }
 
 impl LogCheckpoint {
+    /// The checkpoint entry that describes the flushed state of `log`.
+    pub fn describe(log: &Log, high_watermark: Offset) -> Self {
+        let flushed_end = log.fully_flushed_end();
+        let summary = LogSummary {
+            log_start_offset: log.cleaner.saved.cleaned.log_start_offset,
+            empty_batches_end: log.cleaner.saved.empty_batches_end(),
+            epoch: log.epoch_at(flushed_end.min(high_watermark) + -1),
+            newest_ms: log.unflushed.flushed_newest_ms,
+        };
+        Self { flushed_end, high_watermark, summary: Some(summary) }
+    }
+
     /// The offset at which recovery after a crash starts. The replica may since have truncated and rewritten what lay
     /// above its high watermark, so that part is checked even though it was once flushed.
     pub fn recovery_point(&self) -> Offset {
         self.flushed_end.min(self.high_watermark)
-    }
-}
-
-impl Log {
-    /// The checkpoint entry that describes the flushed state of this log.
-    pub fn checkpoint(&self, high_watermark: Offset) -> LogCheckpoint {
-        let flushed_end = self.fully_flushed_end();
-        let summary = LogSummary {
-            log_start_offset: self.saved_cleaner_checkpoint.cleaned.log_start_offset,
-            empty_batches_end: self.saved_cleaner_checkpoint.empty_batches_end(),
-            epoch: self.epoch_at(flushed_end.min(high_watermark) + -1),
-            newest_ms: self.unflushed.flushed_newest_ms,
-        };
-        LogCheckpoint { flushed_end, high_watermark, summary: Some(summary) }
     }
 }
 

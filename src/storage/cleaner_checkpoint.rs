@@ -2,7 +2,7 @@
 //! segments themselves do not show.
 
 use floodmark_wire::Offset;
-use floodmark_wire::records::checksum;
+use floodmark_wire::records::{BatchHeader, checksum};
 use serde::{Deserialize, Serialize};
 
 pub(crate) const FILE_NAME: &str = "cleaning-marks";
@@ -35,6 +35,30 @@ pub(crate) struct CleanerCheckpoint {
 pub(crate) struct TombstoneAge {
     pub until: Offset,
     pub compacted_ms: i64,
+}
+
+/// A log's cleaner checkpoint, in memory and on disk.
+#[derive(Default)]
+pub(crate) struct CleanerState {
+    pub current: CleanerCheckpoint,
+    /// What the file holds. A flush rewrites it when `current` differs from this.
+    pub saved: CleanerCheckpoint,
+    /// As far as is known, no batch at or after this offset is empty, so reads from there on need no filtering.
+    pub empty_batches_end: Offset,
+}
+
+impl CleanerState {
+    pub fn is_saved(&self) -> bool {
+        self.current == self.saved
+    }
+
+    /// Raises `empty_batches_end` if `header` belongs to an empty batch beyond it.
+    pub fn track_batch(&mut self, header: &BatchHeader) {
+        if header.is_empty() && header.end_offset() > self.empty_batches_end {
+            self.empty_batches_end = header.end_offset();
+            self.current.appended_empty_batches_end = Some(header.end_offset());
+        }
+    }
 }
 
 impl CleanerCheckpoint {

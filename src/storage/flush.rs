@@ -1,129 +1,23 @@
 //! Flushing a log to disk, without holding its lock during the fsyncs.
 //!
-//! [`Log::begin_flush`] collects the work under the lock, [`FlushJob::run`] does it without the lock, and
-//! [`Log::finish_flush`] records the result under the lock again.
+//! [`FlushJob::plan`] collects the work under the lock, [`FlushJob::run`] does it without the lock, and
+//! [`CompletedFlush::apply`] records the result under the lock again.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use floodmark_host::{DiskResult, IoContext, end_of_step, run_steps};
+use floodmark_host::{DiskResult, end_of_step, run_steps};
 use floodmark_wire::Offset;
-use floodmark_wire::records::{Batch, NO_TIMESTAMP};
+use floodmark_wire::records::NO_TIMESTAMP;
 
 use crate::aborts::{self, AbortFileChange};
 use crate::cleaner_checkpoint::{self, CleanerCheckpoint};
 use crate::files::LazyFile;
-use crate::log::TOPIC_ID_FILE;
-use crate::producers::{ProducerStates, SNAPSHOT_EXTENSION};
-use crate::segment::offset_file;
-use crate::{Log, LogResources, epochs, manifest};
-
-/// Bounds the work of rebuilding the producer state, which reads the header of every batch since the last snapshot.
-const BATCHES_BETWEEN_SNAPSHOTS: usize = 10_000;
-/// A producer snapshot up to this size costs no more than the other files of a new segment, so every roll takes one.
-const SMALL_SNAPSHOT_BYTES: usize = 4096;
-
-/// Tracks what has changed in a log since its last flush, and so could be lost in a power failure.
-#[derive(Debug)]
-pub(crate) struct UnflushedState {
-    /// Everything before this offset is flushed, with its indexes and epochs.
-    pub fully_flushed_end: Offset,
-    /// The records before this offset are flushed in their segments. It is never below `fully_flushed_end`.
-    pub flushed_segments_end: Offset,
-    /// The records before this offset are flushed, in their segments or in the write-ahead log. It is never below
-    /// `flushed_segments_end`.
-    pub flushed_records_end: Offset,
-    /// How often bytes have been removed from the log's files, and how many of those removals are flushed.
-    truncations: u64,
-    flushed_truncations: u64,
-    /// [`Segment::newest_ms`](crate::segment::Segment::newest_ms) of the segment that holds the last fully flushed
-    /// record, as of that flush.
-    pub flushed_newest_ms: i64,
-    /// Whether records, indexes, epochs or producer snapshots have changed since the last full flush began.
-    pub has_changes: bool,
-    /// The manifest on disk is out of date.
-    pub has_stale_manifest: bool,
-    /// Files were created in, or removed from, the log's directory.
-    pub has_changed_file_names: bool,
-    /// The log's directory is new, so its parent and its `partition.metadata` need an fsync too.
-    pub is_new_directory: bool,
-    /// The number and size of the batches appended since the last producer snapshot was taken.
-    pub batches_since_snapshot: usize,
-    pub bytes_since_snapshot: usize,
-    /// The encoded producer snapshots that are waiting to be written, by offset.
-    pub producer_snapshots: BTreeMap<Offset, Vec<u8>>,
-}
-
-impl Default for UnflushedState {
-    fn default() -> Self {
-        Self {
-            fully_flushed_end: Offset(0),
-            flushed_segments_end: Offset(0),
-            flushed_records_end: Offset(0),
-            truncations: 0,
-            flushed_truncations: 0,
-            flushed_newest_ms: NO_TIMESTAMP,
-            has_changes: false,
-            has_stale_manifest: false,
-            has_changed_file_names: false,
-            is_new_directory: false,
-            batches_since_snapshot: 0,
-            bytes_since_snapshot: 0,
-            producer_snapshots: BTreeMap::new(),
-        }
-    }
-}
-
-impl UnflushedState {
-    pub fn on_append(&mut self, batches: &[Batch]) {
-        self.has_changes = true;
-        self.batches_since_snapshot += batches.len();
-        self.bytes_since_snapshot += batches.iter().map(|batch| batch.header().size).sum::<usize>();
-    }
-
-    /// Takes a producer snapshot at the start of a new segment, so that the producer state survives the deletion of the
-    /// older segments.
-    ///
-    /// A client's timestamps can roll a segment for every record. So a large snapshot is taken only if the records
-    /// since the last one are larger than it, and no other snapshot is waiting in memory. If retention later needs a
-    /// snapshot that was skipped, it builds one then.
-    pub fn on_roll(&mut self, base_offset: Offset, producers: &ProducerStates) {
-        let size = producers.min_snapshot_bytes();
-        let is_outweighed_by_records = self.producer_snapshots.is_empty() && size <= self.bytes_since_snapshot;
-        let is_worthwhile = size <= SMALL_SNAPSHOT_BYTES || is_outweighed_by_records;
-        if size > 0 && is_worthwhile {
-            self.producer_snapshots.insert(base_offset, producers.encode());
-            self.bytes_since_snapshot = 0;
-            self.has_changes = true;
-        }
-    }
-
-    /// A failed append truncates whatever part of it was written.
-    pub fn on_failed_append(&mut self) {
-        self.truncations += 1;
-        self.has_changes = true;
-    }
-
-    /// Whether a power loss could bring removed batches back. Until it cannot, the log must not use the write-ahead
-    /// log, whose replay would not overwrite them.
-    pub fn has_unflushed_truncation(&self) -> bool {
-        self.flushed_truncations != self.truncations
-    }
-
-    pub fn on_truncate(&mut self, end_offset: Offset) {
-        if end_offset < self.fully_flushed_end {
-            self.fully_flushed_end = end_offset;
-            self.flushed_newest_ms = NO_TIMESTAMP;
-        }
-        self.flushed_segments_end = self.flushed_segments_end.min(end_offset);
-        self.flushed_records_end = self.flushed_records_end.min(end_offset);
-        self.truncations += 1;
-        self.has_changes = true;
-        self.has_stale_manifest = true;
-        self.has_changed_file_names = true;
-    }
-}
+use crate::folder::{LogFolder, TOPIC_ID_FILE};
+use crate::manifest::{self, Manifest};
+use crate::producer_snapshots::EncodedSnapshots;
+use crate::producers::SNAPSHOT_EXTENSION;
+use crate::{Log, epochs};
 
 /// How much a flush covers. Each depth includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -146,14 +40,13 @@ pub struct CompletedFlush {
     high_watermark: Offset,
     depth: FlushDepth,
     cleaner_checkpoint: Option<CleanerCheckpoint>,
-    producer_snapshots: BTreeMap<Offset, Vec<u8>>,
+    producer_snapshots: EncodedSnapshots,
 }
 
 /// A flush, to be run with the log's lock released. A log must run only one at a time.
 #[must_use]
 pub struct FlushJob {
-    resources: Arc<LogResources>,
-    directory: PathBuf,
+    folder: LogFolder,
     /// What [`Self::run`] returns if it succeeds.
     result: CompletedFlush,
     /// The segment and index files to fsync.
@@ -167,62 +60,46 @@ pub struct FlushJob {
     is_new_directory: bool,
 }
 
-impl Log {
-    /// Recovery need not look at anything before this offset.
-    pub fn fully_flushed_end(&self) -> Offset {
-        self.unflushed.fully_flushed_end
+impl CompletedFlush {
+    /// Records the result of a successful [`FlushJob::run`] in its log.
+    pub fn apply(self, log: &mut Log) {
+        assert!(self.end_offset <= log.end_offset(), "{} was truncated during a flush", log.name);
+        let unflushed = &mut log.unflushed;
+        unflushed.flushed_segments_end = self.end_offset;
+        unflushed.flushed_records_end = log.wal.extend_flushed_end(unflushed.flushed_records_end.max(self.end_offset));
+        unflushed.flushed_truncations = self.truncations;
+        log.wal.on_flush_finished(log.name.id);
+        if self.depth > FlushDepth::Records {
+            unflushed.fully_flushed_end = self.end_offset;
+            unflushed.flushed_newest_ms = self.newest_ms;
+            log.transactions.aborts.unload_before(self.high_watermark);
+        }
+        if let Some(cleaner_checkpoint) = self.cleaner_checkpoint {
+            log.cleaner.saved = cleaner_checkpoint;
+        }
+        log.snapshots.on_saved(self.producer_snapshots);
     }
+}
 
-    /// The records before this offset survive a power loss.
-    pub fn flushed_records_end(&self) -> Offset {
-        self.unflushed.flushed_records_end
-    }
-
-    /// Whether a flush at [`FlushDepth::Everything`] would find anything to write.
-    pub fn has_unflushed_state(&self) -> bool {
-        self.unflushed.has_changes
-            || self.unflushed.has_stale_manifest
-            || self.cleaner_checkpoint != self.saved_cleaner_checkpoint
-            || !self.transactions.aborts.is_saved()
-    }
-
-    /// Whether a flush at [`FlushDepth::Everything`] would only spare a recovery some work, and let the write-ahead log
-    /// shrink.
-    pub fn can_defer_flush(&self) -> bool {
-        self.pins_wal()
-            && self.is_flushed_or_in_wal(self.end_offset())
-            && !self.unflushed.has_stale_manifest
-            && self.cleaner_checkpoint == self.saved_cleaner_checkpoint
-            && self.quarantined.is_empty()
-    }
-
-    /// Collects the work of a flush. Returns `None` if there is nothing to do.
+impl FlushJob {
+    /// Collects the work of flushing `log`. Returns `None` if there is nothing to do.
     ///
-    /// The changes count as flushed from here on. If the job fails to write, call [`Self::abandon_flush`].
-    pub fn begin_flush(
-        &mut self,
-        depth: FlushDepth,
-        high_watermark: Offset,
-        now_ms: i64,
-    ) -> DiskResult<Option<FlushJob>> {
+    /// The changes count as flushed from here on. If the job fails to write, call [`Self::abandon`].
+    pub fn plan(log: &mut Log, depth: FlushDepth, high_watermark: Offset, now_ms: i64) -> DiskResult<Option<Self>> {
         let is_full_flush = depth > FlushDepth::Records;
-        let end_offset = self.end_offset();
-        let snapshot_interval =
-            if depth == FlushDepth::Closing { 1 } else { BATCHES_BETWEEN_SNAPSHOTS.max(self.producers.len()) };
-        let needs_snapshot = is_full_flush && self.unflushed.batches_since_snapshot >= snapshot_interval;
-        let needs_cleaner_checkpoint = is_full_flush && self.cleaner_checkpoint != self.saved_cleaner_checkpoint;
-        let cleaner_checkpoint = needs_cleaner_checkpoint.then(|| self.cleaner_checkpoint.clone());
-        let from = if is_full_flush { self.unflushed.fully_flushed_end } else { self.unflushed.flushed_segments_end };
+        let end_offset = log.end_offset();
+        let needs_snapshot = is_full_flush && log.snapshots.is_due(&log.producers, depth == FlushDepth::Closing);
+        let from = if is_full_flush { log.unflushed.fully_flushed_end } else { log.unflushed.flushed_segments_end };
         let has_work = if is_full_flush {
-            self.has_unflushed_state() || needs_snapshot
+            log.has_unflushed_state() || needs_snapshot
         } else {
-            from < end_offset || self.unflushed.has_changed_file_names || self.unflushed.has_unflushed_truncation()
+            from < end_offset || log.unflushed.has_changed_file_names || log.unflushed.has_unflushed_truncation()
         };
-        if !has_work || !self.has_directory() {
+        if !has_work || !log.has_directory() {
             return Ok(None);
         }
         let mut files = Vec::new();
-        for segment in self.segments.iter_mut().rev().take_while(|segment| segment.end_offset >= from) {
+        for segment in log.segments.iter_mut().rev().take_while(|segment| segment.end_offset >= from) {
             files.push(segment.log_file.clone());
             if is_full_flush {
                 segment.offset_index.write_pending()?;
@@ -230,110 +107,68 @@ impl Log {
                 files.extend([&segment.offset_index.file, &segment.time_index.file].map(Arc::clone));
             }
         }
-        self.wal.on_flush_begun();
+        log.wal.on_flush_begun();
         if needs_snapshot {
-            self.expire_producers(now_ms);
-            self.unflushed.producer_snapshots.insert(end_offset, self.producers.encode());
-            self.unflushed.batches_since_snapshot = 0;
-            self.unflushed.bytes_since_snapshot = 0;
+            log.expire_producers(now_ms);
+            log.snapshots.take_at_log_end(end_offset, &log.producers);
         }
-        let last_written = self.segments.iter().rfind(|segment| segment.base_offset < end_offset);
-        let newest_ms = last_written.map_or(NO_TIMESTAMP, |segment| segment.newest_ms());
-        let mut job = FlushJob {
-            resources: self.resources.clone(),
-            directory: self.directory.clone(),
+        let last_written = log.segments.iter().rfind(|segment| segment.base_offset < end_offset);
+        let mut job = Self {
+            folder: log.folder.clone(),
             result: CompletedFlush {
                 end_offset,
-                truncations: self.unflushed.truncations,
-                newest_ms,
+                truncations: log.unflushed.truncations,
+                newest_ms: last_written.map_or(NO_TIMESTAMP, |segment| segment.newest_ms()),
                 high_watermark,
                 depth,
-                cleaner_checkpoint,
-                producer_snapshots: BTreeMap::new(),
+                cleaner_checkpoint: None,
+                producer_snapshots: EncodedSnapshots::new(),
             },
             files,
             manifest_file: None,
             epochs_file: None,
             abort_file_changes: Vec::new(),
             obsolete_snapshots: Vec::new(),
-            has_changed_file_names: std::mem::take(&mut self.unflushed.has_changed_file_names),
-            is_new_directory: std::mem::take(&mut self.unflushed.is_new_directory),
+            has_changed_file_names: std::mem::take(&mut log.unflushed.has_changed_file_names),
+            is_new_directory: std::mem::take(&mut log.unflushed.is_new_directory),
         };
         if is_full_flush {
-            job.result.producer_snapshots = self.unflushed.producer_snapshots.clone();
-            // The manifest lists the last abort of each `.txnindex` file, so it changes when those files do.
-            if self.unflushed.has_stale_manifest || !self.transactions.aborts.is_saved() {
-                job.manifest_file = Some(self.manifest().encode());
-            }
-            if self.epochs.is_dirty {
-                job.epochs_file = Some(self.epochs.render());
-            }
-            job.abort_file_changes = self.transactions.aborts.take_changes(self.transactions_resolved_end());
-            job.obsolete_snapshots = self.take_obsolete_snapshots(high_watermark);
-            self.unflushed.has_stale_manifest = false;
-            self.unflushed.has_changes = false;
-            self.epochs.is_dirty = false;
+            job.add_small_files(log);
         }
         Ok(Some(job))
     }
 
-    /// Forgets the producer snapshots that are no longer needed, and returns their offsets for the job to delete.
-    ///
-    /// Truncation normally stops at the high watermark, so the newest snapshot at or below it is the oldest that a
-    /// truncation needs. Snapshots at the start of a segment stay, for when the earlier segments are deleted.
-    fn take_obsolete_snapshots(&mut self, high_watermark: Offset) -> Vec<Offset> {
-        let snapshot_offsets = self.producer_snapshots.iter().chain(self.unflushed.producer_snapshots.keys());
-        let oldest_needed =
-            snapshot_offsets.copied().filter(|&offset| offset <= high_watermark).max().unwrap_or_default();
-        let begins_segment =
-            |offset| self.segments.binary_search_by_key(&offset, |segment| segment.base_offset).is_ok();
-        self.producer_snapshots.extract_if(..oldest_needed, |&offset| !begins_segment(offset)).collect()
+    /// Adds the files beside the segments that are out of date.
+    fn add_small_files(&mut self, log: &mut Log) {
+        self.result.cleaner_checkpoint = (!log.cleaner.is_saved()).then(|| log.cleaner.current.clone());
+        self.result.producer_snapshots = log.snapshots.unsaved().clone();
+        // The manifest lists the last abort of each `.txnindex` file, so it changes when those files do.
+        if log.unflushed.has_stale_manifest || !log.transactions.aborts.is_saved() {
+            self.manifest_file = Some(Manifest::describe(log).encode());
+        }
+        if log.epochs.is_dirty {
+            self.epochs_file = Some(log.epochs.render());
+        }
+        self.abort_file_changes = log.transactions.aborts.take_changes(log.transactions_resolved_end());
+        self.obsolete_snapshots = log.snapshots.take_obsolete(self.result.high_watermark, &log.segments);
+        log.unflushed.has_stale_manifest = false;
+        log.unflushed.has_changes = false;
+        log.epochs.is_dirty = false;
     }
 
-    /// Records the result of a successful [`FlushJob::run`].
-    pub fn finish_flush(&mut self, completed: CompletedFlush) {
-        let CompletedFlush {
-            end_offset,
-            truncations,
-            newest_ms,
-            high_watermark,
-            depth,
-            cleaner_checkpoint,
-            producer_snapshots,
-        } = completed;
-        assert!(end_offset <= self.end_offset(), "{} was truncated during a flush", self.name);
-        self.unflushed.flushed_segments_end = end_offset;
-        self.unflushed.flushed_records_end = self.wal.extend_flushed_end(self.flushed_records_end().max(end_offset));
-        self.unflushed.flushed_truncations = truncations;
-        self.wal.on_flush_finished(self.name.id);
-        if depth > FlushDepth::Records {
-            self.unflushed.fully_flushed_end = end_offset;
-            self.unflushed.flushed_newest_ms = newest_ms;
-            self.transactions.aborts.unload_before(high_watermark);
-        }
-        if let Some(cleaner_checkpoint) = cleaner_checkpoint {
-            self.saved_cleaner_checkpoint = cleaner_checkpoint;
-        }
-        self.unflushed.producer_snapshots.retain(|offset, _| !producer_snapshots.contains_key(offset));
-        self.producer_snapshots.extend(producer_snapshots.into_keys());
-    }
-
-    /// Marks everything as unflushed again after a job has failed to write a file, so that the next job retries.
+    /// Marks all of `log` as unflushed again after its job has failed to write a file, so that the next job retries.
     ///
     /// This is no remedy for a failed fsync, after which the kernel may have dropped the data.
-    pub fn abandon_flush(&mut self) {
-        self.unflushed.has_changes = true;
-        self.unflushed.has_changed_file_names = true;
-        self.unflushed.is_new_directory = true;
-        self.unflushed.has_stale_manifest = true;
-        self.epochs.is_dirty = true;
-        // The failed job may have written any of these snapshots, and a truncation must then remove the file.
-        self.producer_snapshots.extend(self.unflushed.producer_snapshots.keys());
-        self.transactions.aborts.mark_unsaved();
+    pub fn abandon(log: &mut Log) {
+        log.unflushed.has_changes = true;
+        log.unflushed.has_changed_file_names = true;
+        log.unflushed.is_new_directory = true;
+        log.unflushed.has_stale_manifest = true;
+        log.epochs.is_dirty = true;
+        log.snapshots.on_flush_failed();
+        log.transactions.aborts.mark_unsaved();
     }
-}
 
-impl FlushJob {
     /// Writes and fsyncs the files. Blocks on the disk.
     pub fn run(self) -> DiskResult<CompletedFlush> {
         run_steps(self.run_in_steps(|| ()))
@@ -342,8 +177,8 @@ impl FlushJob {
     /// Like [`Self::run`], but as a disk job with a step for each file. It calls `on_progress` after each, so that the
     /// caller can tell a flush of many files from a stuck disk.
     pub async fn run_in_steps(self, on_progress: impl Fn() + Sync) -> DiskResult<CompletedFlush> {
-        let Self { resources, directory, .. } = &self;
-        let disk = &resources.disk;
+        let folder = &self.folder;
+        let disk = folder.disk();
         let replace = async |path: PathBuf, content: &[u8]| -> DiskResult<()> {
             disk.replace(&path, content)?;
             end_of_step().await;
@@ -363,24 +198,24 @@ impl FlushJob {
             }
         }
         if self.is_new_directory {
-            LazyFile::new(resources, directory.join(TOPIC_ID_FILE)).flush()?;
-            disk.fsync_parent(directory)?;
+            LazyFile::new(&folder.resources, folder.file(TOPIC_ID_FILE)).flush()?;
+            disk.fsync_parent(&folder.path)?;
             end_of_step().await;
         }
         if self.has_changed_file_names {
-            disk.fsync_dir(directory).during_fsync(directory)?;
+            folder.fsync()?;
             end_of_step().await;
         }
         if let Some(error) = missing_file {
             return Err(error);
         }
         if let Some(epochs) = &self.epochs_file {
-            replace(directory.join(epochs::FILE_NAME), epochs).await?;
+            replace(folder.file(epochs::FILE_NAME), epochs).await?;
         }
         // The `.txnindex` files come before the producer snapshots, because recovery takes a snapshot as proof that all
         // aborts before it are saved.
         for (base_offset, content) in &self.abort_file_changes {
-            let path = offset_file(directory, *base_offset, aborts::EXTENSION);
+            let path = folder.offset_file(*base_offset, aborts::EXTENSION);
             match content {
                 Some(content) => replace(path, content).await?,
                 None => disk.remove_if_exists(&path)?,
@@ -389,16 +224,16 @@ impl FlushJob {
         // The manifest also comes before the snapshots. Otherwise a crash could leave a snapshot on disk with no way to
         // tell that a `.txnindex` file has gone missing.
         if let Some(manifest) = &self.manifest_file {
-            replace(directory.join(manifest::FILE_NAME), manifest).await?;
+            replace(folder.file(manifest::FILE_NAME), manifest).await?;
         }
         for (&offset, snapshot) in &self.result.producer_snapshots {
-            replace(offset_file(directory, offset, SNAPSHOT_EXTENSION), snapshot).await?;
+            replace(folder.offset_file(offset, SNAPSHOT_EXTENSION), snapshot).await?;
         }
         if let Some(checkpoint) = &self.result.cleaner_checkpoint {
-            replace(directory.join(cleaner_checkpoint::FILE_NAME), checkpoint.render().as_bytes()).await?;
+            replace(folder.file(cleaner_checkpoint::FILE_NAME), checkpoint.render().as_bytes()).await?;
         }
         for &offset in &self.obsolete_snapshots {
-            disk.remove_if_exists(&offset_file(directory, offset, SNAPSHOT_EXTENSION))?;
+            disk.remove_if_exists(&folder.offset_file(offset, SNAPSHOT_EXTENSION))?;
         }
         Ok(self.result)
     }

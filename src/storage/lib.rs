@@ -3,7 +3,7 @@
 //! A [`Log`] is plain data that its owner keeps behind a lock. Appending writes only to the page cache. Work that may
 //! wait for the disk is handed out as a job ([`DiskRead`], [`TimeLookup`], [`FlushJob`], [`SegmentDeletion`],
 //! [`CompactionJob`]), which the owner runs with that lock released. The exceptions are rare: opening a file, and
-//! truncating the log.
+//! truncating the log ([`LogTruncator`]).
 //!
 //! Small appends are also copied to their directory's [`WriteAheadLog`], so that many logs can share one fsync.
 //!
@@ -18,17 +18,19 @@ mod checkpoint;
 pub mod checksummed;
 mod cleaner_checkpoint;
 mod compaction;
-mod damage;
 mod directory;
 mod epochs;
 mod files;
 mod first_segment;
 mod flush;
+mod folder;
 mod index;
 mod last_shutdown;
 mod log;
 mod log_start_snapshot;
 mod manifest;
+mod producer_limit;
+mod producer_snapshots;
 mod producers;
 mod quarantine;
 mod read;
@@ -38,9 +40,12 @@ mod replay;
 mod retention;
 mod scan;
 mod segment;
+mod segments;
 mod store;
 mod tail_cache;
 mod transactions;
+mod truncation;
+mod unflushed;
 mod verify;
 mod wal;
 mod write_back;
@@ -49,7 +54,6 @@ pub use aborts::{AbortLookup, AbortedTxn};
 pub use checkpoint::LogCheckpoint;
 pub use cleaner_checkpoint::CleanedOffsets;
 pub use compaction::{CompactionBounds, CompactionJob, RewrittenSegment, SwapPreparation};
-pub use damage::DamagedRange;
 pub use directory::{DataDirs, DirectoryError};
 pub use files::{LogResources, ReadMode};
 pub use flush::{CompletedFlush, FlushDepth, FlushJob};
@@ -57,12 +61,16 @@ pub use last_shutdown::{LastShutdown, ShutdownKind, last_broker_epoch};
 pub use log::{Log, LogName};
 pub use log_start_snapshot::{LogStartLookup, LogStartSnapshot};
 pub use producers::{AppendInfo, ProducerState, SequenceCheck};
-pub use quarantine::ReplicaCompleteness;
-pub use read::{ChecksumLookup, DiskRead, FetchedRecords, LogRead, ReadRange, TimeLookup, TimestampAndOffset};
-pub use recovery::{ExpectedLogState, RecoveryOutcome};
-pub use retention::SegmentDeletion;
+pub use quarantine::{ReplicaCompleteness, take_replaced_files};
+pub use read::{
+    ChecksumLookup, DiskRead, FetchedRecords, LogRead, LogReader, ReadRange, TimeLookup, TimestampAndOffset,
+};
+pub use recovery::{ExpectedLogState, RecoveryOutcome, recover_log};
+pub use retention::{SegmentDeletion, expired_end};
+pub use segments::DamagedRange;
 pub use store::{LogDirectoryMove, LogStore, RecoveredLogs, RecoveryLoss, StrayLog, StrayReason, parse_log_directory};
-pub use wal::{SegmentPosition, WalContents, WalWrite, WriteAheadLog};
+pub use truncation::LogTruncator;
+pub use wal::{SegmentPosition, WalContents, WalExit, WalWrite, WriteAheadLog, leave_wal};
 
 /// The limit on the decompressed size of a batch that is already in a log. The topic's own limit does not apply,
 /// because it may have been lowered after the batch was accepted, and that must not make the batch look damaged.

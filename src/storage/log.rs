@@ -1,39 +1,34 @@
-//! [`Log`], one partition's log: its state, appending and truncating. Other modules add reading, flushing, retention,
-//! compaction and recovery to the same type.
+//! [`Log`], one partition's log: the parts that it is made of, appending to it, and what can be asked of it.
+//!
+//! Work that waits for the disk is not done here. Each kind has a type that is planned from a log, such as
+//! [`FlushJob`](crate::FlushJob) and [`CompactionJob`](crate::CompactionJob).
 
-use std::collections::BTreeSet;
 use std::fmt;
-use std::io::IoSlice;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use floodmark_bugs::Bug;
 use floodmark_config::TopicConfig;
-use floodmark_host::{DiskResult, IoContext, OpenMode, SendfileGuard, without_stalling_runtime};
+use floodmark_host::{DiskResult, SendfileGuard, without_stalling_runtime};
 use floodmark_wire::records::{Batch, BatchHeader};
-use floodmark_wire::{ApiError, EpochEnd, ErrorCode, LeaderEpoch, Offset, PartitionId, TopicId};
+use floodmark_wire::{ApiError, EpochEnd, LeaderEpoch, Offset, PartitionId, ProducerId};
 
-use crate::cleaner_checkpoint::CleanerCheckpoint;
-use crate::directory::create_folder;
+use crate::cleaner_checkpoint::CleanerState;
 use crate::epochs::LeaderEpochCache;
-use crate::flush::UnflushedState;
+use crate::folder::LogFolder;
+use crate::producer_limit::ProducerLimit;
+use crate::producer_snapshots::ProducerSnapshots;
 use crate::producers::ProducerStates;
-use crate::quarantine::QuarantinedFile;
-use crate::rebuild::RebuildFailure;
-use crate::segment::Segment;
+use crate::quarantine::Quarantine;
+use crate::segments::Segments;
 use crate::tail_cache::TailCache;
 use crate::transactions::CompletedTransactions;
+use crate::unflushed::UnflushedState;
 use crate::wal::{SegmentPosition, WalState};
-use crate::{AppendInfo, LogResources, LogStartSnapshot, SequenceCheck};
+use crate::{
+    AppendInfo, CleanedOffsets, DamagedRange, LogReader, LogResources, LogTruncator, ProducerState, SequenceCheck,
+};
 
-/// How soon idle producers expire while a partition is at `max.producers.per.partition`. This is well past the two
-/// minutes for which a producer retries by default.
-const EXPIRATION_AT_PRODUCER_LIMIT_MS: i64 = 300_000;
-/// How often a partition at its producer limit looks for expired producers. Without this, every refused write would
-/// scan all producers.
-const EXPIRATION_INTERVAL_AT_PRODUCER_LIMIT_MS: u64 = 1000;
-
-pub(crate) const TOPIC_ID_FILE: &str = "partition.metadata";
-const TOPIC_ID_PREFIX: &str = "version: 0\ntopic_id: ";
 /// How much committed data stays in memory for the consumers that are about to fetch it.
 const COMMITTED_TAIL_BYTES: usize = 64 << 10;
 
@@ -42,26 +37,15 @@ const COMMITTED_TAIL_BYTES: usize = 64 << 10;
 /// A log has no directory until its first append, so creating a topic costs no disk work.
 pub struct Log {
     pub(crate) name: LogName,
-    pub(crate) directory: PathBuf,
-    pub(crate) resources: Arc<LogResources>,
     pub(crate) config: Arc<TopicConfig>,
-    /// The segments, oldest first. Each ends where the next begins. The last is the active segment, which takes
-    /// appends.
-    pub(crate) segments: Vec<Segment>,
-    /// The offset in the name of the `.first` file, if there is one. See [`crate::first_segment`].
-    pub(crate) first_segment_marker: Option<Offset>,
-    /// The files of records that were taken out of this log but may still be needed.
-    pub(crate) quarantined: Vec<QuarantinedFile>,
+    pub(crate) folder: LogFolder,
+    pub(crate) segments: Segments,
+    pub(crate) quarantine: Quarantine,
     pub(crate) epochs: LeaderEpochCache,
     pub(crate) producers: ProducerStates,
+    pub(crate) snapshots: ProducerSnapshots,
     pub(crate) transactions: CompletedTransactions,
-    /// The offsets of the producer snapshots that are on disk.
-    pub(crate) producer_snapshots: BTreeSet<Offset>,
-    pub(crate) cleaner_checkpoint: CleanerCheckpoint,
-    /// The cleaner checkpoint as it is on disk. A flush rewrites the file when `cleaner_checkpoint` differs from this.
-    pub(crate) saved_cleaner_checkpoint: CleanerCheckpoint,
-    /// As far as is known, no batch at or after this offset is empty, so reads from there on need no filtering.
-    pub(crate) empty_batches_end: Offset,
+    pub(crate) cleaner: CleanerState,
     pub(crate) tail_cache: TailCache,
     pub(crate) unflushed: UnflushedState,
     pub(crate) wal: WalState,
@@ -69,7 +53,7 @@ pub struct Log {
     pub(crate) sendfile_guard: SendfileGuard,
     truncation_count: u64,
     appended_bytes: u64,
-    last_producer_expiration_ms: i64,
+    producer_limit: ProducerLimit,
 }
 
 /// Identifies a log. It prints as the name of the log's directory, `<topic>-<partition>`.
@@ -89,27 +73,23 @@ impl Log {
     /// An empty log that will live in `data_directory`.
     pub fn new(resources: &Arc<LogResources>, data_directory: &Path, name: LogName, config: Arc<TopicConfig>) -> Self {
         Self {
-            directory: data_directory.join(name.to_string()),
+            folder: LogFolder { resources: resources.clone(), path: data_directory.join(name.to_string()) },
             name,
-            resources: resources.clone(),
             config,
-            segments: Vec::new(),
-            first_segment_marker: None,
-            quarantined: Vec::new(),
+            segments: Segments::default(),
+            quarantine: Quarantine::default(),
             epochs: LeaderEpochCache::default(),
             producers: ProducerStates::default(),
+            snapshots: ProducerSnapshots::default(),
             transactions: CompletedTransactions::default(),
-            producer_snapshots: BTreeSet::new(),
-            cleaner_checkpoint: CleanerCheckpoint::default(),
-            saved_cleaner_checkpoint: CleanerCheckpoint::default(),
-            empty_batches_end: Offset(0),
+            cleaner: CleanerState::default(),
             tail_cache: TailCache::new(resources.clone()),
             unflushed: UnflushedState::default(),
             wal: WalState::default(),
             sendfile_guard: SendfileGuard::default(),
             truncation_count: 0,
             appended_bytes: 0,
-            last_producer_expiration_ms: 0,
+            producer_limit: ProducerLimit::default(),
         }
     }
 
@@ -125,9 +105,17 @@ impl Log {
         self.config = config;
     }
 
+    pub fn reader(&self) -> LogReader<'_> {
+        LogReader(self)
+    }
+
+    pub fn truncator(&mut self, now_ms: i64) -> LogTruncator<'_> {
+        LogTruncator { log: self, now_ms }
+    }
+
     /// The entry of `log.dirs` that holds this log.
     pub fn data_directory(&self) -> &Path {
-        self.directory.parent().unwrap_or(&self.directory)
+        self.folder.path.parent().unwrap_or(&self.folder.path)
     }
 
     /// The total size of the log's segments, without their indexes.
@@ -148,12 +136,12 @@ impl Log {
     /// The base offset of the first segment, which is where a new follower has to start copying. It can be below
     /// [`Self::start_offset`].
     pub fn first_offset(&self) -> Offset {
-        self.segments.first().map_or(Offset(0), |segment| segment.base_offset)
+        self.segments.first_offset()
     }
 
     /// The log end offset: the offset that the next record will get.
     pub fn end_offset(&self) -> Offset {
-        self.segments.last().map_or(Offset(0), |segment| segment.end_offset)
+        self.segments.end_offset()
     }
 
     /// The leader epoch of the last batch, and the log end offset.
@@ -189,27 +177,12 @@ impl Log {
 
     /// Fails if the partition cannot take another producer. Call this before the first write of an unknown producer.
     pub fn check_producer_limit(&mut self, now_ms: i64) -> Result<(), ApiError> {
-        let max_producers = self.config.max_producers;
-        let is_expiration_due =
-            now_ms.abs_diff(self.last_producer_expiration_ms) >= EXPIRATION_INTERVAL_AT_PRODUCER_LIMIT_MS;
-        if self.producers.len() >= max_producers && is_expiration_due {
-            self.last_producer_expiration_ms = now_ms;
-            self.expire_producers(now_ms);
-        }
-        if self.producers.len() >= max_producers {
-            let problem = format!("This partition has reached max.producers.per.partition ({max_producers}).");
-            return Err(ApiError::new(ErrorCode::PolicyViolation, problem));
-        }
-        Ok(())
+        self.producer_limit.check(&mut self.producers, &self.config, now_ms)
     }
 
     /// Forgets the producers that have been idle for too long and have no open transaction.
     pub fn expire_producers(&mut self, now_ms: i64) {
-        let mut expiration_ms = self.config.producer_expiration_ms;
-        if self.producers.len() >= self.config.max_producers {
-            expiration_ms = expiration_ms.min(EXPIRATION_AT_PRODUCER_LIMIT_MS);
-        }
-        self.producers.expire(now_ms - expiration_ms);
+        ProducerLimit::expire(&mut self.producers, &self.config, now_ms);
     }
 
     /// Gives `batch` the next offsets and appends it, as a leader does.
@@ -275,90 +248,40 @@ impl Log {
                 active.last_wal_commit = commit;
             }
             for batch in fitting {
-                self.track_empty_batch(batch.header());
+                self.cleaner.track_batch(batch.header());
+                self.snapshots.count_batch(batch.header());
                 self.epochs.track_batch(batch.header().leader_epoch, batch.header().base_offset);
                 self.transactions.track_batch(&mut self.producers, batch.header(), batch.marker(), now_ms);
             }
             self.producers.evict_excess(self.config.max_producers);
-            self.unflushed.on_append(fitting);
+            self.unflushed.has_changes = true;
             batches = rest;
         }
         Ok(())
     }
 
-    /// Raises `empty_batches_end` if `header` belongs to an empty batch beyond it.
-    pub(crate) fn track_empty_batch(&mut self, header: &BatchHeader) {
-        if header.is_empty() && header.end_offset() > self.empty_batches_end {
-            self.empty_batches_end = header.end_offset();
-            self.cleaner_checkpoint.appended_empty_batches_end = Some(header.end_offset());
-        }
-    }
-
-    /// Starts a new active segment at `base_offset`. If it is the first segment, this also creates the log's directory.
+    /// Starts a new active segment at `base_offset`. If it is the first segment, this also creates the log's folder.
     pub(crate) fn roll(&mut self, base_offset: Offset) -> DiskResult<()> {
-        let next = Segment::new(&self.resources, &self.directory, base_offset);
+        let next = self.folder.segment(base_offset);
         without_stalling_runtime(|| {
             if self.segments.is_empty() {
-                self.create_directory()?;
+                self.create_folder()?;
             }
             next.create_files()
         })?;
+        self.unflushed.on_roll(!self.segments.is_empty());
         if let Some(previous) = self.segments.last_mut() {
             previous.index_max_timestamp();
-            self.unflushed.has_stale_manifest = true;
         }
         self.segments.push(next);
-        self.unflushed.on_roll(base_offset, &self.producers);
-        self.unflushed.has_changes = true;
-        self.unflushed.has_changed_file_names = true;
+        self.snapshots.on_roll(base_offset, &self.producers);
         Ok(())
     }
 
-    /// Creates the log's directory and its `partition.metadata`. The next flush makes them durable.
-    pub(crate) fn create_directory(&mut self) -> DiskResult<()> {
-        let disk = &self.resources.disk;
-        let path = self.directory.join(TOPIC_ID_FILE);
-        create_folder(&**disk, &self.directory)?;
-        let content = Self::render_topic_id(self.name.id.topic);
-        let file = disk.open(&path, OpenMode::CreateIfMissing).during("create", &path)?;
+    /// Creates the log's folder, which the next flush makes durable.
+    pub(crate) fn create_folder(&mut self) -> DiskResult<()> {
         self.unflushed.is_new_directory = true;
-        file.write_all_at(&mut [IoSlice::new(content.as_bytes())], 0).during("write", &path)
-    }
-
-    pub(crate) fn render_topic_id(id: TopicId) -> String {
-        format!("{TOPIC_ID_PREFIX}{id}")
-    }
-
-    pub(crate) fn parse_topic_id(content: &[u8]) -> Option<TopicId> {
-        str::from_utf8(content).ok()?.strip_prefix(TOPIC_ID_PREFIX)?.trim_end().parse().ok()
-    }
-
-    /// Removes every batch that has a record at or after `offset`.
-    ///
-    /// This reads the log, so it may wait for the disk. It must not overlap a [`FlushJob`](crate::FlushJob).
-    pub fn truncate(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
-        if offset >= self.end_offset() {
-            return Ok(());
-        }
-        // Compaction may have removed older records in favour of those that are about to be truncated. What remained
-        // would then be incomplete, so the whole log is emptied.
-        if offset < self.transactions_resolved_end() {
-            return self.truncate_fully_and_start_at(&LogStartSnapshot::default(), now_ms);
-        }
-        self.leave_wal()?;
-        self.invalidate_reads();
-        // Remove the newest segment first, so that a crash halfway leaves a prefix of the log.
-        while self.segments.len() > 1
-            && let Some(newest) = self.segments.pop_if(|newest| newest.base_offset >= offset)
-        {
-            newest.remove_files()?;
-        }
-        if let Some(active) = self.segments.last_mut() {
-            active.truncate(offset, &self.config, now_ms)?;
-        }
-        let end_offset = self.end_offset();
-        self.unflushed.on_truncate(end_offset);
-        self.rebuild_derived_state(end_offset, now_ms).map_err(RebuildFailure::into_error)
+        self.folder.create(self.name.id.topic)
     }
 
     /// Revokes the file ranges that have been handed out for sendfile. Call this before truncating committed records,
@@ -382,5 +305,184 @@ impl Log {
     /// Frees every batch that is held in memory. Later reads go to the segment files.
     pub fn clear_tail_cache(&mut self) {
         self.tail_cache.clear();
+    }
+
+    /// Leaves the log empty, with nothing to flush. Call this before its folder is removed or renamed.
+    pub(crate) fn detach_from_files(&mut self) {
+        self.wal.discard(self.name.id, !self.folder.resources.planted_bugs.has(Bug::ReplaysIntoRecreatedTopic));
+        self.invalidate_reads();
+        self.segments.clear();
+        self.quarantine = Quarantine::default();
+        self.snapshots = ProducerSnapshots::default();
+        self.unflushed = UnflushedState::default();
+        self.cleaner = CleanerState::default();
+    }
+}
+
+/// Transactions and producers.
+impl Log {
+    /// The last stable offset: every transaction that begins before it has a marker below the high watermark.
+    pub fn last_stable_offset(&self, high_watermark: Offset) -> Offset {
+        let unreplicated = self.transactions.first_unreplicated_offset(high_watermark);
+        let first = unreplicated.into_iter().chain(self.producers.first_open_transaction_offset()).min();
+        first.map_or(high_watermark, |first| first.max(self.start_offset()).min(high_watermark))
+    }
+
+    /// No record before this offset is part of a transaction any more. Either its segment is deleted, or compaction has
+    /// removed it as aborted or turned it into a plain record.
+    pub fn transactions_resolved_end(&self) -> Offset {
+        self.first_offset().max(self.cleaner.current.cleaned.compacted_end)
+    }
+
+    pub(crate) fn remove_obsolete_aborts(&mut self) {
+        self.transactions.aborts.remove_before(self.transactions_resolved_end());
+    }
+
+    pub fn producer(&self, id: ProducerId) -> Option<&ProducerState> {
+        self.producers.get(id)
+    }
+
+    pub fn producers(&self) -> impl ExactSizeIterator<Item = (ProducerId, &ProducerState)> {
+        self.producers.iter()
+    }
+}
+
+/// What retention, compaction and damage have taken out of the log.
+impl Log {
+    /// The log start offset: the first offset that clients can read. It may lie inside a batch.
+    pub fn start_offset(&self) -> Offset {
+        // A truncation that fails halfway has lowered the log end, but not yet the cleaner checkpoint.
+        self.cleaner.current.cleaned.log_start_offset.max(self.first_offset()).min(self.end_offset())
+    }
+
+    /// Retention or DeleteRecords has deleted the records before this offset.
+    ///
+    /// A leader tells its followers to delete up to here, and not up to [`Self::start_offset`]. That its own segments
+    /// happen to begin later is no reason for them to delete anything.
+    pub fn deleted_end(&self) -> Offset {
+        self.cleaner.current.cleaned.log_start_offset.min(self.end_offset())
+    }
+
+    /// The log start offset and the compacted end as they would be after a power failure.
+    pub fn flushed_cleaned_offsets(&self) -> CleanedOffsets {
+        let saved = self.cleaner.saved.cleaned;
+        CleanedOffsets { log_start_offset: saved.log_start_offset.max(self.first_offset()), ..saved }
+    }
+
+    /// Raises the log start offset to `offset`, which must not be above the high watermark. Returns whether it rose.
+    pub fn advance_start_offset(&mut self, offset: Offset) -> bool {
+        assert!(offset <= self.end_offset(), "{} cannot start at {offset}", self.name);
+        let rises = offset > self.cleaner.current.cleaned.log_start_offset;
+        if rises {
+            self.cleaner.current.cleaned.log_start_offset = offset;
+        }
+        rises
+    }
+
+    /// Whether a segment lies entirely below the log start offset, and is waiting to be deleted.
+    pub fn has_expired_segments(&self) -> bool {
+        self.segments.first().is_some_and(|first| first.is_expired(self.start_offset()))
+    }
+
+    /// Rolls the active segment if it lies entirely below the log start offset, so that it can be deleted without
+    /// losing the log end offset.
+    pub fn roll_if_expired(&mut self) -> DiskResult<()> {
+        if self.segments.last().is_some_and(|active| active.is_expired(self.start_offset())) {
+            self.roll(self.end_offset())
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether compaction may have removed records, in this log or in the one that it was copied from.
+    pub fn may_be_compacted(&self) -> bool {
+        self.config.compaction.is_some() || self.cleaner.empty_batches_end > Offset(0)
+    }
+
+    /// Compaction has removed tombstones before this offset. A follower whose log ends earlier has missed tombstones
+    /// that it can no longer fetch.
+    pub fn removed_tombstones_end(&self) -> Offset {
+        self.cleaner.current.removed_tombstones_end
+    }
+
+    /// The offset up to which the log is compacted: Kafka's first dirty offset.
+    pub fn compacted_end(&self) -> Offset {
+        self.cleaner.current.cleaned.compacted_end
+    }
+
+    /// Records that a read has failed at `offset`. The manifest saves this, so that every startup checks the segment
+    /// again.
+    pub fn mark_damaged(&mut self, offset: Offset) {
+        self.unflushed.has_stale_manifest |= self.segments.mark_damaged(offset);
+    }
+
+    /// The first damaged range at or after the log start offset.
+    pub fn first_damage(&self) -> Option<DamagedRange> {
+        self.segments.first_damage(self.start_offset())
+    }
+
+    pub fn quarantined_files(&self) -> impl Iterator<Item = PathBuf> {
+        self.quarantine.names().map(|name| self.folder.file(name))
+    }
+}
+
+/// How much of the log survives a power loss.
+impl Log {
+    /// Recovery need not look at anything before this offset.
+    pub fn fully_flushed_end(&self) -> Offset {
+        self.unflushed.fully_flushed_end
+    }
+
+    /// The records before this offset survive a power loss.
+    pub fn flushed_records_end(&self) -> Offset {
+        self.unflushed.flushed_records_end
+    }
+
+    /// Whether a flush at `FlushDepth::Everything` would find anything to write.
+    pub fn has_unflushed_state(&self) -> bool {
+        self.unflushed.has_changes
+            || self.unflushed.has_stale_manifest
+            || !self.cleaner.is_saved()
+            || !self.snapshots.unsaved().is_empty()
+            || !self.transactions.aborts.is_saved()
+    }
+
+    /// Whether a flush at `FlushDepth::Everything` would only spare a recovery some work, and let the write-ahead log
+    /// shrink.
+    pub fn can_defer_flush(&self) -> bool {
+        self.pins_wal()
+            && self.is_flushed_or_in_wal(self.end_offset())
+            && !self.unflushed.has_stale_manifest
+            && self.cleaner.is_saved()
+            && self.quarantine.is_empty()
+    }
+
+    /// Whether any record waits for [`WriteAheadLog::commit`](crate::WriteAheadLog::commit).
+    pub fn awaits_wal_commit(&self) -> bool {
+        self.wal.awaits_commit()
+    }
+
+    /// Whether the records before `offset` will be flushed without a flush of the segments, or are already.
+    pub fn is_flushed_or_in_wal(&self, offset: Offset) -> bool {
+        let flushed_end = self.flushed_records_end();
+        offset <= flushed_end || self.wal.covers(flushed_end..offset)
+    }
+
+    /// Whether the write-ahead log cannot remove a file until this log's segments are flushed.
+    pub fn pins_wal(&self) -> bool {
+        self.wal.is_pinning()
+    }
+
+    /// Counts the records whose WAL commits have been flushed as flushed. Those whose commit has failed are left to a
+    /// flush of the segments. It looks up a file's name, and so may block.
+    pub fn collect_wal_commits(&mut self) {
+        if !self.awaits_wal_commit() {
+            return;
+        }
+        let flushed_end = self.flushed_records_end();
+        let written_segments = self.segments.ending_after(flushed_end);
+        let has_its_files = written_segments.iter().all(|segment| segment.log_file.check_not_replaced().is_ok());
+        self.wal.collect_commits(self.end_offset(), has_its_files, self.folder.resources.planted_bugs);
+        self.unflushed.flushed_records_end = self.wal.extend_flushed_end(flushed_end);
     }
 }

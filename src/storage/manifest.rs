@@ -46,6 +46,15 @@ enum VersionedManifest {
 }
 
 impl Manifest {
+    pub fn describe(log: &Log) -> Self {
+        let damaged = log.segments.iter().filter(|segment| segment.damaged_offsets.is_some());
+        Self {
+            segments: log.segments.rolled().iter().map(RolledSegment::from).collect(),
+            damaged_segments: damaged.map(|segment| segment.base_offset).collect(),
+            last_abort_markers: log.transactions.aborts.last_marker_of_each_file(),
+        }
+    }
+
     /// Returns `None` if the file is missing or damaged.
     pub fn load(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Option<Self>> {
         let path = directory.join(FILE_NAME);
@@ -64,18 +73,6 @@ impl Manifest {
     pub fn segment(&self, base_offset: Offset) -> Option<RolledSegment> {
         let index = self.segments.binary_search_by_key(&base_offset, |segment| segment.base_offset).ok()?;
         Some(self.segments[index])
-    }
-}
-
-impl Log {
-    pub(crate) fn manifest(&self) -> Manifest {
-        let rolled = self.segments.split_last().map_or(&[][..], |(_active, rolled)| rolled);
-        let damaged = self.segments.iter().filter(|segment| segment.damaged_offsets.is_some());
-        Manifest {
-            segments: rolled.iter().map(RolledSegment::from).collect(),
-            damaged_segments: damaged.map(|segment| segment.base_offset).collect(),
-            last_abort_markers: self.transactions.aborts.last_marker_of_each_file(),
-        }
     }
 }
 

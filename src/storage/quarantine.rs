@@ -11,6 +11,7 @@ use floodmark_host::{DiskResult, IoContext, OpenMode};
 use floodmark_wire::{LeaderEpoch, Offset};
 
 use crate::files::LazyFile;
+use crate::folder::LogFolder;
 use crate::segment::{Segment, offset_file};
 use crate::{Log, ReadMode};
 
@@ -19,23 +20,25 @@ const SUFFIX: &str = ".kept";
 const FORMAT_1_SUFFIX: &str = ".damaged";
 const COPY_CHUNK_BYTES: u64 = 1 << 20;
 
-/// A file named `<base offset>.<serial>.<epoch>.<end offset>.kept`, where -1 stands for what is not known.
-#[derive(Clone, Debug)]
-pub(crate) struct QuarantinedFile {
-    name: String,
-    /// The leader epoch and the end offset from the file's name, or `None` if the name has neither. If the end offset
-    /// is unknown, the epoch is that of the log's last batch when the file was quarantined.
-    end: Option<(Option<LeaderEpoch>, Option<Offset>)>,
+/// The files of records that were taken out of one log.
+#[derive(Default)]
+pub(crate) struct Quarantine {
+    files: Vec<QuarantinedFile>,
 }
 
-/// What the log will hold in place of the records that are quarantined.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Replacement {
-    /// The same records, fetched again. The file can be deleted once the log has its offsets in the same leader epoch.
-    SameRecords,
-    /// Possibly different records. Having the same offsets and epoch would then prove nothing, so the file's name gets
-    /// no end offset.
-    OtherRecords,
+/// A file named `<base offset>.<serial>.<epoch>.<end offset>.kept`, where -1 stands for what is not known.
+struct QuarantinedFile {
+    name: String,
+    /// `None` if the name has neither an epoch nor an end offset.
+    end: Option<QuarantinedEnd>,
+}
+
+/// What a quarantined file's name says about its last record.
+#[derive(Clone, Copy)]
+pub(crate) struct QuarantinedEnd {
+    /// If `offset` is unknown, this is the epoch of the log's last batch when the file was quarantined.
+    epoch: Option<LeaderEpoch>,
+    offset: Option<Offset>,
 }
 
 /// What a replica knows about its partition, which decides whether its quarantined files can be deleted.
@@ -51,59 +54,82 @@ pub struct ReplicaCompleteness {
 
 impl QuarantinedFile {
     /// Returns `None` unless `name` is that of a quarantined file.
-    pub fn parse(name: &str) -> Option<Self> {
+    fn parse(name: &str) -> Option<Self> {
         let end = || {
             let [_base, _serial, epoch, offset] =
                 Vec::from_iter(name.strip_suffix(SUFFIX)?.split('.')).try_into().ok()?;
-            Some((LeaderEpoch::from_wire(str::parse(epoch).ok()?), Offset::from_wire(str::parse(offset).ok()?)))
+            Some(QuarantinedEnd {
+                epoch: LeaderEpoch::from_wire(str::parse(epoch).ok()?),
+                offset: Offset::from_wire(str::parse(offset).ok()?),
+            })
         };
         (name.ends_with(SUFFIX) || name.ends_with(FORMAT_1_SUFFIX)).then(|| Self { name: name.to_owned(), end: end() })
     }
-}
 
-impl Log {
-    pub fn quarantined_files(&self) -> impl Iterator<Item = PathBuf> {
-        self.quarantined.iter().map(|file| self.directory.join(&file.name))
-    }
-
-    /// Forgets the quarantined files that are no longer needed, and returns their paths for the caller to delete.
-    pub fn take_replaced_files(&mut self, replica: ReplicaCompleteness) -> Vec<PathBuf> {
-        if self.quarantined.is_empty() {
-            return Vec::new();
-        }
-        let (replaced, still_needed): (Vec<_>, _) =
-            std::mem::take(&mut self.quarantined).into_iter().partition(|file| self.has_replaced(file, replica));
-        self.quarantined = still_needed;
-        replaced.iter().map(|file| self.directory.join(&file.name)).collect()
-    }
-
-    /// Whether the log holds everything that `file` could add. It never does while the log itself is damaged.
-    fn has_replaced(&self, file: &QuarantinedFile, replica: ReplicaCompleteness) -> bool {
-        let Some((epoch, end_offset)) = file.end.filter(|_| self.first_damage().is_none()) else { return false };
+    /// Whether `log` holds everything that this file could add. It never does while the log itself is damaged.
+    fn is_replaced(&self, log: &Log, replica: ReplicaCompleteness) -> bool {
+        let Some(QuarantinedEnd { epoch, offset }) = self.end.filter(|_| log.first_damage().is_none()) else {
+            return false;
+        };
         // Two logs that have the same leader epoch at one offset are identical up to that offset.
-        let has_same_records = end_offset.is_some_and(|end| {
+        let has_same_records = offset.is_some_and(|end| {
             let is_copied =
-                end <= replica.high_watermark.min(self.flushed_records_end()) && self.epoch_at(end + -1) == epoch;
-            is_copied || end <= self.flushed_cleaned_offsets().log_start_offset
+                end <= replica.high_watermark.min(log.flushed_records_end()) && log.epoch_at(end + -1) == epoch;
+            is_copied || end <= log.flushed_cleaned_offsets().log_start_offset
         });
         // A replica with all committed records needs nothing from the file. But if a later election may have lost
         // committed records, the file may be all that is left of them.
         let has_all_committed_records = replica.has_all_committed && replica.lossy_epoch <= epoch;
         has_same_records || has_all_committed_records
     }
+}
 
-    /// Quarantines a segment's log file, unless it is empty, and removes its indexes. Pass `end_offset` only if the
-    /// same records will be fetched again.
-    pub(crate) fn quarantine_segment(&mut self, segment: &Segment, end_offset: Option<Offset>) -> DiskResult<()> {
+impl QuarantinedEnd {
+    /// For records that will be fetched again. The file can be deleted once `log` has its offsets in the same leader
+    /// epoch.
+    pub fn at(log: &Log, offset: Offset) -> Self {
+        Self { epoch: log.epoch_at(offset + -1), offset: Some(offset) }
+    }
+
+    /// For records whose offsets other records may take. Having the same offsets and epoch would then prove nothing.
+    pub fn unknown(log: &Log) -> Self {
+        Self { offset: None, ..Self::at(log, log.end_offset()) }
+    }
+}
+
+/// Forgets the quarantined files that `log` no longer needs, and returns their paths for the caller to delete.
+pub fn take_replaced_files(log: &mut Log, replica: ReplicaCompleteness) -> Vec<PathBuf> {
+    let files = std::mem::take(&mut log.quarantine.files);
+    let (replaced, still_needed): (Vec<_>, _) = files.into_iter().partition(|file| file.is_replaced(log, replica));
+    log.quarantine.files = still_needed;
+    replaced.iter().map(|file| log.folder.file(&file.name)).collect()
+}
+
+impl Quarantine {
+    /// The quarantine of a folder that has the files `names`.
+    pub fn find(names: &[String]) -> Self {
+        Self { files: names.iter().filter_map(|name| QuarantinedFile::parse(name)).collect() }
+    }
+
+    pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.files.iter().map(|file| &*file.name)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty()
+    }
+
+    /// Quarantines a segment's log file, unless it is empty, and removes its indexes.
+    pub fn add_segment(&mut self, folder: &LogFolder, segment: &Segment, end: QuarantinedEnd) -> DiskResult<()> {
         let has_content = match segment.log_file.size() {
             Err(error) if error.kind() == ErrorKind::NotFound => false,
             size => size? > 0,
         };
         if has_content {
-            let quarantined = self.name_quarantined_file(segment.base_offset, end_offset);
+            let quarantined = self.name_file(segment.base_offset, end);
             let path = segment.log_file.path();
-            match self.resources.disk.rename(path, &self.directory.join(&quarantined.name)).during("rename", path) {
-                Ok(()) => self.quarantined.push(quarantined),
+            match folder.disk().rename(path, &folder.file(&quarantined.name)).during("rename", path) {
+                Ok(()) => self.files.push(quarantined),
                 // Somebody has removed the file while it was open.
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 Err(error) => return Err(error),
@@ -112,47 +138,17 @@ impl Log {
         segment.remove_files()
     }
 
-    /// Quarantines the segments from index `first` on. The newest goes first, so that a crash halfway leaves a prefix
-    /// of the log.
-    pub(crate) fn quarantine_segments_from(&mut self, first: usize, replacement: Replacement) -> DiskResult<()> {
-        while let Some(newest) = self.segments[first..].last().cloned() {
-            let end_offset = (replacement == Replacement::SameRecords).then_some(newest.end_offset);
-            self.quarantine_segment(&newest, end_offset)?;
-            self.segments.pop();
-        }
-        Ok(())
-    }
-
-    /// Like [`Self::truncate`], but quarantines the removed records, because different records may take their offsets.
-    pub fn truncate_and_quarantine(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
-        self.leave_wal()?;
-        let index = self.segments.partition_point(|segment| segment.end_offset <= offset);
-        if let Some(segment) = self.segments.get(index).cloned() {
-            let first_offset = offset.max(segment.base_offset);
-            let first_batch =
-                segment.scan_from(first_offset, ReadMode::Blocking).and_then(|mut scan| scan.next().transpose());
-            let position = match first_batch {
-                Err(error) if error.is_damage() => 0,
-                found => found?.map_or(segment.size, |(position, _)| position),
-            };
-            if position < segment.size {
-                self.quarantine_tail(&segment.log_file, position..segment.size, first_offset)?;
-            }
-            self.invalidate_reads();
-            self.quarantine_segments_from(index + 1, Replacement::OtherRecords)?;
-        }
-        self.truncate(offset, now_ms)
-    }
-
     /// Copies `positions` of a segment's file into quarantine, durably, before the caller truncates them.
-    pub(crate) fn quarantine_tail(
+    pub fn add_tail(
         &mut self,
+        folder: &LogFolder,
         file: &LazyFile,
         positions: Range<u64>,
         first_offset: Offset,
+        end: QuarantinedEnd,
     ) -> DiskResult<()> {
-        let quarantined = self.name_quarantined_file(first_offset, None);
-        let copy = LazyFile::new(&self.resources, self.directory.join(&quarantined.name));
+        let quarantined = self.name_file(first_offset, end);
+        let copy = LazyFile::new(&folder.resources, folder.file(&quarantined.name));
         copy.open(OpenMode::Replace)?;
         let copy_chunks = || -> DiskResult<()> {
             for position in positions.clone().step_by(COPY_CHUNK_BYTES as usize) {
@@ -167,19 +163,18 @@ impl Log {
             return Err(error);
         }
         copy.flush()?;
-        self.resources.disk.fsync_parent(copy.path())?;
-        self.quarantined.push(quarantined);
+        folder.fsync()?;
+        self.files.push(quarantined);
         Ok(())
     }
 
     /// Chooses a name that no other quarantined file of this log has.
-    fn name_quarantined_file(&self, base_offset: Offset, end_offset: Option<Offset>) -> QuarantinedFile {
-        let epoch = self.epoch_at(end_offset.unwrap_or(self.end_offset()) + -1);
+    fn name_file(&self, base_offset: Offset, end: QuarantinedEnd) -> QuarantinedFile {
         let name = |serial: usize| {
-            let rest = format!("{serial}.{}.{}{SUFFIX}", LeaderEpoch::to_wire(epoch), Offset::to_wire(end_offset));
+            let rest = format!("{serial}.{}.{}{SUFFIX}", LeaderEpoch::to_wire(end.epoch), Offset::to_wire(end.offset));
             offset_file("".as_ref(), base_offset, &rest).display().to_string()
         };
-        let is_free = |name: &String| self.quarantined.iter().all(|file| file.name != *name);
-        QuarantinedFile { name: (0..).map(name).find(is_free).unwrap_or_default(), end: Some((epoch, end_offset)) }
+        let is_free = |name: &String| self.files.iter().all(|file| file.name != *name);
+        QuarantinedFile { name: (0..).map(name).find(is_free).unwrap_or_default(), end: Some(end) }
     }
 }

@@ -1,6 +1,7 @@
 //! Reading a log by offset, and searching it by timestamp.
 
 use std::io::ErrorKind;
+use std::ops::Range;
 
 use bytes::Bytes;
 use floodmark_host::{DiskResult, FileRange, IoContext, OpenMode, Payload, SendfileGuard};
@@ -12,12 +13,15 @@ use crate::epochs::LeaderEpochCache;
 use crate::scan::damaged_at;
 use crate::segment::Segment;
 use crate::verify::BatchVerifier;
-use crate::{Log, ReadMode};
+use crate::{AbortLookup, Log, ReadMode};
 
 /// Below this, a copy is cheaper than the extra system call that sendfile takes.
 const MIN_SENDFILE_BYTES: usize = 32 << 10;
 /// The most that one read takes from a segment. Uncommitted records are copied into memory, so this bounds that copy.
 const MAX_DISK_READ_BYTES: usize = 8 << 20;
+
+/// Plans the reads and searches of a log. None of its methods touches the disk.
+pub struct LogReader<'a>(pub(crate) &'a Log);
 
 /// What to read: whole batches, from the one that holds `from` to the last that lies entirely before `until`.
 #[derive(Clone, Copy, Debug)]
@@ -89,7 +93,7 @@ pub struct TimestampAndOffset {
     pub leader_epoch: Option<LeaderEpoch>,
 }
 
-impl Log {
+impl LogReader<'_> {
     /// Plans a read of the batches as they are stored. Records before `committed_end` will not change, so they may be
     /// returned as a file range for sendfile.
     pub fn read(&self, range: ReadRange, committed_end: Offset) -> LogRead {
@@ -98,18 +102,18 @@ impl Log {
 
     /// Like [`Self::read`], but leaves out compaction's empty batches, which some clients mishandle.
     pub fn read_for_client(&self, range: ReadRange, committed_end: Offset) -> LogRead {
-        self.plan_read(range, committed_end, range.from < self.empty_batches_end)
+        self.plan_read(range, committed_end, range.from < self.0.cleaner.empty_batches_end)
     }
 
     fn plan_read(&self, range: ReadRange, committed_end: Offset, hides_empty_batches: bool) -> LogRead {
-        let segment = self.segments.get(self.segments.partition_point(|segment| segment.end_offset <= range.from));
+        let segment = self.0.segments.ending_after(range.from).first();
         let Some(segment) = segment.filter(|_| range.from < range.until) else {
             return LogRead::Ready(FetchedRecords::default());
         };
         if !range.fits(0, 1) {
             return LogRead::Ready(FetchedRecords { has_more: true, ..FetchedRecords::default() });
         }
-        if !hides_empty_batches && let Some(fetched) = self.tail_cache.read(&range) {
+        if !hides_empty_batches && let Some(fetched) = self.0.tail_cache.read(&range) {
             return LogRead::Ready(fetched);
         }
         let range = ReadRange { max_bytes: range.max_bytes.min(MAX_DISK_READ_BYTES), ..range };
@@ -118,14 +122,14 @@ impl Log {
             range,
             committed_end,
             hides_empty_batches,
-            epochs: self.epochs.clone(),
-            sendfile_guard: self.sendfile_guard.clone(),
+            epochs: self.0.epochs.clone(),
+            sendfile_guard: self.0.sendfile_guard.clone(),
         }))
     }
 
     /// Plans a search for the first record at or after `timestamp`. Returns `None` if no segment can have one.
     pub fn find_by_time(&self, timestamp: i64) -> Option<TimeLookup> {
-        let log_start_offset = self.start_offset();
+        let log_start_offset = self.0.start_offset();
         let may_match = |segment: &&Segment| {
             let has_records = segment.max_time_entry.is_some() || !segment.gaps.is_empty();
             has_records && segment.newest_ms() >= timestamp
@@ -137,18 +141,26 @@ impl Log {
 
     /// Plans a search for the checksum of the batch that holds `offset`. Returns `None` if no segment holds it.
     pub fn find_checksum(&self, offset: Offset) -> Option<ChecksumLookup> {
-        let segment =
-            self.segments.iter().rfind(|segment| (segment.base_offset..segment.end_offset).contains(&offset))?;
+        let segment = self.0.segments.containing(offset)?;
         Some(ChecksumLookup { segment: segment.clone(), offset })
     }
 
     /// The segments that end after the log start offset.
     fn live_segments(&self) -> impl Iterator<Item = &Segment> {
-        self.segments.iter().filter(|segment| segment.end_offset > self.start_offset())
+        self.0.segments.ending_after(self.0.start_offset()).iter()
     }
 
     pub fn max_timestamp(&self) -> Option<i64> {
         self.live_segments().filter_map(|segment| Some(segment.max_time_entry?.timestamp)).max()
+    }
+
+    /// Plans a search for the aborted transactions that a reader of `offsets` must skip. The result is valid only for
+    /// records that were read since [`Log::transactions_resolved_end`] last moved.
+    pub fn find_aborted_transactions(&self, offsets: Range<Offset>) -> AbortLookup {
+        // Compaction may have removed the marker of an earlier abort. A client that was told of that abort would never
+        // see it end, and would skip everything that the producer wrote later.
+        let unresolved = offsets.start.max(self.0.transactions_resolved_end())..offsets.end;
+        self.0.transactions.aborts.find_overlapping(unresolved, &self.0.folder.resources.disk, &self.0.folder.path)
     }
 }
 

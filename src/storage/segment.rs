@@ -107,6 +107,11 @@ impl Segment {
         [&self.log_file, &self.offset_index.file, &self.time_index.file]
     }
 
+    /// Whether the segment has offsets, and all of them are below `log_start_offset`.
+    pub fn is_expired(&self, log_start_offset: Offset) -> bool {
+        self.end_offset > self.base_offset && self.end_offset <= log_start_offset
+    }
+
     /// Creates the files, or empties them if they exist. The `.log` file comes last.
     pub fn create_files(&self) -> DiskResult<()> {
         for file in self.files().into_iter().rev() {

@@ -6,12 +6,12 @@ use std::ops::Range;
 use std::path::Path;
 
 use floodmark_host::{Disk, DiskResult};
+use floodmark_wire::Offset;
 use floodmark_wire::records::{BatchHeader, TransactionMarker, TransactionResult};
-use floodmark_wire::{Offset, ProducerId};
 
+use crate::AbortedTxn;
 use crate::aborts::AbortIndex;
 use crate::producers::ProducerStates;
-use crate::{AbortLookup, AbortedTxn, Log, ProducerState};
 
 /// The transactions whose markers are in the log.
 #[derive(Debug, Default)]
@@ -51,6 +51,12 @@ impl CompletedTransactions {
         }
     }
 
+    /// Where the oldest transaction begins whose marker is not below `high_watermark`.
+    pub fn first_unreplicated_offset(&self, high_watermark: Offset) -> Option<Offset> {
+        let unreplicated = self.unreplicated.iter().rev().take_while(|transaction| transaction.end >= high_watermark);
+        unreplicated.map(|transaction| transaction.start).min()
+    }
+
     pub fn on_high_watermark_advanced(&mut self, high_watermark: Offset) {
         while self.unreplicated.pop_front_if(|oldest| oldest.end < high_watermark).is_some() {}
     }
@@ -61,43 +67,5 @@ impl CompletedTransactions {
         self.unreplicated.retain(|transaction| transaction.end < offset);
         self.tracked_from = offset;
         Ok(())
-    }
-}
-
-impl Log {
-    /// The last stable offset: every transaction that begins before it has a marker below the high watermark.
-    pub fn last_stable_offset(&self, high_watermark: Offset) -> Offset {
-        let unreplicated =
-            self.transactions.unreplicated.iter().rev().take_while(|transaction| transaction.end >= high_watermark);
-        let first_offsets =
-            unreplicated.map(|transaction| transaction.start).chain(self.producers.first_open_transaction_offset());
-        first_offsets.min().map_or(high_watermark, |first| first.max(self.start_offset()).min(high_watermark))
-    }
-
-    /// No record before this offset is part of a transaction any more. Either its segment is deleted, or compaction has
-    /// removed it as aborted or turned it into a plain record.
-    pub fn transactions_resolved_end(&self) -> Offset {
-        self.first_offset().max(self.cleaner_checkpoint.cleaned.compacted_end)
-    }
-
-    /// Plans a search for the aborted transactions that a reader of `offsets` must skip. The result is valid only for
-    /// records that were read since [`Self::transactions_resolved_end`] last moved.
-    pub fn find_aborted_transactions(&self, offsets: Range<Offset>) -> AbortLookup {
-        // Compaction may have removed the marker of an earlier abort. A client that was told of that abort would never
-        // see it end, and would skip everything that the producer wrote later.
-        let unresolved = offsets.start.max(self.transactions_resolved_end())..offsets.end;
-        self.transactions.aborts.find_overlapping(unresolved, &self.resources.disk, &self.directory)
-    }
-
-    pub(crate) fn remove_obsolete_aborts(&mut self) {
-        self.transactions.aborts.remove_before(self.transactions_resolved_end());
-    }
-
-    pub fn producer(&self, id: ProducerId) -> Option<&ProducerState> {
-        self.producers.get(id)
-    }
-
-    pub fn producers(&self) -> impl ExactSizeIterator<Item = (ProducerId, &ProducerState)> {
-        self.producers.iter()
     }
 }

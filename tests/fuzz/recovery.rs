@@ -43,7 +43,8 @@ static INTACT_FILES: LazyLock<Vec<(PathBuf, Vec<u8>)>> = LazyLock::new(|| {
         };
         log.append(batch, epoch, 0).unwrap();
     }
-    log.begin_flush(FlushDepth::Closing, log.end_offset(), 0).unwrap().unwrap().run().unwrap();
+    let high_watermark = log.end_offset();
+    FlushJob::plan(&mut log, FlushDepth::Closing, high_watermark, 0).unwrap().unwrap().run().unwrap();
     let paths = fs::read_dir(directory.path().join(PARTITION)).unwrap().map(|entry| entry.unwrap().path());
     let mut files = Vec::from_iter(paths.map(|path| (path.file_name().unwrap().into(), fs::read(&path).unwrap())));
     files.sort();
@@ -65,7 +66,7 @@ pub fn run(input: &[u8]) -> bool {
     }
 
     let mut log = open_log(directory.path());
-    log.recover(recovery_point, 0).unwrap();
+    recover_log(&mut log, recovery_point, 0).unwrap();
     let end = log.end_offset();
     let is_fully_readable = read_all(&mut log) == end;
     assert!(
@@ -73,7 +74,7 @@ pub fn run(input: &[u8]) -> bool {
         "recovery checked the whole log, yet part of it is unreadable"
     );
     // A lookup in a damaged log may fail, but must not panic.
-    let _ = log.find_by_time(7).map(|lookup| lookup.run());
+    let _ = log.reader().find_by_time(7).map(|lookup| lookup.run());
     let epoch = log.end().epoch.unwrap_or(LeaderEpoch(0));
     log.append(one_record(99).finish(Codec::None, None), epoch, 0).unwrap();
     assert_eq!(log.end_offset(), end + 1);
@@ -113,7 +114,8 @@ fn read_all(log: &mut Log) -> Offset {
     let mut from = log.first_offset();
     let until = log.end_offset();
     while from < until {
-        let fetched = match log.read(ReadRange { from, until, max_bytes: 300, at_least_one: true }, Offset(0)) {
+        let fetched = match log.reader().read(ReadRange { from, until, max_bytes: 300, at_least_one: true }, Offset(0))
+        {
             LogRead::Ready(fetched) => Ok(fetched),
             LogRead::FromDisk(read) => read.run(ReadMode::Blocking),
         };

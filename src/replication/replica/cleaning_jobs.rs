@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use floodmark_host::{DiskResult, end_of_step};
-use floodmark_storage::{FlushDepth, Log, LogStartLookup, LogStartSnapshot, RewrittenSegment};
+use floodmark_storage::{FlushDepth, LogStartLookup, LogStartSnapshot, RewrittenSegment};
 
 use super::{Replica, flush_jobs};
 use crate::replica_state::{CompactionPass, Effect};
@@ -18,7 +18,7 @@ pub async fn store_log_start(replica: Arc<Replica>) {
     if let Some(lookup) = lookup
         && let Ok(snapshot) = run_lookup(&replica, lookup)
     {
-        replica.handle(|state, _| state.local.log.queue_log_start_snapshot(snapshot));
+        replica.handle(|state, _| snapshot.queue_for_flush(&mut state.local.log));
     }
     drop(flush_jobs::flush(&replica, FlushDepth::Everything).await);
     replica.handle(|state, context| state.cleaner.on_log_start_stored(&state.local, log_start, context));
@@ -26,7 +26,7 @@ pub async fn store_log_start(replica: Arc<Replica>) {
 
 /// What a follower needs in order to start its log where this one begins.
 pub async fn log_start_snapshot(replica: Arc<Replica>) -> DiskResult<LogStartSnapshot> {
-    let lookup = replica.inspect_log(Log::plan_log_start_snapshot);
+    let lookup = replica.inspect_log(LogStartLookup::plan);
     run_lookup(&replica, lookup)
 }
 
@@ -38,7 +38,7 @@ fn run_lookup(replica: &Replica, lookup: LogStartLookup) -> DiskResult<LogStartS
                 "{}: cannot read the producer state at the log start offset, so the state in memory is used: {error}",
                 replica.name()
             );
-            Ok(replica.inspect_log(Log::log_start_snapshot_from_memory))
+            Ok(replica.inspect_log(LogStartSnapshot::from_memory))
         }
         found => found,
     }
@@ -63,14 +63,14 @@ pub async fn swap_in_compacted(
     if !replica.inspect(|state| state.cleaner.is_pass_valid(&state.local, pass)) {
         return rewritten.discard();
     }
-    let preparation = replica.handle(|state, _| state.local.log.prepare_swap(rewritten));
+    let preparation = replica.inspect_log(|log| rewritten.prepare_swap(log));
     if let Err(error) = rewritten.commit(preparation) {
         return rewritten.discard().and(Err(error));
     }
     let swapped = rewritten.swap();
     end_of_step().await;
     replica.handle(|state, context| match swapped {
-        Ok(()) => state.local.log.replace_segments(rewritten),
+        Ok(()) => rewritten.replace_in(&mut state.local.log),
         Err(error) => context.emit(Effect::FailDirectory(error)),
     });
     Ok(())

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::{DiskResult, end_of_step};
-use floodmark_storage::FlushDepth;
+use floodmark_storage::{FlushDepth, WalExit};
 use tokio::time::Instant;
 
 use super::{LockedReplica, Replica};
@@ -109,11 +109,11 @@ pub async fn leave_wal_early(replica: &Replica) {
     if replica.inspect_log(|log| log.pins_wal()) && flush(replica, FlushDepth::Records).await.is_err() {
         return;
     }
-    let Some(wal) = replica.handle(|state, _| state.local.log.begin_leaving_wal()) else { return };
-    let committed = wal.commit();
+    let Some(exit) = replica.inspect_log(WalExit::plan) else { return };
+    let committed = exit.run();
     end_of_step().await;
     replica.handle(|state, context| match committed {
-        Ok(()) => state.local.log.finish_leaving_wal(),
+        Ok(()) => exit.finish(&mut state.local.log),
         Err(error) if error.is_failed_fsync() => context.emit(Effect::FailDirectory(error)),
         Err(_) => {}
     });

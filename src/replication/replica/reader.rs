@@ -101,7 +101,7 @@ impl ReplicaReader<'_> {
 
     /// Finds the aborted transactions that have a record between `from` and `end`.
     async fn find_aborts(self, from: Offset, end: Offset) -> DiskResult<Vec<AbortedTxn>> {
-        let lookup = self.0.inspect_log(|log| log.find_aborted_transactions(from..end));
+        let lookup = self.0.inspect_log(|log| log.reader().find_aborted_transactions(from..end));
         let mut aborts = if lookup.reads_disk() {
             self.0.run_on_disk(JobClass::Read, async move { lookup.run() }).await?
         } else {
@@ -242,7 +242,7 @@ impl ReplicaReader<'_> {
     /// The checksum of the batch that holds `offset`, or `None` if the log has no such batch. Blocks on the disk.
     pub(crate) fn checksum_at(self, offset: Offset) -> Result<Option<u32>, ErrorCode> {
         let (lookup, guard) =
-            self.0.inspect(|state| (state.local.log.find_checksum(offset), state.local.read_guard(offset)));
+            self.0.inspect(|state| (state.local.log.reader().find_checksum(offset), state.local.read_guard(offset)));
         self.check(lookup.map(|lookup| lookup.run()).transpose(), guard)
     }
 

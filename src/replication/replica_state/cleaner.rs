@@ -3,7 +3,9 @@
 use floodmark_bugs::Bug;
 use floodmark_config::CompactionRules;
 use floodmark_host::{DiskError, DiskResult};
-use floodmark_storage::{CompactionBounds, CompactionJob, LogStartLookup, SegmentDeletion};
+use floodmark_storage::{
+    CompactionBounds, CompactionJob, LogStartLookup, LogStartSnapshot, SegmentDeletion, expired_end,
+};
 use floodmark_wire::Offset;
 
 use super::{Effect, EventContext, LocalLog, ReplicaEvent};
@@ -46,7 +48,7 @@ impl Cleaner {
         let mut has_progress = false;
         if self.may_delete_segments(local) {
             local.log.expire_producers(context.now_ms);
-            let expired_end = local.log.expired_end(local.high_watermark, context.now_ms);
+            let expired_end = expired_end(&local.log, local.high_watermark, context.now_ms);
             // A replica with a full disk does not fetch, and so would never get the leader's directive to delete.
             let must_free_space = context.is_disk_full && expired_end > local.log.deleted_end();
             has_progress = expired_end != local.expired_end || must_free_space;
@@ -73,7 +75,7 @@ impl Cleaner {
         let log_start = log.start_offset();
         // On a full disk the roll may fail, and deleting the other segments is what frees space.
         drop(log.roll_if_expired());
-        Some((log_start, log.needs_log_start_snapshot().then(|| log.plan_log_start_snapshot())))
+        Some((log_start, LogStartSnapshot::is_needed_by(log).then(|| LogStartLookup::plan(log))))
     }
 
     pub fn on_log_start_stored(&mut self, local: &LocalLog, log_start: Offset, context: &mut EventContext) {
@@ -86,11 +88,11 @@ impl Cleaner {
         if !self.may_delete_segments(local) || self.is_compacting {
             return None;
         }
-        local.log.begin_segment_deletion().filter(|deletion| deletion.end_offset() <= self.deletable_end)
+        SegmentDeletion::plan(&local.log).filter(|deletion| deletion.end_offset() <= self.deletable_end)
     }
 
     pub(super) fn on_segment_deleted(&self, local: &mut LocalLog, context: &mut EventContext) {
-        local.log.finish_segment_deletion();
+        SegmentDeletion::finish(&mut local.log);
         context.emit(Effect::MarkDirty);
         queue_next_deletion(local, context);
     }
@@ -119,14 +121,14 @@ impl Cleaner {
             return None;
         }
         // If the roll fails, the segments that are already rolled can still be compacted.
-        if local.log.roll_if_compaction_overdue(context.now_ms).unwrap_or(false) {
+        if CompactionJob::roll_if_overdue(&mut local.log, context.now_ms).unwrap_or(false) {
             context.emit(Effect::MarkDirty);
         }
         let mut bounds = CompactionBounds { high_watermark: local.high_watermark, compacted_by_all };
         if context.has_bug(Bug::RemovesTombstonesByTimer) {
             bounds.compacted_by_all = local.high_watermark;
         }
-        let compaction = local.log.plan_compaction(bounds, context.now_ms)?;
+        let compaction = CompactionJob::plan(&local.log, bounds, context.now_ms)?;
         self.is_compacting = true;
         Some(CompactionPass { compaction, truncations: local.log.truncation_count(), rules })
     }
@@ -149,7 +151,7 @@ impl Cleaner {
         let is_valid = self.is_pass_valid(local, pass);
         match outcome {
             Ok(()) if is_valid => {
-                local.log.finish_compaction(&pass.compaction);
+                pass.compaction.finish(&mut local.log);
                 context.emit(Effect::Report(ReplicaEvent::Compacted));
                 context.emit(Effect::MarkDirty);
                 // This stores the progress, and deletes any segment that has expired during the pass.

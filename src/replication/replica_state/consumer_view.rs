@@ -206,9 +206,9 @@ impl<'a> ConsumerView<'a> {
             }
             OffsetQuery::LatestTiered => return Ok(OffsetSearch::Answered(None)),
             OffsetQuery::AtOrAfter(timestamp) => Some(timestamp),
-            OffsetQuery::MaxTimestamp => log.max_timestamp(),
+            OffsetQuery::MaxTimestamp => log.reader().max_timestamp(),
         };
-        match timestamp.and_then(|timestamp| log.find_by_time(timestamp)) {
+        match timestamp.and_then(|timestamp| log.reader().find_by_time(timestamp)) {
             Some(lookup) => {
                 let guard = self.local.read_guard(lookup.base_offset());
                 Ok(OffsetSearch::ByTime(lookup, guard, search))

@@ -137,12 +137,12 @@ impl Truncation {
                 // still have those older values, so the whole log is fetched again.
                 let must_empty_log = removes_committed && log.may_be_compacted();
                 let mut truncated = if may_hold_lost_records {
-                    log.truncate_and_quarantine(offset, now_ms)
+                    log.truncator(now_ms).truncate_and_quarantine(offset)
                 } else {
-                    log.truncate(offset, now_ms)
+                    log.truncator(now_ms).truncate(offset)
                 };
                 if must_empty_log {
-                    truncated = truncated.and_then(|()| log.truncate(Offset(0), now_ms));
+                    truncated = truncated.and_then(|()| log.truncator(now_ms).truncate(Offset(0)));
                 }
                 let new_end = log.end_offset();
                 tracing::info!("{name} was truncated from offset {old_end} to {new_end}, {reason}");
@@ -152,10 +152,10 @@ impl Truncation {
             Self::QuarantineAll => {
                 tracing::warn!("{name} differs from its leader's log, and is quarantined and fetched again");
                 log.revoke_sendfile_ranges();
-                log.quarantine_all(now_ms)
+                log.truncator(now_ms).quarantine_all()
             }
             Self::QuarantineDamage(from) => {
-                let quarantined = log.quarantine_from(from, now_ms);
+                let quarantined = log.truncator(now_ms).quarantine_from(from);
                 tracing::warn!(
                     "{name} is fetched again from offset {}; its old records from there on are quarantined until that \
                      is done",
@@ -170,7 +170,7 @@ impl Truncation {
                     "{name} is truncated fully, and starts again at offset {offset}, where its leader's log begins"
                 );
                 log.revoke_sendfile_ranges();
-                log.truncate_fully_and_start_at(&snapshot, now_ms)
+                log.truncator(now_ms).truncate_fully_and_start_at(&snapshot)
             }
         }
     }

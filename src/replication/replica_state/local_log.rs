@@ -6,7 +6,7 @@ use std::time::Duration;
 use floodmark_bugs::Bug;
 use floodmark_config::TopicConfig;
 use floodmark_host::{DiskError, DiskResult};
-use floodmark_storage::{Log, LogRead, ReadRange};
+use floodmark_storage::{FlushJob, Log, LogRead, ReadRange, leave_wal};
 use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, Offset};
 use tokio::time::Instant;
 
@@ -176,13 +176,13 @@ impl LocalLog {
     /// Handles a flush that could not write or find a file, so that the next one tries again. A failed fsync must fail
     /// the directory instead.
     pub fn on_flush_failed(&mut self, error: &DiskError, context: &mut EventContext) {
-        self.log.abandon_flush();
+        FlushJob::abandon(&mut self.log);
         self.repair.on_write_error(&self.log, error, context);
         context.emit(Effect::MarkDirty);
         // A log that has lost a file can never be flushed, and must not keep the write-ahead log from shrinking. After
         // any error but a failed fsync, the next flush tries this again.
         if error.is_missing_or_replaced()
-            && let Err(error) = self.log.leave_wal()
+            && let Err(error) = leave_wal(&mut self.log)
             && error.is_failed_fsync()
         {
             context.emit(Effect::FailDirectory(error));
@@ -220,16 +220,19 @@ impl LocalLog {
 
     /// Plans a read for a follower. Only the records below the high watermark may be sent with sendfile.
     pub fn plan_read(&self, range: ReadRange) -> PlannedRead {
-        PlannedRead { read: self.log.read(range, self.high_watermark), guard: self.read_guard(range.from) }
+        PlannedRead { read: self.log.reader().read(range, self.high_watermark), guard: self.read_guard(range.from) }
     }
 
     pub fn plan_client_read(&self, range: ReadRange) -> PlannedRead {
-        PlannedRead { read: self.log.read_for_client(range, self.high_watermark), guard: self.read_guard(range.from) }
+        PlannedRead {
+            read: self.log.reader().read_for_client(range, self.high_watermark),
+            guard: self.read_guard(range.from),
+        }
     }
 
     /// Plans a read that never uses sendfile.
     pub fn plan_read_into_memory(&self, range: ReadRange) -> PlannedRead {
-        PlannedRead { read: self.log.read(range, Offset(0)), guard: self.read_guard(range.from) }
+        PlannedRead { read: self.log.reader().read(range, Offset(0)), guard: self.read_guard(range.from) }
     }
 
     /// The guard for a read that is planned now, and begins at `from`.

@@ -34,7 +34,7 @@ use floodmark_bugs::Bug;
 use floodmark_config::TopicConfig;
 use floodmark_host::DiskResult;
 use floodmark_metadata::{MetadataImage, Partition};
-use floodmark_storage::{CompletedFlush, FlushDepth, FlushJob, ReplicaCompleteness};
+use floodmark_storage::{CompletedFlush, FlushDepth, FlushJob, ReplicaCompleteness, take_replaced_files};
 use floodmark_wire::{ErrorCode, LeaderEpoch, Offset};
 use tokio::time::Instant;
 
@@ -220,7 +220,7 @@ impl ReplicaState {
         }
         let was_in_sync =
             self.partition().is_some_and(|partition| partition.in_sync_replicas.contains(&context.broker));
-        let job = self.local.log.begin_flush(depth, self.local.high_watermark, context.now_ms)?;
+        let job = FlushJob::plan(&mut self.local.log, depth, self.local.high_watermark, context.now_ms)?;
         Ok((StartedFlush { depth, began: context.now, was_in_sync }, job))
     }
 
@@ -234,7 +234,7 @@ impl ReplicaState {
         let flushed_before = self.local.log.flushed_records_end();
         let cleaned_before = self.local.log.flushed_cleaned_offsets();
         if let Some(completed) = completed {
-            self.local.log.finish_flush(completed);
+            completed.apply(&mut self.local.log);
         }
         if flush.depth > FlushDepth::Records {
             context.emit(Effect::UpdateCheckpoint);
@@ -251,7 +251,7 @@ impl ReplicaState {
             has_all_committed: flush.was_in_sync,
             lossy_epoch: partition.lossy_epoch,
         };
-        self.local.log.take_replaced_files(completeness)
+        take_replaced_files(&mut self.local.log, completeness)
     }
 
     /// Publishes how far the records are flushed, now that this may have risen from `flushed_before`. Any record that

@@ -15,7 +15,6 @@ pub(crate) mod swap;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use floodmark_config::{CompactionRules, TopicConfig};
@@ -30,8 +29,9 @@ pub use swap::{RewrittenSegment, SwapPreparation};
 use crate::MAX_STORED_DECOMPRESSED_BYTES;
 use crate::cleaner_checkpoint::TombstoneAge;
 use crate::epochs::LeaderEpochCache;
+use crate::folder::LogFolder;
 use crate::segment::Segment;
-use crate::{AbortLookup, AbortedTxn, Log, LogResources};
+use crate::{AbortLookup, AbortedTxn, Log};
 
 /// The offsets from replication that limit a compaction pass.
 #[derive(Clone, Copy, Debug)]
@@ -45,11 +45,10 @@ pub struct CompactionBounds {
 /// One compaction pass, which runs with the log's lock released. Retention must not delete a segment meanwhile.
 ///
 /// Call [`Self::allocate_offset_map`], then [`Self::run_step`] until [`Self::is_done`], then
-/// [`Log::finish_compaction`]. To give up before that, call [`Self::abandon`].
+/// [`Self::finish`]. To give up before that, call [`Self::abandon`].
 #[must_use]
 pub struct CompactionJob {
-    resources: Arc<LogResources>,
-    directory: PathBuf,
+    folder: LogFolder,
     config: Arc<TopicConfig>,
     epochs: LeaderEpochCache,
     /// The segments that are still to be rewritten.
@@ -78,29 +77,35 @@ pub struct CompactionJob {
     now_ms: i64,
 }
 
-impl Log {
+/// Whether the segment's first batch is older than `max.compaction.lag.ms`. A segment that recovery loaded without
+/// reading has no known first timestamp, and counts as dating from 1970.
+fn exceeds_max_compaction_lag(segment: &Segment, rules: CompactionRules, now_ms: i64) -> bool {
+    segment.size > 0 && now_ms.saturating_sub(segment.first_batch_ms.unwrap_or(0)) > rules.max_lag_ms
+}
+
+impl CompactionJob {
     /// Rolls the active segment if it has a record older than `max.compaction.lag.ms`, since only rolled segments are
     /// compacted. Returns whether it rolled.
-    pub fn roll_if_compaction_overdue(&mut self, now_ms: i64) -> DiskResult<bool> {
-        let is_overdue = self
+    pub fn roll_if_overdue(log: &mut Log, now_ms: i64) -> DiskResult<bool> {
+        let is_overdue = log
             .config
             .compaction
-            .zip(self.segments.last())
+            .zip(log.segments.last())
             .is_some_and(|(rules, active)| exceeds_max_compaction_lag(active, rules, now_ms));
         if is_overdue {
-            self.roll(self.end_offset())?;
+            log.roll(log.end_offset())?;
         }
         Ok(is_overdue)
     }
 
     /// Plans a compaction pass, or returns `None` if none is due.
-    pub fn plan_compaction(&self, bounds: CompactionBounds, now_ms: i64) -> Option<CompactionJob> {
-        let rules = self.config.compaction?;
-        let compacted_end = self.cleaner_checkpoint.cleaned.compacted_end.max(self.start_offset());
+    pub fn plan(log: &Log, bounds: CompactionBounds, now_ms: i64) -> Option<Self> {
+        let rules = log.config.compaction?;
+        let compacted_end = log.cleaner.current.cleaned.compacted_end.max(log.start_offset());
         // A record must not be removed in favour of a later one that an abort, a truncation or a power failure could
         // still undo.
-        let safe_end = self.last_stable_offset(bounds.high_watermark).min(self.fully_flushed_end());
-        let (_active, rolled) = self.segments.split_last()?;
+        let safe_end = log.last_stable_offset(bounds.high_watermark).min(log.fully_flushed_end());
+        let rolled = log.segments.rolled();
         let is_cleanable = |segment: &Segment| {
             let is_old_enough = rules.min_lag_ms == 0 || segment.age_ms(now_ms) >= rules.min_lag_ms;
             segment.end_offset <= compacted_end || (segment.end_offset <= safe_end && is_old_enough)
@@ -112,30 +117,29 @@ impl Log {
             now_ms.saturating_sub(age.compacted_ms) >= rules.delete_retention_ms && age.until <= bounds.compacted_by_all
         };
         let expired_tombstones_end =
-            self.cleaner_checkpoint.tombstone_ages.iter().take_while(is_expired).last().map(|age| age.until);
+            log.cleaner.current.tombstone_ages.iter().take_while(is_expired).last().map(|age| age.until);
         let is_due = size(dirty) > rules.min_dirty_ratio * size(cleanable)
             || dirty.first().is_some_and(|oldest| exceeds_max_compaction_lag(oldest, rules, now_ms))
             || expired_tombstones_end.is_some();
-        let are_untracked_markers_committed = bounds.high_watermark >= self.transactions.tracked_from;
+        let are_untracked_markers_committed = bounds.high_watermark >= log.transactions.tracked_from;
         if !is_due || !are_untracked_markers_committed {
             return None;
         }
         let end_offset = cleanable.last()?.end_offset;
-        Some(CompactionJob {
-            resources: self.resources.clone(),
-            directory: self.directory.clone(),
-            config: self.config.clone(),
-            epochs: self.epochs.clone(),
+        Some(Self {
+            folder: log.folder.clone(),
+            config: log.config.clone(),
+            epochs: log.epochs.clone(),
             segments: cleanable.iter().cloned().collect(),
             dirty: compacted_end.min(end_offset)..end_offset,
             offset_map: OffsetMap::new(0, 0),
             mapped_end: compacted_end.min(end_offset),
             change_search: ChangeSearch::default(),
             draft: None,
-            abort_lookup: Some(self.find_aborted_transactions(Offset(0)..end_offset)),
+            abort_lookup: Some(log.reader().find_aborted_transactions(Offset(0)..end_offset)),
             aborts: BTreeMap::new(),
             expired_tombstones_end: expired_tombstones_end.unwrap_or_default(),
-            retriable_batches: self.producers.retriable_batches().collect(),
+            retriable_batches: log.producers.retriable_batches().collect(),
             has_kept_new_tombstones: false,
             current_offset: compacted_end,
             io_bytes: 0,
@@ -143,45 +147,19 @@ impl Log {
         })
     }
 
-    /// Records a finished pass in the cleaner checkpoint. Call this once every segment that the pass rewrote has been
-    /// given to [`Self::replace_segments`].
-    pub fn finish_compaction(&mut self, pass: &CompactionJob) {
-        self.cleaner_checkpoint.cleaned.compacted_end =
-            self.cleaner_checkpoint.cleaned.compacted_end.max(pass.dirty.end);
-        self.remove_obsolete_aborts();
-        self.cleaner_checkpoint.removed_tombstones_end =
-            self.cleaner_checkpoint.removed_tombstones_end.max(pass.expired_tombstones_end);
-        self.cleaner_checkpoint.tombstone_ages.retain(|age| age.until > pass.expired_tombstones_end);
-        if pass.has_kept_new_tombstones {
-            self.cleaner_checkpoint
-                .add_tombstone_age(TombstoneAge { until: pass.dirty.end, compacted_ms: pass.now_ms });
+    /// Records the finished pass in the cleaner checkpoint. Call this after [`RewrittenSegment::replace_in`] for every
+    /// segment that it rewrote.
+    pub fn finish(&self, log: &mut Log) {
+        let checkpoint = &mut log.cleaner.current;
+        checkpoint.cleaned.compacted_end = checkpoint.cleaned.compacted_end.max(self.dirty.end);
+        checkpoint.removed_tombstones_end = checkpoint.removed_tombstones_end.max(self.expired_tombstones_end);
+        checkpoint.tombstone_ages.retain(|age| age.until > self.expired_tombstones_end);
+        if self.has_kept_new_tombstones {
+            checkpoint.add_tombstone_age(TombstoneAge { until: self.dirty.end, compacted_ms: self.now_ms });
         }
+        log.remove_obsolete_aborts();
     }
 
-    /// Whether compaction may have removed records, in this log or in the one that it was copied from.
-    pub fn may_be_compacted(&self) -> bool {
-        self.config.compaction.is_some() || self.empty_batches_end > Offset(0)
-    }
-
-    /// Compaction has removed tombstones before this offset. A follower whose log ends earlier has missed tombstones
-    /// that it can no longer fetch.
-    pub fn removed_tombstones_end(&self) -> Offset {
-        self.cleaner_checkpoint.removed_tombstones_end
-    }
-
-    /// The offset up to which the log is compacted: Kafka's first dirty offset.
-    pub fn compacted_end(&self) -> Offset {
-        self.cleaner_checkpoint.cleaned.compacted_end
-    }
-}
-
-/// Whether the segment's first batch is older than `max.compaction.lag.ms`. A segment that recovery loaded without
-/// reading has no known first timestamp, and counts as dating from 1970.
-fn exceeds_max_compaction_lag(segment: &Segment, rules: CompactionRules, now_ms: i64) -> bool {
-    segment.size > 0 && now_ms.saturating_sub(segment.first_batch_ms.unwrap_or(0)) > rules.max_lag_ms
-}
-
-impl CompactionJob {
     /// The size of an offset map that is sure to hold every key of this pass.
     pub fn wanted_map_bytes(&self) -> usize {
         OffsetMap::bytes_for((self.dirty.end - self.dirty.start) as usize)

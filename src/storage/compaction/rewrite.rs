@@ -77,7 +77,7 @@ impl CompactionJob {
                 new.last_append_ms = draft.old.iter().map(Segment::newest_ms).max().unwrap_or(self.now_ms);
                 let flushed = new.files().into_iter().try_for_each(|file| file.flush());
                 match flushed {
-                    Ok(()) => Ok(Some(RewrittenSegment::new(&self.resources, &self.directory, draft.old, new))),
+                    Ok(()) => Ok(Some(RewrittenSegment::new(&self.folder, draft.old, new))),
                     Err(error) => discard_after_error(&new, error),
                 }
             }
@@ -131,7 +131,7 @@ impl CompactionJob {
         let old = Vec::from_iter(self.segments.drain(..self.next_group_size()));
         let base_offset = old[0].base_offset;
         let writer = SegmentWriter {
-            segment: Segment::with_suffix(&self.resources, &self.directory, base_offset, CLEANED_SUFFIX),
+            segment: Segment::with_suffix(&self.folder.resources, &self.folder.path, base_offset, CLEANED_SUFFIX),
             config: self.config.clone(),
             now_ms: self.now_ms,
             removed_range: None,

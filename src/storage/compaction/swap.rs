@@ -13,6 +13,7 @@ use floodmark_host::{Disk, DiskResult, IoContext};
 use floodmark_wire::Offset;
 
 use crate::files::LazyFile;
+use crate::folder::LogFolder;
 use crate::scan::HeaderScan;
 use crate::segment::{SEGMENT_EXTENSIONS, Segment, offset_file, offsets_of_files};
 use crate::wal::SegmentVoid;
@@ -24,8 +25,7 @@ const SWAP_SUFFIX: &str = ".swap";
 /// A compacted segment that has been flushed, and the segments that it is to replace.
 #[must_use]
 pub struct RewrittenSegment {
-    resources: Arc<LogResources>,
-    directory: PathBuf,
+    folder: LogFolder,
     old: Vec<Segment>,
     new: Segment,
 }
@@ -34,11 +34,16 @@ pub struct RewrittenSegment {
 pub struct SwapPreparation(SegmentVoid);
 
 impl RewrittenSegment {
-    pub(super) fn new(resources: &Arc<LogResources>, directory: &Path, old: Vec<Segment>, new: Segment) -> Self {
-        Self { resources: resources.clone(), directory: directory.to_owned(), old, new }
+    pub(super) fn new(folder: &LogFolder, old: Vec<Segment>, new: Segment) -> Self {
+        Self { folder: folder.clone(), old, new }
     }
 
-    /// Commits the replacement on disk. From here until [`Log::replace_segments`], no other job may change the log's
+    pub fn prepare_swap(&self, log: &Log) -> SwapPreparation {
+        let count = log.segments.partition_point(|segment| segment.base_offset < self.new.end_offset);
+        SwapPreparation(log.wal.plan_void(log.name.id, &log.segments[..count]))
+    }
+
+    /// Commits the replacement on disk. From here until [`Self::replace_in`], no other job may change the log's
     /// files. Reads continue from the old segments, whose files are held open.
     pub fn commit(&self, SwapPreparation(wal_void): SwapPreparation) -> DiskResult<()> {
         wal_void.run()?;
@@ -46,15 +51,35 @@ impl RewrittenSegment {
             file.pin()?;
         }
         let cleaned_path = self.new.log_file.path();
-        let swap_path = swap_file_path(&self.directory, &self.offsets());
-        self.resources.disk.rename(cleaned_path, &swap_path).during("rename", cleaned_path)
+        let swap_path = swap_file_path(&self.folder.path, &self.offsets());
+        self.folder.disk().rename(cleaned_path, &swap_path).during("rename", cleaned_path)
     }
 
     /// Removes the old files and gives the new ones their final names. Call this after [`Self::commit`]. After a
     /// failure the files no longer match the [`Log`], and only a recovery can repair that.
     pub fn swap(&self) -> DiskResult<()> {
         let bases = self.old.iter().map(|segment| segment.base_offset);
-        complete_swap(&*self.resources.disk, &self.directory, &self.offsets(), bases, true)
+        complete_swap(self.folder.disk(), &self.folder.path, &self.offsets(), bases, true)
+    }
+
+    /// Replaces the old segments in memory, once [`Self::swap`] has succeeded. Dropping `self`
+    /// afterwards frees the old files, which can take a while.
+    pub fn replace_in(&self, log: &mut Log) {
+        let Self { old, new, .. } = self;
+        let first = log.segments.partition_point(|segment| segment.base_offset < new.base_offset);
+        let mut new = new.clone();
+        // The files have lost their `.cleaned` suffix, so the segment needs handles with the final names.
+        [new.log_file, new.offset_index.file, new.time_index.file] =
+            log.folder.segment(new.base_offset).files().map(Arc::clone);
+        assert_eq!(
+            log.segments[first + old.len()].base_offset,
+            new.end_offset,
+            "the segments of {} changed during a compaction",
+            log.name
+        );
+        log.cleaner.empty_batches_end = log.cleaner.empty_batches_end.max(new.end_offset);
+        log.segments.splice(first..first + old.len(), [new]);
+        log.unflushed.has_stale_manifest = true;
     }
 
     /// Removes the new files. This is valid only before [`Self::commit`].
@@ -64,32 +89,6 @@ impl RewrittenSegment {
 
     fn offsets(&self) -> Range<Offset> {
         self.new.base_offset..self.new.end_offset
-    }
-}
-
-impl Log {
-    pub fn prepare_swap(&self, rewritten: &RewrittenSegment) -> SwapPreparation {
-        let count = self.segments.partition_point(|segment| segment.base_offset < rewritten.new.end_offset);
-        SwapPreparation(self.wal.plan_void(self.name.id, &self.segments[..count]))
-    }
-
-    /// Replaces the old segments in memory, once [`RewrittenSegment::swap`] has succeeded. Dropping the
-    /// [`RewrittenSegment`] afterwards frees the old files, which can take a while.
-    pub fn replace_segments(&mut self, RewrittenSegment { old, new, .. }: &RewrittenSegment) {
-        let first = self.segments.partition_point(|segment| segment.base_offset < new.base_offset);
-        let mut new = new.clone();
-        // The files have lost their `.cleaned` suffix, so the segment needs handles with the final names.
-        [new.log_file, new.offset_index.file, new.time_index.file] =
-            Segment::new(&self.resources, &self.directory, new.base_offset).files().map(Arc::clone);
-        assert_eq!(
-            self.segments[first + old.len()].base_offset,
-            new.end_offset,
-            "the segments of {} changed during a compaction",
-            self.name
-        );
-        self.empty_batches_end = self.empty_batches_end.max(new.end_offset);
-        self.segments.splice(first..first + old.len(), [new]);
-        self.unflushed.has_stale_manifest = true;
     }
 }
 

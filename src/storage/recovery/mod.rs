@@ -19,7 +19,7 @@ use crate::checkpoint::LogSummary;
 use crate::compaction::swap;
 use crate::epochs::LeaderEpochCache;
 use crate::manifest::Manifest;
-use crate::rebuild::RebuildFailure;
+use crate::rebuild::{RebuildFailure, epoch_mismatch_error, rebuild_derived_state};
 use crate::segment::SEGMENT_EXTENSIONS;
 use crate::{Log, LogCheckpoint, ReadMode};
 
@@ -72,56 +72,54 @@ struct RecoveryAttempt {
     has_truncated: bool,
 }
 
-impl Log {
-    /// Loads this log from its directory, and repairs what it can. Blocks on the disk.
-    pub fn recover(&mut self, expected: impl Into<ExpectedLogState>, now_ms: i64) -> DiskResult<RecoveryOutcome> {
-        let expected = expected.into();
-        let mut attempt = RecoveryAttempt {
-            expected,
-            check_from: expected.recovery_point,
-            gaps_before: expected.flushed_end,
-            ignores_saved_epochs: false,
-            now_ms,
-            has_proven_epochs: false,
-            has_truncated: false,
-        };
-        while let Err(failure) = attempt.run(self) {
-            self.segments.clear();
-            self.unflushed = Default::default();
-            match failure {
-                // The gap may have held a transaction marker, so the next attempt ends the log there.
-                RebuildFailure::TransactionAcrossGap { gap_start, .. } if gap_start < attempt.gaps_before => {
-                    attempt.gaps_before = gap_start;
-                }
-                // Rebuilding the producers or the epochs has found damage before the recovery point. The next attempt
-                // checks the whole log. It ignores the saved epochs unless they are proven and this is the first such
-                // failure.
-                RebuildFailure::Disk(error) if error.is_damage() && !attempt.ignores_saved_epochs => {
-                    tracing::warn!("checking every batch of {}, because recovery found damage: {error}", self.name);
-                    attempt.ignores_saved_epochs = !attempt.has_proven_epochs || attempt.check_from == Offset(0);
-                    attempt.check_from = Offset(0);
-                }
-                failure => return Err(failure.into_error()),
+/// Loads `log` from its folder, and repairs what it can. Blocks on the disk.
+pub fn recover_log(log: &mut Log, expected: impl Into<ExpectedLogState>, now_ms: i64) -> DiskResult<RecoveryOutcome> {
+    let expected = expected.into();
+    let mut attempt = RecoveryAttempt {
+        expected,
+        check_from: expected.recovery_point,
+        gaps_before: expected.flushed_end,
+        ignores_saved_epochs: false,
+        now_ms,
+        has_proven_epochs: false,
+        has_truncated: false,
+    };
+    while let Err(failure) = attempt.run(log) {
+        log.segments.clear();
+        log.unflushed = Default::default();
+        match failure {
+            // The gap may have held a transaction marker, so the next attempt ends the log there.
+            RebuildFailure::TransactionAcrossGap { gap_start, .. } if gap_start < attempt.gaps_before => {
+                attempt.gaps_before = gap_start;
             }
+            // Rebuilding the producers or the epochs has found damage before the recovery point. The next attempt
+            // checks the whole log. It ignores the saved epochs unless they are proven and this is the first such
+            // failure.
+            RebuildFailure::Disk(error) if error.is_damage() && !attempt.ignores_saved_epochs => {
+                tracing::warn!("checking every batch of {}, because recovery found damage: {error}", log.name);
+                attempt.ignores_saved_epochs = !attempt.has_proven_epochs || attempt.check_from == Offset(0);
+                attempt.check_from = Offset(0);
+            }
+            failure => return Err(failure.into_error()),
         }
-        Ok(if attempt.ignores_saved_epochs {
-            RecoveryOutcome::EpochsRebuilt
-        } else if attempt.has_truncated {
-            RecoveryOutcome::Truncated
-        } else {
-            RecoveryOutcome::Intact
-        })
     }
+    Ok(if attempt.ignores_saved_epochs {
+        RecoveryOutcome::EpochsRebuilt
+    } else if attempt.has_truncated {
+        RecoveryOutcome::Truncated
+    } else {
+        RecoveryOutcome::Intact
+    })
 }
 
 impl RecoveryAttempt {
     /// Loads the log.
     fn run(&mut self, log: &mut Log) -> Result<(), RebuildFailure> {
-        let mut names = file_names(log)?;
-        if swap::recover(&log.resources, &log.directory, &names)? {
-            names = file_names(log)?;
+        let mut names = log.folder.file_names()?;
+        if swap::recover(&log.folder.resources, &log.folder.path, &names)? {
+            names = log.folder.file_names()?;
         }
-        let manifest = Manifest::load(&*log.resources.disk, &log.directory)?;
+        let manifest = Manifest::load(log.folder.disk(), &log.folder.path)?;
         let mut small_files = SmallFileLoader { log, names: &names };
         small_files.load_small_files(manifest.as_ref(), self.expected.summary())?;
         let saved_epochs = small_files.load_epochs(self)?;
@@ -150,9 +148,9 @@ impl RecoveryAttempt {
         let proven_end = self.proven_epochs_end();
         let epochs_known_until =
             if has_saved_epochs { recovery_point.max(proven_end).max(log.first_offset()) } else { Offset(0) };
-        log.rebuild_derived_state(epochs_known_until.min(end_offset), self.now_ms)?;
+        rebuild_derived_state(log, epochs_known_until.min(end_offset), self.now_ms)?;
         check_last_epoch(log)?;
-        log.unflushed.has_stale_manifest = log.manifest() != manifest.unwrap_or_default();
+        log.unflushed.has_stale_manifest = Manifest::describe(log) != manifest.unwrap_or_default();
         Ok(())
     }
 
@@ -166,18 +164,14 @@ impl RecoveryAttempt {
 
 /// Drops the segments' files from the page cache, so that the next reads show what the disk holds.
 pub(crate) fn drop_page_cache(log: &Log) -> DiskResult<()> {
-    for name in file_names(log)? {
-        let path = log.directory.join(name);
+    for name in log.folder.file_names()? {
+        let path = log.folder.file(&name);
         if path.extension().is_some_and(|extension| SEGMENT_EXTENSIONS.iter().any(|known| extension == *known)) {
-            let file = log.resources.disk.open(&path, OpenMode::Existing).during("open", &path)?;
+            let file = log.folder.disk().open(&path, OpenMode::Existing).during("open", &path)?;
             file.drop_cache().during("read", &path)?;
         }
     }
     Ok(())
-}
-
-fn file_names(log: &Log) -> DiskResult<Vec<String>> {
-    log.resources.disk.list(&log.directory).during("list", &log.directory)
 }
 
 /// Checks the last leader epoch against its first batch and the log's last batch. That epoch decides elections and
@@ -186,12 +180,11 @@ fn check_last_epoch(log: &Log) -> DiskResult<()> {
     let before_last = log.epochs.last().map(|last| LeaderEpoch(last.0.saturating_sub(1)));
     let start = log.end_of_epoch(before_last).end_offset;
     for offset in [start.max(log.first_offset()), log.end_offset() + -1] {
-        let containing =
-            log.segments.iter().find(|segment| (segment.base_offset..segment.end_offset).contains(&offset));
+        let containing = log.segments.containing(offset);
         let Some(segment) = containing.filter(|segment| segment.readable_end(offset).1 > offset) else { continue };
         let found = segment.scan_from(offset, ReadMode::Blocking)?.next().transpose()?;
         if found.map(|(_, header)| header.leader_epoch) != log.epochs.last() {
-            return Err(log.epoch_mismatch_error());
+            return Err(epoch_mismatch_error(log));
         }
     }
     Ok(())

@@ -1,13 +1,14 @@
 //! Loads a log's segments during recovery: decides which are trusted, which are checked, and where the log ends.
 
-use floodmark_host::{DiskError, DiskResult, IoContext};
+use floodmark_host::{DiskError, DiskResult};
 use floodmark_wire::{LeaderEpoch, Offset};
 
 use super::RecoveryAttempt;
 use super::batches::{SegmentCheckResult, SegmentChecker};
 use crate::index::Index;
 use crate::manifest::{Manifest, RolledSegment};
-use crate::segment::{SEGMENT_EXTENSIONS, Segment, offset_file, offsets_of_files};
+use crate::quarantine::QuarantinedEnd;
+use crate::segment::{SEGMENT_EXTENSIONS, Segment, offsets_of_files};
 use crate::{Log, ReadMode, first_segment};
 
 /// What the manifest and the directory's listing say of one segment.
@@ -41,13 +42,13 @@ impl SegmentLoader<'_> {
 
         let mut last_epoch = None;
         for (index, &base) in bases.iter().enumerate() {
-            let mut segment = Segment::new(&self.log.resources, &self.log.directory, base);
+            let mut segment = self.log.folder.segment(base);
             if base < self.log.end_offset() {
                 tracing::warn!(
                     "{} overlaps the segment before it, and is being quarantined as a .kept file",
                     segment.log_file.path().display()
                 );
-                self.log.quarantine_segment(&segment, None)?;
+                self.quarantine(&segment)?;
                 continue;
             }
             let listing = SegmentListing {
@@ -64,7 +65,7 @@ impl SegmentLoader<'_> {
             let fault = connect_to_next_segment(&mut segment, next_base, checked.fault, self.attempt.gaps_before)?;
             if listing.was_damaged && segment.gaps.is_empty() {
                 // Somebody has repaired the file. Its batches may have producers that the later snapshots lack.
-                self.log.discard_snapshots_after(base)?;
+                self.log.snapshots.discard_after(base, &self.log.folder)?;
             }
             if fault.is_none() && next_base.is_some() {
                 finish_indexes(&mut segment, self.attempt.check_from)?;
@@ -81,18 +82,18 @@ impl SegmentLoader<'_> {
     /// deleted on purpose, this moves the marker. Otherwise it creates an empty segment in their place, which will get
     /// a gap for their offsets.
     fn handle_missing_first_segments(&mut self, bases: &mut Vec<Offset>) -> DiskResult<()> {
-        let expected_first = self.log.first_segment_marker.unwrap_or_default();
+        let expected_first = self.log.segments.first_marker.unwrap_or_default();
         let Some(&found_first) = bases.first().filter(|&&first| first > expected_first) else { return Ok(()) };
         // Format 1 had no marker, and did not always store the start of a log whose first segments were deleted.
         let is_format_1 = self.attempt.expected.checkpoint.is_some_and(|checkpoint| checkpoint.summary.is_none());
-        if is_format_1 || found_first <= self.log.cleaner_checkpoint.cleaned.log_start_offset {
-            let disk = &*self.log.resources.disk;
-            first_segment::set(disk, &self.log.directory, self.log.first_segment_marker, found_first)?;
-            disk.fsync_dir(&self.log.directory).during_fsync(&self.log.directory)?;
-            self.log.first_segment_marker = Some(found_first);
+        if is_format_1 || found_first <= self.log.cleaner.current.cleaned.log_start_offset {
+            let disk = self.log.folder.disk();
+            first_segment::set(disk, &self.log.folder.path, self.log.segments.first_marker, found_first)?;
+            self.log.folder.fsync()?;
+            self.log.segments.first_marker = Some(found_first);
             return Ok(());
         }
-        Segment::new(&self.log.resources, &self.log.directory, expected_first).create_files()?;
+        self.log.folder.segment(expected_first).create_files()?;
         bases.insert(0, expected_first);
         self.attempt.raise_flushed_end(found_first);
         Ok(())
@@ -102,7 +103,7 @@ impl SegmentLoader<'_> {
         for extension in &SEGMENT_EXTENSIONS[1..] {
             for base in offsets_of_files(names, extension).into_iter().filter(|base| bases.binary_search(base).is_err())
             {
-                self.log.resources.disk.remove_if_exists(&offset_file(&self.log.directory, base, extension))?;
+                self.log.folder.disk().remove_if_exists(&self.log.folder.offset_file(base, extension))?;
             }
         }
         Ok(())
@@ -120,7 +121,7 @@ impl SegmentLoader<'_> {
         // An operator who deletes the index files to have them rebuilt may have deleted the `.txnindex` files too. Only
         // the manifest could show that, so without one the aborts are rebuilt as well.
         if !has_indexes && !listing.has_manifest {
-            self.log.discard_snapshots_after(segment.base_offset)?;
+            self.log.snapshots.discard_after(segment.base_offset, &self.log.folder)?;
         }
         segment.last_append_ms = listing.manifest_entry.map_or(self.attempt.now_ms, |rolled| rolled.last_append_ms);
         let has_usable_indexes = has_indexes && !listing.was_damaged;
@@ -146,7 +147,7 @@ impl SegmentLoader<'_> {
             // Only its record count gives it away.
             let has_too_many_records = rolled.compacted_records.is_some_and(|records| checked.record_count > records);
             if has_too_many_records
-                && segment.base_offset < self.log.cleaner_checkpoint.cleaned.compacted_end.min(self.attempt.gaps_before)
+                && segment.base_offset < self.log.cleaner.current.cleaned.compacted_end.min(self.attempt.gaps_before)
             {
                 tracing::error!(
                     "{} is a copy from before its last compaction, and is treated as damaged",
@@ -156,9 +157,14 @@ impl SegmentLoader<'_> {
             }
         }
         if let Some(header) = &checked.last_empty_batch {
-            self.log.track_empty_batch(header);
+            self.log.cleaner.track_batch(header);
         }
         Ok(checked)
+    }
+
+    fn quarantine(&mut self, segment: &Segment) -> DiskResult<()> {
+        let end = QuarantinedEnd::unknown(self.log);
+        self.log.quarantine.add_segment(&self.log.folder, segment, end)
     }
 
     fn segment_checker(&self) -> SegmentChecker<'_> {
@@ -180,9 +186,9 @@ impl SegmentLoader<'_> {
         last_epoch: Option<LeaderEpoch>,
     ) -> DiskResult<()> {
         self.attempt.has_truncated = true;
-        let quarantined_before = self.log.quarantined.len();
+        let quarantined_before = self.log.quarantine.names().len();
         for &base in later_bases.iter().rev() {
-            self.log.quarantine_segment(&Segment::new(&self.log.resources, &self.log.directory, base), None)?;
+            self.quarantine(&self.log.folder.segment(base))?;
         }
         let Some(last) = self.log.segments.last().cloned() else { return Ok(()) };
         let tail = last.size..last.log_file.size()?;
@@ -191,13 +197,14 @@ impl SegmentLoader<'_> {
         let quarantined = if tail.is_empty() || is_only_torn {
             Ok(())
         } else {
-            self.log.quarantine_tail(&last.log_file, tail, last.end_offset)
+            let end = QuarantinedEnd::unknown(self.log);
+            self.log.quarantine.add_tail(&self.log.folder, &last.log_file, tail, last.end_offset, end)
         };
         match quarantined {
             Ok(()) => last.log_file.truncate(last.size)?,
             // The tail cannot be copied, so the whole file is quarantined.
             Err(error) if (error.is_full() && !error.is_failed_fsync()) || error.is_damage() => {
-                self.log.quarantine_segment(&last, None)?;
+                self.quarantine(&last)?;
                 self.log.segments.pop();
                 if self.log.segments.is_empty() {
                     self.log.roll(last.base_offset)?;
@@ -207,7 +214,7 @@ impl SegmentLoader<'_> {
         }
         let name = &self.log.name;
         let end_offset = self.log.end_offset();
-        if self.log.quarantined.len() > quarantined_before {
+        if self.log.quarantine.names().len() > quarantined_before {
             tracing::error!("{fault}; {name} now ends at offset {end_offset}, and what followed is in .kept files");
         } else {
             tracing::info!("{name} was truncated after its last valid batch, at offset {end_offset} ({fault})");

@@ -16,7 +16,7 @@ use crate::files::LazyFile;
 use crate::producers::SNAPSHOT_EXTENSION;
 use crate::segment::{SEGMENT_EXTENSIONS, offset_file};
 use crate::wal::{CommitNumber, WalState};
-use crate::{Log, LogResources};
+use crate::{Log, LogResources, leave_wal};
 
 const COPY_CHUNK_BYTES: u64 = 1 << 20;
 
@@ -129,7 +129,7 @@ impl LogStore {
     pub fn begin_directory_move(&self, log: &Log, destination: &Path) -> LogDirectoryMove {
         LogDirectoryMove {
             resources: self.resources.clone(),
-            source: log.directory.clone(),
+            source: log.folder.path.clone(),
             future_directory: destination.join(self.temporary_folder_name(log, FUTURE_SUFFIX)),
             truncation_count: log.truncation_count(),
             segment: SourceSegment { base_offset: Offset(0), size: 0, end_offset: None },
@@ -145,7 +145,7 @@ impl LogStore {
         let new_folder = directory_move.future_directory.with_file_name(log.name.to_string());
         let has_destination_failed =
             || !self.online_directories().any(|directory| new_folder.parent() == Some(&directory.path));
-        log.leave_wal()?;
+        leave_wal(log)?;
         if log.has_directory() && !has_destination_failed() {
             directory_move.copy_remainder()?;
         }
@@ -161,15 +161,15 @@ impl LogStore {
             directory_move.future_directory.clone_from(&new_folder);
             disk.fsync_parent(&new_folder)?;
             let trash = old_directory.path.join(self.temporary_folder_name(log, TRASH_SUFFIX));
-            disk.rename(&log.directory, &trash).during("rename", &log.directory)?;
+            disk.rename(&log.folder.path, &trash).during("rename", &log.folder.path)?;
             old_directory.state.lock().trash.push(trash);
-            if let Err(error) = disk.fsync_parent(&log.directory) {
+            if let Err(error) = disk.fsync_parent(&log.folder.path) {
                 self.take_directory_offline(&old_directory.path, &error);
             }
         }
         let checkpoint = old_directory.state.lock().checkpoints.get(&log.name).copied();
         old_directory.unregister_log(&log.name);
-        log.switch_directory(new_folder);
+        switch_folder(log, new_folder);
         let new_directory = self.directory_of(log);
         log.wal = WalState::new(&new_directory.wal, self.resources.wal_partition_bytes);
         let state = &mut *new_directory.state.lock();
@@ -182,16 +182,14 @@ impl LogStore {
     }
 }
 
-impl Log {
-    /// Points the log and its segments at the copies of their files in `directory`.
-    fn switch_directory(&mut self, directory: PathBuf) {
-        self.invalidate_reads();
-        for segment in &mut self.segments {
-            segment.last_wal_commit = CommitNumber::default();
-            for file in [&mut segment.log_file, &mut segment.offset_index.file, &mut segment.time_index.file] {
-                *file = LazyFile::new(&self.resources, directory.join(file.path().file_name().unwrap_or_default()));
-            }
+/// Points the log and its segments at the copies of their files in `directory`.
+fn switch_folder(log: &mut Log, directory: PathBuf) {
+    log.invalidate_reads();
+    for segment in log.segments.iter_mut() {
+        segment.last_wal_commit = CommitNumber::default();
+        for file in [&mut segment.log_file, &mut segment.offset_index.file, &mut segment.time_index.file] {
+            *file = LazyFile::new(&log.folder.resources, directory.join(file.path().file_name().unwrap_or_default()));
         }
-        self.directory = directory;
     }
+    log.folder.path = directory;
 }

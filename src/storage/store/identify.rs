@@ -11,9 +11,9 @@ use floodmark_wire::{PartitionId, TopicId};
 
 use super::commit_points::{CommitPoint, name_checksum};
 use super::{LogStore, StoreDirectory, StrayReason};
+use crate::LogName;
 use crate::checkpoint::Checkpoints;
-use crate::log::TOPIC_ID_FILE;
-use crate::{Log, LogName};
+use crate::folder::{TOPIC_ID_FILE, parse_topic_id, render_topic_id};
 
 /// The bits that one character of a topic id encodes. An id that differs from a known one in at most this many bits is
 /// taken to be a damaged copy of it, since two random ids differ in about 64.
@@ -88,12 +88,12 @@ impl LogStore {
             Err(error) if error.kind() == ErrorKind::NotADirectory => return Ok(FolderIdentity::NoLog),
             content => content?,
         };
-        let claimed = content.and_then(|content| Log::parse_topic_id(&content));
+        let claimed = content.and_then(|content| parse_topic_id(&content));
         let reason = match known.resolve_topic_id(topic, index, claimed) {
             Ok(id) => {
                 if claimed != Some(id) {
                     tracing::warn!("{} was missing or damaged, and is being rewritten", file.display());
-                    match disk.replace(&file, Log::render_topic_id(id).as_bytes()) {
+                    match disk.replace(&file, render_topic_id(id).as_bytes()) {
                         // A full disk is tolerated, since the next startup will arrive at the same id.
                         Err(error) if error.is_full() && !error.is_failed_fsync() => {}
                         replaced => replaced?,

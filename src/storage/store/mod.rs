@@ -13,7 +13,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 
-use floodmark_bugs::Bug;
 use floodmark_config::TopicConfig;
 use floodmark_host::{Disk, DiskError, DiskResult, IoContext, OpenMode};
 use floodmark_wire::{BrokerEpoch, Offset, PartitionId};
@@ -28,7 +27,7 @@ pub use strays::{StrayLog, StrayReason};
 use crate::checkpoint::{self, Checkpoints};
 use crate::directory::check_is_present;
 use crate::wal::WalState;
-use crate::{Log, LogName, LogResources, WriteAheadLog, last_shutdown};
+use crate::{Log, LogCheckpoint, LogName, LogResources, WriteAheadLog, last_shutdown};
 
 /// The suffix of a deleted log's folder until its files are removed.
 const TRASH_SUFFIX: &str = "-delete";
@@ -108,14 +107,14 @@ impl LogStore {
             return Ok(());
         }
         let trash = directory.path.join(self.temporary_folder_name(log, TRASH_SUFFIX));
-        let renamed = self.resources.disk.rename(&log.directory, &trash).during("rename", &log.directory);
+        let renamed = self.resources.disk.rename(&log.folder.path, &trash).during("rename", &log.folder.path);
         directory.unregister_log(&log.name);
         directory.state.lock().has_unflushed_deletion = true;
         match renamed {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             // Even a rename can need free space, and deleting a topic is how a full disk gets some.
             Err(error) if error.is_full() => {
-                self.resources.disk.remove_dir_all(&log.directory).during("remove", &log.directory)
+                self.resources.disk.remove_dir_all(&log.folder.path).during("remove", &log.folder.path)
             }
             Err(error) => self.handle_directory_error(&directory.path, error),
             Ok(()) => {
@@ -153,7 +152,7 @@ impl LogStore {
         if !log.has_directory() {
             return;
         }
-        let checkpoint = log.checkpoint(high_watermark);
+        let checkpoint = LogCheckpoint::describe(log, high_watermark);
         let directory = self.directory_of(log);
         directory.commit_points.lower(log.name.id, high_watermark);
         let mut state = directory.state.lock();
@@ -398,18 +397,5 @@ impl StoreDirectory {
 
     fn has_failed(&self) -> bool {
         self.has_failed.load(SeqCst)
-    }
-}
-
-impl Log {
-    /// Leaves the log empty, with nothing to flush. Call this before its folder is removed or renamed.
-    fn detach_from_files(&mut self) {
-        self.wal.discard(self.name.id, !self.resources.planted_bugs.has(Bug::ReplaysIntoRecreatedTopic));
-        self.invalidate_reads();
-        self.segments.clear();
-        self.quarantined.clear();
-        self.unflushed = Default::default();
-        self.cleaner_checkpoint = Default::default();
-        self.saved_cleaner_checkpoint = Default::default();
     }
 }

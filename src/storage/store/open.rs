@@ -15,7 +15,7 @@ use super::{FUTURE_SUFFIX, LogStore, StoreDirectory, StrayReason, TRASH_SUFFIX};
 use crate::checkpoint::{self, Checkpoints};
 use crate::last_shutdown::{LastShutdown, ShutdownKind, is_recorded_as_failed};
 use crate::recovery::drop_page_cache;
-use crate::{ExpectedLogState, Log, LogName, LogResources, RecoveryOutcome, WriteAheadLog};
+use crate::{ExpectedLogState, Log, LogCheckpoint, LogName, LogResources, RecoveryOutcome, WriteAheadLog, recover_log};
 
 /// What [`LogStore::open`] found.
 #[derive(Default)]
@@ -191,7 +191,8 @@ impl LogStore {
             if last_shutdown.is_none() {
                 drop_page_cache(&log)?;
             }
-            let outcome = log.recover(contents.expected_state(log.name()), now_ms)?;
+            let expected = contents.expected_state(log.name());
+            let outcome = recover_log(&mut log, expected, now_ms)?;
             Ok::<_, DiskError>((log, outcome))
         };
         contents.logs = try_map_in_parallel(names, self.recovery_threads(), recover)?;
@@ -238,7 +239,7 @@ impl LogStore {
             let (directory, contents) = &directories[directory_index];
             let id = log.name.id;
             if end_offsets.contains_key(&id) {
-                self.quarantine_folder(directory, &log.directory, Some(id), StrayReason::SecondCopy)?;
+                self.quarantine_folder(directory, &log.folder.path, Some(id), StrayReason::SecondCopy)?;
                 continue;
             }
             if outcome != RecoveryOutcome::Intact || !has_latest_marker || contents.has_lost_wal_writes {
@@ -258,7 +259,7 @@ impl LogStore {
                 .raise(&log.name, high_watermark.min(contents.expected_state(&log.name).flushed_end));
             let state = &mut *directory.state.lock();
             state.log_count += 1;
-            state.checkpoints.insert(log.name.clone(), log.checkpoint(high_watermark));
+            state.checkpoints.insert(log.name.clone(), LogCheckpoint::describe(&log, high_watermark));
             end_offsets.insert(id, log.end_offset());
             recovered.logs.push((log, high_watermark));
         }

@@ -10,7 +10,7 @@ use floodmark_host::{DiskResult, IoContext};
 use floodmark_wire::{Offset, PartitionId};
 
 use super::{LogStore, StoreDirectory};
-use crate::{ExpectedLogState, Log, LogName};
+use crate::{ExpectedLogState, Log, LogName, leave_wal, recover_log};
 
 const SUFFIX: &str = ".stray";
 /// A file inside the stray folder that says what the folder was, and why it was quarantined.
@@ -97,14 +97,14 @@ impl LogStore {
     pub fn quarantine_log(&self, log: &mut Log, reason: StrayReason) -> DiskResult<()> {
         let directory = self.directory_of(log);
         if !directory.has_failed() {
-            log.leave_wal().or_else(|error| self.handle_directory_error(&directory.path, error))?;
+            leave_wal(log).or_else(|error| self.handle_directory_error(&directory.path, error))?;
         }
         log.detach_from_files();
         if directory.has_failed() {
             return Ok(());
         }
         directory.unregister_log(&log.name);
-        self.quarantine_folder(directory, &log.directory, Some(log.name.id), reason)
+        self.quarantine_folder(directory, &log.folder.path, Some(log.name.id), reason)
     }
 
     pub(super) fn quarantine_folder(
@@ -229,14 +229,14 @@ impl LogStore {
         let Some((directory, stray)) = found else { return Ok(None) };
         let disk = &self.resources.disk;
         let mut log = self.new_log(directory, name, config);
-        match disk.rename(&stray.path, &log.directory).during("rename", &stray.path) {
+        match disk.rename(&stray.path, &log.folder.path).during("rename", &stray.path) {
             // An operator has removed the folder.
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
             renamed => renamed?,
         }
-        disk.fsync_parent(&log.directory)?;
-        disk.remove_if_exists(&log.directory.join(STRAY_INFO_FILE))?;
-        log.recover(ExpectedLogState::from(Offset(0)), now_ms)?;
+        disk.fsync_parent(&log.folder.path)?;
+        disk.remove_if_exists(&log.folder.file(STRAY_INFO_FILE))?;
+        recover_log(&mut log, ExpectedLogState::from(Offset(0)), now_ms)?;
         directory.state.lock().log_count += 1;
         tracing::info!("{} is back in use, from {}", log.name, stray.path.display());
         Ok(Some(log))

@@ -13,9 +13,9 @@ use super::identify::KnownLogs;
 use crate::checkpoint::Checkpoints;
 use crate::directory::create_folder;
 use crate::files::LazyFile;
-use crate::log::TOPIC_ID_FILE;
+use crate::folder::{TOPIC_ID_FILE, parse_topic_id, render_topic_id};
 use crate::wal::{LeftoverFiles, SegmentPosition, WalWrite, replay_writes};
-use crate::{Log, LogName, ShutdownKind};
+use crate::{LogName, ShutdownKind};
 
 impl LogStore {
     /// Replays and removes the write-ahead log in `directory`. Returns false if it was needed, and not whole.
@@ -75,12 +75,12 @@ impl LogStore {
             Err(error) if error.kind() == ErrorKind::NotADirectory => return Ok(()),
             content => content?,
         };
-        let claimed = content.and_then(|content| Log::parse_topic_id(&content));
+        let claimed = content.and_then(|content| parse_topic_id(&content));
         let begins_log = first.at == SegmentPosition { segment: Offset(0), position: 0 };
         if claimed.is_none() && begins_log {
             // The log is so new that its folder was never flushed.
             create_folder(disk, &folder)?;
-            disk.replace(&topic_id_file, Log::render_topic_id(name.id.topic).as_bytes())?;
+            disk.replace(&topic_id_file, render_topic_id(name.id.topic).as_bytes())?;
         } else {
             let owner = known.resolve_topic_id(&name.topic, name.id.index, claimed);
             let is_own_folder = claimed == Some(name.id.topic) || owner == Ok(name.id.topic);

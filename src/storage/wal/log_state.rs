@@ -6,13 +6,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use floodmark_bugs::Bug;
-use floodmark_host::DiskResult;
+use floodmark_host::{DiskResult, PlantedBugs};
 use floodmark_wire::records::Batch;
 use floodmark_wire::{Offset, PartitionId};
 
 use super::{CommitNumber, CommitStatus, SegmentPosition, WriteAheadLog};
+use crate::LogName;
 use crate::segment::Segment;
-use crate::{FlushDepth, Log, LogName};
 
 /// What one log has in its directory's WAL.
 #[derive(Default)]
@@ -99,7 +99,7 @@ impl WalState {
     }
 
     /// Stops counting on anything that was copied before `offset`.
-    pub fn restart_at(&mut self, offset: Offset) {
+    fn restart_at(&mut self, offset: Offset) {
         self.copied = offset..offset;
         self.committed_end = offset;
         self.uncommitted.clear();
@@ -124,6 +124,45 @@ impl WalState {
         if self.copied.start <= flushed_end { flushed_end.max(self.committed_end) } else { flushed_end }
     }
 
+    /// Whether any record waits for [`WriteAheadLog::commit`].
+    pub fn awaits_commit(&self) -> bool {
+        !self.uncommitted.is_empty()
+    }
+
+    /// Whether the WAL has or will have every record in `offsets`.
+    pub fn covers(&self, offsets: Range<Offset>) -> bool {
+        self.copied.start <= offsets.start && offsets.end <= self.copied.end
+    }
+
+    pub fn is_pinning(&self) -> bool {
+        self.pin.is_some()
+    }
+
+    /// The WAL, if it may still hold one of the log's writes.
+    pub fn wal_with_writes(&self) -> Option<Arc<WriteAheadLog>> {
+        self.wal.clone().filter(|wal| wal.may_hold(self.last_commit))
+    }
+
+    /// Takes note of the commits that have ended. After one that failed, no copy counts any more.
+    ///
+    /// Recovery could not put records back into a segment that somebody has removed or replaced, so no copy counts
+    /// either unless the log `has_its_files`.
+    pub fn collect_commits(&mut self, log_end: Offset, has_its_files: bool, planted_bugs: PlantedBugs) {
+        let skips_wait = planted_bugs.has(Bug::AcknowledgesBeforeWalFlush);
+        while let Some(wal) = &self.wal
+            && let Some(&UncommittedWrite { commit, end_offset, .. }) = self.uncommitted.front()
+        {
+            match wal.status(commit) {
+                CommitStatus::Pending if !skips_wait => break,
+                CommitStatus::Pending | CommitStatus::Flushed if has_its_files => {
+                    self.committed_end = end_offset;
+                    self.uncommitted.pop_front();
+                }
+                _ => self.restart_at(log_end),
+            }
+        }
+    }
+
     /// Plans the job that voids the writes to `segments`, which must be the log's oldest and must be flushed.
     pub fn plan_void(&self, id: PartitionId, segments: &[Segment]) -> SegmentVoid {
         let last_commit = segments.iter().map(|segment| segment.last_wal_commit).max().unwrap_or_default();
@@ -144,95 +183,5 @@ impl WalState {
             wal.set_pin(id, None);
         }
         *self = Self::new(&wal, self.max_uncommitted_bytes);
-    }
-}
-
-impl Log {
-    /// Whether any record waits for [`WriteAheadLog::commit`].
-    pub fn awaits_wal_commit(&self) -> bool {
-        !self.wal.uncommitted.is_empty()
-    }
-
-    /// Whether the records before `offset` will be flushed without a flush of the segments, or are already.
-    pub fn is_flushed_or_in_wal(&self, offset: Offset) -> bool {
-        let flushed_end = self.flushed_records_end();
-        offset <= flushed_end || (self.wal.copied.start <= flushed_end && offset <= self.wal.copied.end)
-    }
-
-    /// Whether the WAL cannot remove a file until this log's segments are flushed.
-    pub fn pins_wal(&self) -> bool {
-        self.wal.pin.is_some()
-    }
-
-    /// Counts the records whose commits have been flushed as flushed. Those whose commit has failed are left to a flush
-    /// of the segments. Call it after [`WriteAheadLog::commit`]. It looks up a file's name, and so may block.
-    pub fn collect_wal_commits(&mut self) {
-        let Some(wal) = self.wal.wal.clone().filter(|_| self.awaits_wal_commit()) else { return };
-        let flushed_end = self.flushed_records_end();
-        // Recovery could not put the records back into a segment that somebody has removed or replaced.
-        let mut written_segments = self.segments.iter().rev().take_while(|segment| segment.end_offset > flushed_end);
-        let has_its_files = written_segments.all(|segment| segment.log_file.check_not_replaced().is_ok());
-        let skips_wait = self.resources.planted_bugs.has(Bug::AcknowledgesBeforeWalFlush);
-        while let Some(&UncommittedWrite { commit, end_offset, .. }) = self.wal.uncommitted.front() {
-            match wal.status(commit) {
-                CommitStatus::Pending if !skips_wait => break,
-                CommitStatus::Pending | CommitStatus::Flushed if has_its_files => {
-                    self.wal.committed_end = end_offset;
-                    self.wal.uncommitted.pop_front();
-                }
-                _ => self.wal.restart_at(self.end_offset()),
-            }
-        }
-        self.unflushed.flushed_records_end = self.wal.extend_flushed_end(flushed_end);
-    }
-
-    /// Starts on the work of [`Self::leave_wal`] for a log whose segments are flushed, by queueing the void. Returns
-    /// the WAL, to be committed without the log's lock. `None` if there is nothing to void, or it is too early.
-    pub fn begin_leaving_wal(&mut self) -> Option<Arc<WriteAheadLog>> {
-        let wal = self.wal.wal.clone().filter(|wal| !self.pins_wal() && wal.may_hold(self.wal.last_commit))?;
-        self.queue_void_of_all(&wal);
-        Some(wal)
-    }
-
-    /// Call this once the commit after [`Self::begin_leaving_wal`] has succeeded. No flush may have run in between.
-    pub fn finish_leaving_wal(&mut self) {
-        let has_later_writes = self.pins_wal();
-        if !has_later_writes {
-            self.wal.discard(self.name.id, false);
-        }
-    }
-
-    fn queue_void_of_all(&self, wal: &WriteAheadLog) {
-        if !self.resources.planted_bugs.has(Bug::ReplaysOverTruncation) {
-            wal.queue_void(self.name.id, Offset(i64::MAX));
-        }
-    }
-
-    /// Makes the log independent of the WAL: flushes its segments, and voids its writes. Call it before changing the
-    /// log's files in any way but appending. Blocks on the disk, and must not overlap a [`FlushJob`](crate::FlushJob).
-    pub fn leave_wal(&mut self) -> DiskResult<()> {
-        let Some(wal) = self.wal.wal.clone().filter(|wal| wal.may_hold(self.wal.last_commit)) else {
-            self.wal.discard(self.name.id, false);
-            return Ok(());
-        };
-        if self.pins_wal()
-            && let Some(job) = self.begin_flush(FlushDepth::Records, Offset(0), 0)?
-        {
-            match job.run() {
-                Ok(completed) => self.finish_flush(completed),
-                Err(error) => {
-                    self.abandon_flush();
-                    // The job has flushed the other segments. A log with a missing file must be able to leave, since
-                    // its repair begins with that.
-                    if !error.is_missing_or_replaced() {
-                        return Err(error);
-                    }
-                }
-            }
-        }
-        self.queue_void_of_all(&wal);
-        wal.commit()?;
-        self.wal.discard(self.name.id, false);
-        Ok(())
     }
 }

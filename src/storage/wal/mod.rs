@@ -8,9 +8,10 @@
 //!
 //! - A log **pins** its writes until it has flushed its segments, and only files without a pin are removed.
 //! - Before a log changes its files in any way but appending, it flushes them and **voids** its writes
-//!   (`log_state.rs`).
+//!   (`exit.rs`).
 
 mod contents;
+mod exit;
 mod files;
 mod format;
 mod log_state;
@@ -27,6 +28,7 @@ use floodmark_wire::{Offset, PartitionId};
 use parking_lot::Mutex;
 
 pub use contents::{WalContents, WalWrite};
+pub use exit::{WalExit, leave_wal};
 pub(crate) use files::LeftoverFiles;
 use files::WalFile;
 pub use format::SegmentPosition;

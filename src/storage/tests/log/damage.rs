@@ -6,14 +6,18 @@ use super::*;
 /// Recovers the log from offset 0, knowing only how far its records were flushed.
 fn recover_with_flushed_end(dir: &TestDir, flushed_end: i64) -> Log {
     let mut log = dir.log();
-    log.recover(ExpectedLogState { recovery_point: Offset(0), flushed_end: Offset(flushed_end), checkpoint: None }, 0)
-        .unwrap();
+    recover_log(
+        &mut log,
+        ExpectedLogState { recovery_point: Offset(0), flushed_end: Offset(flushed_end), checkpoint: None },
+        0,
+    )
+    .unwrap();
     log
 }
 
 fn is_unreadable(log: &Log, from: i64) -> bool {
     let range = ReadRange { from: Offset(from), until: log.end_offset(), max_bytes: 1 << 20, at_least_one: true };
-    matches!(log.read(range, Offset(0)), LogRead::FromDisk(read) if read.run(ReadMode::Blocking).is_err())
+    matches!(log.reader().read(range, Offset(0)), LogRead::FromDisk(read) if read.run(ReadMode::Blocking).is_err())
 }
 
 #[test]
@@ -31,7 +35,7 @@ fn a_flipped_bit_anywhere_in_a_flushed_batch_loses_only_that_batch() {
         for _ in 0..2 {
             assert_eq!([0, 6].map(|from| read(&log, from, 14, 1 << 20)), [vec![0, 2], vec![6, 8, 10, 12]]);
             assert!(is_unreadable(&log, 4) && is_unreadable(&log, 5));
-            assert!(log.find_by_time(3).unwrap().run().is_err(), "the answer may have been in the gap");
+            assert!(log.reader().find_by_time(3).unwrap().run().is_err(), "the answer may have been in the gap");
             log = dir.recover(14);
         }
     }
@@ -84,10 +88,13 @@ fn no_flipped_bit_in_an_index_changes_what_is_found_or_deletes_a_segment_early()
         for (position, bit) in (0..intact.len()).flat_map(|position| [1, 8].map(|bit| (position, bit))) {
             edit_file(&file, |content| content[position] ^= bit);
             let mut log = dir.recover(7);
-            log.advance_start_offset(log.expired_end(Offset(7), time_of(7)));
+            log.advance_start_offset(expired_end(&log, Offset(7), time_of(7)));
             for offset in 0..7 {
                 assert_eq!(read(&log, offset, offset + 1, 1 << 20), [offset]);
-                assert_eq!(log.find_by_time(time_of(offset)).unwrap().run().unwrap().unwrap().offset, Offset(offset));
+                assert_eq!(
+                    log.reader().find_by_time(time_of(offset)).unwrap().run().unwrap().unwrap().offset,
+                    Offset(offset)
+                );
             }
             fs::write(&file, &intact).unwrap();
         }
@@ -104,10 +111,10 @@ fn a_damaged_swap_file_does_not_replace_the_segments_that_it_was_made_from() {
     flush(&mut log, FlushDepth::Closing);
     let written = all_records(&log);
     let bounds = CompactionBounds { high_watermark: Offset(4), compacted_by_all: Offset(0) };
-    let mut pass = log.plan_compaction(bounds, 0).unwrap();
+    let mut pass = CompactionJob::plan(&log, bounds, 0).unwrap();
     pass.allocate_offset_map(1000, 7);
     let rewritten = pass.run_step(u64::MAX).unwrap().unwrap();
-    rewritten.commit(log.prepare_swap(&rewritten)).unwrap();
+    rewritten.commit(rewritten.prepare_swap(&log)).unwrap();
     edit_file(&dir.path(&dir.files(".swap")[0]), |content| content.truncate(content.len() - 1));
     assert_eq!(all_records(&dir.recover(4)), written);
 }
@@ -119,9 +126,9 @@ fn a_segment_deleted_before_the_log_start_offset_was_flushed_is_not_reported_mis
     append(&mut log, 4, 1);
     flush(&mut log, FlushDepth::Everything);
     log.advance_start_offset(Offset(2));
-    while let Some(deletion) = log.begin_segment_deletion() {
+    while let Some(deletion) = SegmentDeletion::plan(&log) {
         deletion.run().unwrap();
-        log.finish_segment_deletion();
+        SegmentDeletion::finish(&mut log);
     }
     let log = dir.recover(4);
     assert_eq!((log.start_offset(), log.first_damage()), (Offset(2), None));

@@ -56,8 +56,9 @@ fn append(log: &mut Log, batches: i64, records_each: i64) {
 
 /// Flushes the log and empties its tail cache, so that later reads go to the files.
 fn flush(log: &mut Log, depth: FlushDepth) {
-    if let Some(job) = log.begin_flush(depth, log.end_offset(), 0).unwrap() {
-        log.finish_flush(job.run().unwrap());
+    let high_watermark = log.end_offset();
+    if let Some(job) = FlushJob::plan(log, depth, high_watermark, 0).unwrap() {
+        job.run().unwrap().apply(log);
     }
     log.clear_tail_cache();
 }
@@ -65,7 +66,7 @@ fn flush(log: &mut Log, depth: FlushDepth) {
 /// Reads as the broker does: from the page cache if possible, and otherwise with a blocking read.
 fn read_payload(log: &Log, from: i64, until: i64, max_bytes: usize, committed: i64) -> Payload {
     let range = ReadRange { from: Offset(from), until: Offset(until), max_bytes, at_least_one: true };
-    match log.read(range, Offset(committed)) {
+    match log.reader().read(range, Offset(committed)) {
         LogRead::Ready(fetched) => fetched.records,
         LogRead::FromDisk(read) => {
             read.run(ReadMode::CachedOnly).or_else(|_| read.run(ReadMode::Blocking)).unwrap().records
@@ -102,7 +103,7 @@ impl TestDir {
     /// Opens the log again from its files, as after a restart.
     fn recover(&self, recovery_point: i64) -> Log {
         let mut log = self.log();
-        log.recover(Offset(recovery_point), 0).unwrap();
+        recover_log(&mut log, Offset(recovery_point), 0).unwrap();
         log
     }
 
@@ -181,7 +182,7 @@ fn the_tail_comes_from_memory_and_only_committed_ranges_go_to_sendfile() {
     assert!(matches!(read_payload(&log, 0, 500, 1, 499).chunks(), [Chunk::Memory(_)]));
     assert!(matches!(read_payload(&log, 0, 500, 1, 500).chunks(), [Chunk::File(_)]));
     let range = ReadRange { from: Offset(0), until: Offset(500), max_bytes: 1, at_least_one: true };
-    let LogRead::FromDisk(cold) = log.read(range, Offset(500)) else {
+    let LogRead::FromDisk(cold) = log.reader().read(range, Offset(500)) else {
         panic!("the read should go to disk once the tail cache is empty")
     };
     assert!(matches!(cold.run(ReadMode::Blocking).unwrap().records.chunks(), [Chunk::File(_)]));
@@ -196,7 +197,10 @@ fn a_large_index_is_bisected_on_disk() {
     let log = dir.recover(6000);
     for offset in (0..6000).step_by(97) {
         assert_eq!(read(&log, offset, 6000, 1), [offset / 2 * 2]);
-        assert_eq!(log.find_by_time(offset / 2 * 2).unwrap().run().unwrap().unwrap().offset, Offset(offset / 2 * 2));
+        assert_eq!(
+            log.reader().find_by_time(offset / 2 * 2).unwrap().run().unwrap().unwrap().offset,
+            Offset(offset / 2 * 2)
+        );
     }
 }
 
@@ -314,11 +318,11 @@ fn a_flush_covers_only_what_was_written_before_it_began() {
     let dir = TestDir::new(|_| {});
     let mut log = dir.log();
     append(&mut log, 10, 1);
-    let job = log.begin_flush(FlushDepth::Records, Offset(0), 0).unwrap().unwrap();
+    let job = FlushJob::plan(&mut log, FlushDepth::Records, Offset(0), 0).unwrap().unwrap();
     append(&mut log, 1, 1);
-    log.finish_flush(job.run().unwrap());
+    job.run().unwrap().apply(&mut log);
     assert_eq!((log.flushed_records_end(), log.fully_flushed_end()), (Offset(10), Offset(0)));
-    log.truncate(Offset(4), 0).unwrap();
+    log.truncator(0).truncate(Offset(4)).unwrap();
     assert_eq!(log.flushed_records_end(), Offset(4));
 }
 
@@ -330,7 +334,7 @@ fn a_pending_sendfile_range_is_revoked_when_committed_records_are_truncated() {
     log.clear_tail_cache();
     let waiting = read_payload(&log, 0, 500, 1, 500);
     log.revoke_sendfile_ranges();
-    log.truncate(Offset(0), 0).unwrap();
+    log.truncator(0).truncate(Offset(0)).unwrap();
     append(&mut log, 1, 500);
     log.clear_tail_cache();
     assert!(waiting.to_bytes().is_err() && read_payload(&log, 0, 500, 1, 500).to_bytes().is_ok());
@@ -349,9 +353,9 @@ fn old_data_is_verified_before_it_goes_to_sendfile_and_a_read_stops_short_of_dam
         matches!(read_payload(&log, 0, 4000, 1 << 20, 4000).chunks(), [Chunk::File(range)] if range.len == 5 * size)
     );
     let range = ReadRange { from: Offset(2500), until: Offset(4000), max_bytes: 1 << 20, at_least_one: true };
-    let LogRead::FromDisk(read) = log.read(range, Offset(4000)) else { panic!("the read should go to disk") };
+    let LogRead::FromDisk(read) = log.reader().read(range, Offset(4000)) else { panic!("the read should go to disk") };
     assert!(read.run(ReadMode::Blocking).is_err_and(|error| error.is_damage()));
-    log.quarantine_from(Offset(2500), 0).unwrap();
+    log.truncator(0).quarantine_from(Offset(2500)).unwrap();
     assert_eq!((log.end_offset(), dir.files(".kept").len()), (Offset(0), 1));
 }
 
@@ -451,7 +455,7 @@ fn check_against(log: &Log, model: &[records::BatchHeader]) {
         assert_eq!(is_remembered, index + 5 >= model.len());
     }
     for time in (0..55).step_by(6) {
-        let found = log.find_by_time(time).and_then(|lookup| lookup.run().unwrap()).map(|found| found.offset);
+        let found = log.reader().find_by_time(time).and_then(|lookup| lookup.run().unwrap()).map(|found| found.offset);
         assert_eq!(found, model.iter().find(|header| header.max_timestamp >= time).map(|header| header.base_offset));
     }
 }
@@ -480,7 +484,7 @@ proptest! {
                 LogOperation::Truncate(index) => {
                     let offset = Offset(index.index(log.end_offset().0 as usize + 1) as i64);
                     model.retain(|header| header.last_offset() < offset);
-                    log.truncate(offset, 0).unwrap();
+                    log.truncator(0).truncate(offset).unwrap();
                 }
                 LogOperation::Flush { closing } => {
                     flush(&mut log, if closing { FlushDepth::Closing } else { FlushDepth::Everything });
@@ -497,7 +501,8 @@ proptest! {
 fn compact_all(log: &mut Log, key_bytes: usize, now_ms: i64) -> usize {
     flush(log, FlushDepth::Everything);
     let plan = |log: &Log| {
-        log.plan_compaction(
+        CompactionJob::plan(
+            log,
             CompactionBounds { high_watermark: log.end_offset(), compacted_by_all: log.compacted_end() },
             now_ms,
         )
@@ -508,12 +513,12 @@ fn compact_all(log: &mut Log, key_bytes: usize, now_ms: i64) -> usize {
         while !pass.is_done() {
             // Small steps make the pass stop and resume inside its segments.
             if let Some(rewritten) = pass.run_step(2000).unwrap() {
-                rewritten.commit(log.prepare_swap(&rewritten)).unwrap();
+                rewritten.commit(rewritten.prepare_swap(log)).unwrap();
                 rewritten.swap().unwrap();
-                log.replace_segments(&rewritten);
+                rewritten.replace_in(log);
             }
         }
-        log.finish_compaction(&pass);
+        pass.finish(log);
         passes += 1;
     }
     flush(log, FlushDepth::Everything);
@@ -593,7 +598,7 @@ proptest! {
         expected.retain(|record| record.3.is_some());
         prop_assert_eq!(&all_records(&dir.recover(log.end_offset().0)), &expected);
         for (_, time, ..) in &written {
-            let found = log.find_by_time(*time).and_then(|lookup| lookup.run().unwrap()).map(|found| found.offset.0);
+            let found = log.reader().find_by_time(*time).and_then(|lookup| lookup.run().unwrap()).map(|found| found.offset.0);
             prop_assert_eq!(found, expected.iter().find(|record| record.1 >= *time).map(|record| record.0));
         }
     }
@@ -629,13 +634,13 @@ fn retention_deletes_whole_segments_by_size_or_age_and_a_read_under_way_still_en
         append(&mut log, 5, 1);
         flush(&mut log, FlushDepth::Everything);
         let range = ReadRange { from: Offset(0), until: Offset(5), max_bytes: 1000, at_least_one: true };
-        let LogRead::FromDisk(under_way) = log.read(range, Offset(5)) else {
+        let LogRead::FromDisk(under_way) = log.reader().read(range, Offset(5)) else {
             panic!("the read should go to disk after a flush")
         };
-        log.advance_start_offset(log.expired_end(Offset(5), 10));
-        while let Some(deletion) = log.begin_segment_deletion() {
+        log.advance_start_offset(expired_end(&log, Offset(5), 10));
+        while let Some(deletion) = SegmentDeletion::plan(&log) {
             deletion.run().unwrap();
-            log.finish_segment_deletion();
+            SegmentDeletion::finish(&mut log);
         }
         assert_eq!((dir.recover(5).start_offset().0, dir.files(".log").len() as i64), (start, 5 - start));
         assert_eq!(under_way.run(ReadMode::Blocking).unwrap().records.len() as u64, size);
@@ -665,7 +670,7 @@ fn a_log_start_offset_from_before_a_truncation_does_not_delete_later_writes() {
     append(&mut log, 9, 1);
     log.advance_start_offset(Offset(8));
     flush(&mut log, FlushDepth::Everything);
-    log.truncate_fully_and_start_at(&LogStartSnapshot::default(), 0).unwrap();
+    log.truncator(0).truncate_fully_and_start_at(&LogStartSnapshot::default()).unwrap();
     append(&mut log, 3, 1);
     assert_eq!(dir.recover(0).start_offset(), Offset(0));
 }
@@ -673,9 +678,9 @@ fn a_log_start_offset_from_before_a_truncation_does_not_delete_later_writes() {
 #[test]
 fn a_truncation_that_fails_halfway_leaves_no_start_offset_beyond_the_log_end() {
     let truncations: [fn(&mut Log) -> bool; 3] = [
-        |log| log.truncate_fully_and_start_at(&LogStartSnapshot::default(), 0).is_ok(),
-        |log| log.truncate(Offset(0), 0).is_ok(),
-        |log| log.quarantine_from(Offset(0), 0).is_ok(),
+        |log| log.truncator(0).truncate_fully_and_start_at(&LogStartSnapshot::default()).is_ok(),
+        |log| log.truncator(0).truncate(Offset(0)).is_ok(),
+        |log| log.truncator(0).quarantine_from(Offset(0)).is_ok(),
     ];
     for truncate in truncations {
         let dir = TestDir::new(|config| config.segment_bytes = 1);
@@ -707,9 +712,9 @@ fn a_follower_that_starts_at_its_leaders_log_start_keeps_the_epoch_and_producers
     leader_log.advance_start_offset(Offset(5));
     leader_log.roll_if_expired().unwrap();
     flush(&mut leader_log, FlushDepth::Everything);
-    leader_log.begin_segment_deletion().unwrap().run().unwrap();
-    leader_log.finish_segment_deletion();
-    follower_log.truncate_fully_and_start_at(&leader_log.plan_log_start_snapshot().run(0).unwrap(), 0).unwrap();
+    SegmentDeletion::plan(&leader_log).unwrap().run().unwrap();
+    SegmentDeletion::finish(&mut leader_log);
+    follower_log.truncator(0).truncate_fully_and_start_at(&LogStartLookup::plan(&leader_log).run(0).unwrap()).unwrap();
     let follower_log = follower.recover(0);
     assert_eq!(follower_log.end(), EpochEnd { epoch: Some(LeaderEpoch(3)), end_offset: Offset(5) });
     assert!(matches!(follower_log.check_sequence(batch(5, 1, Some(0)).header(), 0), Ok(SequenceCheck::Duplicate(_))));
@@ -726,11 +731,11 @@ fn a_producer_snapshot_from_before_the_first_segment_is_ignored() {
     log.advance_start_offset(Offset(2));
     log.roll_if_expired().unwrap();
     // As on a full disk, the new segment's name is flushed and its snapshot is not written.
-    let job = log.begin_flush(FlushDepth::Records, Offset(2), 0).unwrap().unwrap();
-    log.finish_flush(job.run().unwrap());
-    while let Some(deletion) = log.begin_segment_deletion() {
+    let job = FlushJob::plan(&mut log, FlushDepth::Records, Offset(2), 0).unwrap().unwrap();
+    job.run().unwrap().apply(&mut log);
+    while let Some(deletion) = SegmentDeletion::plan(&log) {
         deletion.run().unwrap();
-        log.finish_segment_deletion();
+        SegmentDeletion::finish(&mut log);
     }
     assert_eq!(dir.files(".snapshot"), ["00000000000000000001.snapshot"]);
     assert_eq!(dir.recover(2).check_sequence(batch(1, 0, Some(2)).header(), 0), Ok(SequenceCheck::UnknownProducer));
@@ -742,13 +747,13 @@ fn the_name_of_an_empty_segment_left_by_a_crash_is_flushed_before_older_segments
     let mut log = dir.log();
     append(&mut log, 1, 1);
     flush(&mut log, FlushDepth::Everything);
-    assert!(dir.recover(1).begin_flush(FlushDepth::Records, Offset(1), 0).unwrap().is_none());
+    assert!(FlushJob::plan(&mut dir.recover(1), FlushDepth::Records, Offset(1), 0).unwrap().is_none());
     log.advance_start_offset(Offset(1));
     log.roll_if_expired().unwrap();
     let recovered = &mut dir.recover(1);
     recovered.advance_start_offset(Offset(1));
-    assert!(recovered.begin_segment_deletion().is_none(), "a power failure could leave the log with no segment");
-    assert!(recovered.begin_flush(FlushDepth::Records, Offset(1), 0).unwrap().is_some());
+    assert!(SegmentDeletion::plan(recovered).is_none(), "a power failure could leave the log with no segment");
+    assert!(FlushJob::plan(recovered, FlushDepth::Records, Offset(1), 0).unwrap().is_some());
 }
 
 #[test]
@@ -757,7 +762,7 @@ fn lowering_the_decompression_limit_leaves_stored_batches_readable() {
     let mut log = dir.log();
     log.append(BatchBuilder::default().push(7, None, Some(&[0; 99])).finish(Codec::Zstd, None), LeaderEpoch(0), 0)
         .unwrap();
-    assert_eq!(log.find_by_time(7).unwrap().run().unwrap().unwrap().offset, Offset(0));
+    assert_eq!(log.reader().find_by_time(7).unwrap().run().unwrap().unwrap().offset, Offset(0));
 }
 
 #[test]
@@ -766,9 +771,9 @@ fn a_snapshot_from_an_abandoned_flush_is_removed_when_its_records_are_truncated(
     let mut log = dir.log();
     append(&mut log, 1, 1);
     log.append(batch(1, 0, Some(0)), LeaderEpoch(0), 0).unwrap();
-    log.begin_flush(FlushDepth::Closing, Offset(0), 0).unwrap().unwrap().run().unwrap();
-    log.abandon_flush();
-    log.truncate(Offset(1), 0).unwrap();
+    FlushJob::plan(&mut log, FlushDepth::Closing, Offset(0), 0).unwrap().unwrap().run().unwrap();
+    FlushJob::abandon(&mut log);
+    log.truncator(0).truncate(Offset(1)).unwrap();
     append(&mut log, 2, 1);
     assert_eq!(dir.recover(0).check_sequence(batch(1, 0, Some(0)).header(), 0), Ok(SequenceCheck::UnknownProducer));
 }

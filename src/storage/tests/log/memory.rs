@@ -48,12 +48,12 @@ fn rolling_for_each_record_does_not_write_a_snapshot_for_each_and_retention_stil
     assert_eq!((dir.files(".log").len(), dir.files(".snapshot").len()), (31, 1));
 
     log.advance_start_offset(Offset(2020));
-    assert!(log.needs_log_start_snapshot());
-    log.queue_log_start_snapshot(log.plan_log_start_snapshot().run(0).unwrap());
+    assert!(LogStartSnapshot::is_needed_by(&log));
+    LogStartLookup::plan(&log).run(0).unwrap().queue_for_flush(&mut log);
     flush(&mut log, FlushDepth::Everything);
-    while let Some(deletion) = log.begin_segment_deletion() {
+    while let Some(deletion) = SegmentDeletion::plan(&log) {
         deletion.run().unwrap();
-        log.finish_segment_deletion();
+        SegmentDeletion::finish(&mut log);
     }
     assert_eq!(dir.recover(2030).producers().len(), 2030);
 }
@@ -66,11 +66,11 @@ fn a_fully_truncated_follower_gets_its_leaders_producers_however_many() {
     append_from_producers(&mut leader_log, 0..producer_count);
     leader_log.advance_start_offset(Offset(producer_count));
     leader_log.roll_if_expired().unwrap();
-    let snapshot = leader_log.plan_log_start_snapshot().run(0).unwrap();
+    let snapshot = LogStartLookup::plan(&leader_log).run(0).unwrap();
     assert!(snapshot.size_bytes() > 16 << 20);
     let follower = TestDir::new(|_| ());
     let mut follower_log = follower.log();
-    follower_log.truncate_fully_and_start_at(&snapshot, 0).unwrap();
+    follower_log.truncator(0).truncate_fully_and_start_at(&snapshot).unwrap();
     assert_eq!(follower_log.producers().len() as i64, producer_count);
 }
 
@@ -94,10 +94,10 @@ fn producers_and_segments_without_timestamps_keep_their_age_across_a_restart() {
     let opened = LogStore::open(LogResources::new(Arc::new(OsDisk)), &paths, &[], &dir.config, None, DAY_MS);
     let (mut log, _) = opened.unwrap().1.logs.remove(0);
     log.expire_producers(DAY_MS);
-    log.advance_start_offset(log.expired_end(Offset(2), DAY_MS));
+    log.advance_start_offset(expired_end(&log, Offset(2), DAY_MS));
     assert_eq!((log.start_offset(), log.producers().len()), (Offset(0), 2));
     log.expire_producers(DAY_MS + 10);
-    log.advance_start_offset(log.expired_end(Offset(2), DAY_MS + 10));
+    log.advance_start_offset(expired_end(&log, Offset(2), DAY_MS + 10));
     assert_eq!((log.start_offset(), log.producers().len()), (Offset(2), 0));
 }
 
@@ -113,11 +113,11 @@ fn old_aborts_are_read_from_disk_and_are_still_found_after_a_restart_and_a_trunc
     append_script(&mut log, "1a 1-");
     flush(&mut log, FlushDepth::Closing);
     for log in [&log, &dir.recover(next_file + 2)] {
-        assert!(log.find_aborted_transactions(Offset(0)..Offset(1)).reads_disk());
+        assert!(log.reader().find_aborted_transactions(Offset(0)..Offset(1)).reads_disk());
         assert_eq!(aborts(log, 2046, 2050), [(2046, 2047), (2048, 2049)]);
         assert_eq!(aborts(log, 2999, next_file + 1), [(2998, 2999), (next_file, next_file + 1)]);
     }
-    log.truncate(Offset(2500), 0).unwrap();
+    log.truncator(0).truncate(Offset(2500)).unwrap();
     flush(&mut log, FlushDepth::Closing);
     assert_eq!(aborts(&dir.recover(2500), 0, 3000).len(), 1250);
 }
@@ -137,7 +137,7 @@ fn a_fully_truncated_follower_gets_its_leaders_producers_though_their_snapshot_i
 
     let other_dir = TestDir::new(|_| ());
     let mut follower_log = other_dir.log();
-    assert!(leader_log.plan_log_start_snapshot().run(0).unwrap_err().is_damage());
-    follower_log.truncate_fully_and_start_at(&leader_log.log_start_snapshot_from_memory(), 0).unwrap();
+    assert!(LogStartLookup::plan(&leader_log).run(0).unwrap_err().is_damage());
+    follower_log.truncator(0).truncate_fully_and_start_at(&LogStartSnapshot::from_memory(&leader_log)).unwrap();
     assert_eq!([0, 1, 2].map(|producer| has_producer(&follower_log, producer)), [true, true, false]);
 }

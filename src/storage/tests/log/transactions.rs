@@ -28,7 +28,8 @@ pub fn append_script(log: &mut Log, script: &str) {
 
 /// The first offset and the marker offset of each aborted transaction that overlaps `from..until`.
 pub fn aborts(log: &Log, from: i64, until: i64) -> Vec<(i64, i64)> {
-    log.find_aborted_transactions(Offset(from)..Offset(until))
+    log.reader()
+        .find_aborted_transactions(Offset(from)..Offset(until))
         .run()
         .unwrap()
         .iter()
@@ -66,7 +67,7 @@ fn the_stable_offset_waits_for_the_oldest_open_transaction_and_for_its_marker_to
     append_script(&mut log, "1a 2a 1+ 3a 2- 3+");
     let stable = Vec::from_iter((0..=6).map(|high_watermark| log.last_stable_offset(Offset(high_watermark)).0));
     assert_eq!(stable, [0, 0, 0, 1, 1, 3, 6]);
-    log.truncate(Offset(4), 0).unwrap();
+    log.truncator(0).truncate(Offset(4)).unwrap();
     assert_eq!((log.last_stable_offset(Offset(4)), aborts(&log, 0, 9)), (Offset(1), vec![]));
 }
 
@@ -113,15 +114,15 @@ fn compaction_stops_at_an_open_transaction_drops_what_was_aborted_and_keeps_mark
     // Several snapshots have a transaction open whose marker is gone.
     edit_file(&dir.path("cleaning-marks"), |content| content[0] ^= 1);
     log = dir.recover(10);
-    log.truncate(Offset(4), 0).unwrap();
+    log.truncator(0).truncate(Offset(4)).unwrap();
     assert_eq!(log.last_stable_offset(log.end_offset()), log.end_offset());
     flush(&mut log, FlushDepth::Everything);
     log.advance_start_offset(Offset(1));
-    log.begin_segment_deletion().unwrap().run().unwrap();
-    log.finish_segment_deletion();
+    SegmentDeletion::plan(&log).unwrap().run().unwrap();
+    SegmentDeletion::finish(&mut log);
     let other = TestDir::new(|_| ());
     let mut follower = other.log();
-    follower.truncate_fully_and_start_at(&log.plan_log_start_snapshot().run(0).unwrap(), 0).unwrap();
+    follower.truncator(0).truncate_fully_and_start_at(&LogStartLookup::plan(&log).run(0).unwrap()).unwrap();
     append_script(&mut follower, "4a 4+");
     assert_eq!(follower.last_stable_offset(Offset(3)), Offset(3));
 }
@@ -138,7 +139,7 @@ fn compaction_does_not_act_on_an_uncommitted_marker_even_after_a_restart() {
     flush(&mut log, FlushDepth::Closing);
     log = dir.recover(3);
     let bounds = |end| CompactionBounds { high_watermark: Offset(end), compacted_by_all: Offset(0) };
-    assert_eq!([1, 3].map(|end| log.plan_compaction(bounds(end), 0).is_some()), [false, true]);
+    assert_eq!([1, 3].map(|end| CompactionJob::plan(&log, bounds(end), 0).is_some()), [false, true]);
 }
 
 proptest! {
@@ -156,7 +157,7 @@ proptest! {
                 0 => flush(&mut log, if at % 2 == 0 { FlushDepth::Closing } else { FlushDepth::Everything }),
                 1 if log.has_directory() => log = dir.recover(log.fully_flushed_end().0),
                 2 => {
-                    log.truncate(Offset(at), 0).unwrap();
+                    log.truncator(0).truncate(Offset(at)).unwrap();
                     words.truncate(at as usize);
                 }
                 _ => {

@@ -153,7 +153,7 @@ fn an_append_never_waits_for_an_fsync_however_few_descriptors_there_are() {
     let dir = every_batch_rolls();
     let (mut log, seen) = unflushed_log(&dir, 16);
     assert_eq!(seen.fsyncs.load(SeqCst), 0);
-    log.truncate(Offset(7), 0).unwrap();
+    log.truncator(0).truncate(Offset(7)).unwrap();
     append(&mut log, 2, 1);
     flush(&mut log, FlushDepth::Everything);
     assert_eq!(log.flushed_records_end(), log.end_offset());
@@ -167,6 +167,6 @@ fn a_write_that_was_lost_while_its_segment_was_closed_fails_the_flush() {
     let closed = closed.unwrap();
     let size = std::fs::metadata(&closed).unwrap().len();
     std::fs::write(&closed, vec![0; size as usize]).unwrap();
-    let job = log.begin_flush(FlushDepth::Records, Offset(0), 0).unwrap().unwrap();
+    let job = FlushJob::plan(&mut log, FlushDepth::Records, Offset(0), 0).unwrap().unwrap();
     assert!(job.run().unwrap_err().is_failed_fsync());
 }
