@@ -37,7 +37,7 @@ pub use payload::{Chunk, FileRange, Payload, SendfileGuard};
 pub use planted::PlantedBugs;
 pub use rate_limited_log::RateLimitedLog;
 pub use slow_disk::SlowDiskLog;
-pub use steps::{end_of_step, run_steps, without_stalling_runtime};
+pub use steps::{end_of_step, lock_without_stalling_runtime, run_steps, without_stalling_runtime};
 pub use task::{Task, TaskSet};
 
 /// A handle to one machine. Clones are cheap.

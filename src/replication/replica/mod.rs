@@ -13,6 +13,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use floodmark_config::TopicConfig;
+use floodmark_host::lock_without_stalling_runtime;
 use floodmark_storage::{AppendInfo, Log, LogName};
 use floodmark_wire::records::{Batch, TransactionMarker};
 use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, Offset, PartitionId, TopicId};
@@ -137,7 +138,7 @@ impl Replica {
 
     /// Returns a waiter that completes when all that the log holds now is committed in `epoch`.
     pub fn commit_waiter_for_log_end(&self, epoch: LeaderEpoch) -> Result<Waiter, ErrorCode> {
-        let LockedReplica { state, waiting, .. } = &mut *self.locked.lock();
+        let LockedReplica { state, waiting, .. } = &mut *self.lock();
         let (leader, local) = state.leader_mut(Some(epoch))?;
         Ok(waiting.wait_for(leader.commit_milestone(local, local.log.end_offset())?))
     }
@@ -154,7 +155,7 @@ impl Replica {
 
     /// Looks at the state under the replica's lock.
     pub(crate) fn inspect<T>(&self, look: impl FnOnce(&ReplicaState) -> T) -> T {
-        look(&self.locked.lock().state)
+        look(&self.lock().state)
     }
 
     pub(crate) fn inspect_log<T>(&self, look: impl FnOnce(&Log) -> T) -> T {
@@ -169,7 +170,7 @@ impl Replica {
     /// Like [`Self::handle`], for an event that also starts to wait on the replica. It does so before the event's own
     /// effects, and so misses none of them.
     pub(crate) fn handle_locked<T>(&self, event: impl FnOnce(&mut LockedReplica, &mut EventContext) -> T) -> T {
-        self.handle_with_guard(self.locked.lock(), event)
+        self.handle_with_guard(self.lock(), event)
     }
 
     /// Like [`Self::handle`], but returns `None` instead of waiting for the replica's lock for longer than `limit`.
@@ -180,6 +181,11 @@ impl Replica {
     ) -> Option<T> {
         let guard = self.locked.try_lock_for(limit)?;
         Some(self.handle_with_guard(guard, |locked, context| event(&mut locked.state, context)))
+    }
+
+    /// A truncation or a move holds the lock while it waits for the device.
+    fn lock(&self) -> MutexGuard<'_, LockedReplica> {
+        lock_without_stalling_runtime(&self.locked)
     }
 
     fn handle_with_guard<T>(
@@ -208,7 +214,7 @@ impl Replica {
         T: Send + 'static,
         F: Future<Output = T> + Send + 'static,
     {
-        self.locked.lock().schedule.directory.scheduler.run(class, None, job)
+        self.lock().schedule.directory.scheduler.run(class, None, job)
     }
 
     /// Like [`Self::run_on_disk`], but for a job of this log, which overlaps no other. `job` is given the replica.
@@ -223,6 +229,6 @@ impl Replica {
         J: FnOnce(Arc<Self>) -> F,
     {
         let job = job(self.clone());
-        self.locked.lock().schedule.directory.scheduler.run(class, Some(&self.jobs), job)
+        self.lock().schedule.directory.scheduler.run(class, Some(&self.jobs), job)
     }
 }
