@@ -4,7 +4,7 @@
 //! While nobody writes to the broker, it runs at full speed. Otherwise it takes small steps, so that no write queues
 //! behind a large one, and pauses between them. It may always move a few times as many bytes as the producers do
 //! without a pause, so that a compaction or a move cannot fall behind them for good. A follower's broker does not see
-//! the producers that it must outrun, so the leader says which responses may be paced (`fetch_stream.rs`).
+//! the producers that it must outrun, so the leader says which responses may be paced (`fetch_session/`).
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;

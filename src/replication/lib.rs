@@ -10,7 +10,7 @@
 //!
 //! 1. [`Replica::append`] has the `Appender` check the batch and write it to the leader's log. That wakes the
 //!    followers' fetch sessions, and the producer gets a [`Waiter`].
-//! 2. Each session (`fetch_session.rs`) calls `Leader::plan_response`, and sends the batch.
+//! 2. Each session (`fetch_session/`) calls `Leader::plan_response`, and sends the batch.
 //! 3. The follower's fetcher (`fetcher.rs`) calls `Follower::on_response`, and reports its new position. If the leader
 //!    asks for a flush, the follower reports when that ends (`ReplicaState::on_wal_commit`).
 //! 4. The leader records the position (`leadership/mod.rs`). `Leader::advance` raises the high watermark to the lowest
@@ -34,7 +34,6 @@ mod directories;
 mod directory_moves;
 mod disk_scheduler;
 mod fetch_session;
-mod fetch_stream;
 mod fetch_waker;
 mod fetcher;
 mod fetchers;

@@ -13,7 +13,7 @@ use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, NodeId, Offset};
 use super::divergence::find_mismatch;
 use super::transactions::Transactions;
 use super::{Effect, EventContext, LocalLog, Milestone, PlannedRead};
-use crate::fetch_stream::FetchStream;
+use crate::fetch_session::FetchStream;
 use crate::leadership::{FollowerProgress, Leadership, LogEnds, ReviewContext};
 use crate::protocol::{FetchPosition, LeaderUpdate, LogMismatch, OpenFetchSession};
 use crate::throttle::ThrottledSides;

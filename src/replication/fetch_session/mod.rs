@@ -4,39 +4,41 @@
 //! session, and when the follower's report opens a full window. A stream that needs the disk is set aside until its
 //! disk job ends. The other streams go on, unless four disk jobs or one throttled read are running.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+mod disk_jobs;
+mod response;
+mod stream;
+mod streams;
+
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_host::{Payload, SocketWriter};
+use floodmark_host::SocketWriter;
 use floodmark_peer::{PeerConnection, PeerError, message_frame};
 use floodmark_storage::FetchedRecords;
-use floodmark_wire::{EpochEnd, ErrorCode, PartitionId, native};
-use futures_util::future::BoxFuture;
-use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
+use floodmark_wire::{ErrorCode, PartitionId, native};
+use futures_util::future::OptionFuture;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::disk_scheduler::JobClass;
-use crate::fetch_stream::FetchStream;
+use disk_jobs::{DiskJobs, DiskReply, checksum_reply, log_start_reply};
+use response::{Reply, ResponseParts};
+pub use stream::FetchStream;
+use streams::Streams;
+
 use crate::protocol::{
-    self, FetchPosition, LeaderUpdate, LogMismatch, OpenFetchSession, PartitionFetchResult, PartitionRequest,
-    PartitionResponse, ReplicaFetchRequest, StreamId,
+    self, FetchPosition, OpenFetchSession, PartitionFetchResult, PartitionRequest, ReplicaFetchRequest,
 };
-use crate::replica::{LockedReplica, cleaning_jobs};
+use crate::replica::LockedReplica;
 use crate::replica_state::{FollowerFetch, ServeResult};
-use crate::throttle::{SessionThrottle, ThrottledSides};
+use crate::throttle::SessionThrottle;
 use crate::time_slice::{TimeSlice, let_ready_tasks_run};
 use crate::{ChangeSet, Replica, ReplicaManager};
 
 /// How long a new high watermark waits for records to travel with, before it is sent by itself.
 const HIGH_WATERMARK_LINGER: Duration = Duration::from_millis(20);
 const MAX_QUEUED_MESSAGES: usize = 256;
-/// The most disk jobs that one session has at a time. This bounds its memory, and leaves threads for consumers' reads.
-const MAX_DISK_JOBS: usize = 4;
 /// Pacing one stream holds up the whole connection. So when a stream that must not be slowed has records to send, no
 /// stream is paced for this long.
 const FULL_SPEED_TIME: Duration = Duration::from_millis(250);
@@ -56,44 +58,11 @@ struct ReplicaFetchSession<'a> {
     open: OpenFetchSession,
     wakers: Arc<SessionWakers>,
     last_ping: u64,
-    streams: BTreeMap<PartitionId, FetchStream>,
-    /// The partitions whose stream is to be looked at, oldest first so that none is starved.
-    due: VecDeque<PartitionId>,
-    /// The partitions that this broker does not lead in the follower's epoch. They are retried on new metadata.
-    awaiting_metadata: BTreeSet<PartitionId>,
-    /// The partitions whose log could not be read. They are retried with the next keepalive.
-    failed: Vec<PartitionId>,
+    streams: Streams,
     throttle: SessionThrottle<'a>,
-    /// The partitions that a throttle holds back. They are retried at `throttled_until`.
-    throttled: Vec<PartitionId>,
-    throttled_until: Instant,
-    disk_jobs: FuturesUnordered<BoxFuture<'static, DiskReply>>,
-    /// Whether one of `disk_jobs` may be a throttled read. A throttle is charged when the records are sent, so nothing
-    /// more may be read until then.
-    has_throttled_read: bool,
+    disk_jobs: DiskJobs,
     /// No stream is paced before this time. See [`FULL_SPEED_TIME`].
     full_speed_until: Instant,
-}
-
-/// What a stream sends next.
-enum Reply {
-    Records {
-        update: LeaderUpdate,
-        fetched: FetchedRecords,
-        /// The throttles that the records count against.
-        throttled: ThrottledSides,
-        /// Whether they are bulk work (see `bulk_pacer.rs`).
-        is_paced: bool,
-    },
-    /// The log that ended here cannot be continued.
-    Mismatch(EpochEnd, LogMismatch),
-}
-
-/// The outcome of a stream's disk job. The cause of an error has been logged.
-struct DiskReply {
-    partition: PartitionId,
-    stream: StreamId,
-    reply: Result<Reply, ErrorCode>,
 }
 
 impl ReplicaManager {
@@ -119,15 +88,9 @@ impl ReplicaManager {
             open,
             wakers: Arc::default(),
             last_ping: 0,
-            streams: BTreeMap::new(),
-            due: VecDeque::new(),
-            awaiting_metadata: BTreeSet::new(),
-            failed: Vec::new(),
+            streams: Streams::default(),
             throttle: SessionThrottle::new(&self.context),
-            throttled: Vec::new(),
-            throttled_until: Instant::now(),
-            disk_jobs: FuturesUnordered::new(),
-            has_throttled_read: false,
+            disk_jobs: DiskJobs::default(),
             full_speed_until: Instant::now(),
         };
         tokio::select! {
@@ -160,37 +123,32 @@ impl ReplicaFetchSession<'_> {
                 biased;
                 () = &mut keepalive => {
                     keepalive.as_mut().reset(self.replicas.context.host.next_tick(interval));
-                    let failed = std::mem::take(&mut self.failed);
-                    self.make_due(failed);
+                    self.streams.retry_failed();
                     is_keepalive_due = true;
                 }
                 () = &mut linger, if is_lingering => {
-                    self.make_due(wakers.committed.take());
+                    self.streams.make_due(wakers.committed.take());
                     is_lingering = false;
                     must_send_high_watermark = true;
                 }
-                () = images.next_change() => {
-                    let awaiting_metadata = std::mem::take(&mut self.awaiting_metadata);
-                    self.make_due(awaiting_metadata);
-                }
+                () = images.next_change() => self.streams.retry_those_awaiting_metadata(),
                 () = wakers.committed.wait(), if !is_lingering => {
                     linger.as_mut().reset(Instant::now() + HIGH_WATERMARK_LINGER);
                     is_lingering = true;
                 }
-                () = async { sleep_until(self.throttled_until).await }, if !self.throttled.is_empty() => {
-                    let throttled = std::mem::take(&mut self.throttled);
-                    self.make_due(throttled);
+                Some(()) = OptionFuture::from(self.streams.throttled_until().map(sleep_until)) => {
+                    self.streams.retry_throttled();
                 }
                 Some(reply) = self.disk_jobs.next() => self.finish_disk_job(reply, &mut response),
                 Some(request) = requests.recv() => self.accept_request(request),
                 () = wakers.changed.wait() => {}
-                () = std::future::ready(()), if !self.due.is_empty() && self.may_serve_more() => {}
+                () = std::future::ready(()), if self.streams.due_count() > 0 && self.disk_jobs.has_room() => {}
             }
             let_ready_tasks_run().await;
             while let Ok(request) = requests.try_recv() {
                 self.accept_request(request);
             }
-            self.make_due(wakers.changed.take());
+            self.streams.make_due(wakers.changed.take());
             self.serve_due(must_send_high_watermark, &mut response).await;
             if is_keepalive_due || echoed_ping != self.last_ping || !response.partitions.is_empty() {
                 echoed_ping = self.last_ping;
@@ -201,43 +159,28 @@ impl ReplicaFetchSession<'_> {
         }
     }
 
-    /// Queues those of `partitions` that have a stream and are not queued yet.
-    fn make_due(&mut self, partitions: impl IntoIterator<Item = PartitionId>) {
-        for partition in partitions {
-            if let Some(stream) = self.streams.get_mut(&partition)
-                && !stream.is_due
-            {
-                stream.is_due = true;
-                self.due.push_back(partition);
-            }
-        }
-    }
-
     fn accept_request(&mut self, ReplicaFetchRequest { ping, throttled_rate, partitions }: ReplicaFetchRequest) {
         self.last_ping = ping;
         self.throttle.follower_rate = throttled_rate;
         for (id, request) in partitions {
             match request {
                 PartitionRequest::Fetch(stream, position) => {
-                    self.streams.insert(id, FetchStream::new(stream, position, self.open.window_bytes));
-                    self.make_due([id]);
+                    self.streams.start(id, FetchStream::new(stream, position, self.open.window_bytes));
                 }
                 PartitionRequest::Progress(position) => {
                     if let Some(replica) = self.replicas.get(id) {
                         self.record_progress(&replica, position);
                     }
-                    let Some(stream) = self.streams.get_mut(&id) else { continue };
+                    let Some(stream) = self.streams.get_mut(id) else { continue };
                     let was_window_full = stream.is_window_full();
                     stream.record_report(position);
                     if was_window_full {
-                        self.make_due([id]);
+                        self.streams.make_due([id]);
                     }
                 }
-                PartitionRequest::Withdraw => {
-                    self.streams.remove(&id);
-                }
+                PartitionRequest::Withdraw => self.streams.end(id),
                 PartitionRequest::CannotWrite(epoch) => {
-                    self.streams.remove(&id);
+                    self.streams.end(id);
                     if let Some(replica) = self.replicas.get(id) {
                         replica.handle(|state, _| {
                             if let Ok((leader, _)) = state.leader_mut(Some(epoch)) {
@@ -265,13 +208,13 @@ impl ReplicaFetchSession<'_> {
     /// `must_send_high_watermark`, a new high watermark is reason enough for a partition's response.
     async fn serve_due(&mut self, must_send_high_watermark: bool, response: &mut ResponseParts) {
         let mut slice = TimeSlice::start();
-        for _ in 0..self.due.len() {
-            let is_full = response.records.len() + response.snapshot_bytes >= self.open.max_response_bytes.max(1);
-            if is_full || !self.may_serve_more() {
+        for _ in 0..self.streams.due_count() {
+            let is_full = response.size_bytes() >= self.open.max_response_bytes.max(1);
+            if is_full || !self.disk_jobs.has_room() {
                 break;
             }
             slice.yield_if_elapsed().await;
-            if let Some(partition) = self.due.pop_front() {
+            if let Some(partition) = self.streams.pop_due() {
                 self.serve_partition(partition, must_send_high_watermark, response);
             }
         }
@@ -284,13 +227,9 @@ impl ReplicaFetchSession<'_> {
         must_send_high_watermark: bool,
         response: &mut ResponseParts,
     ) {
-        let Some(stream) = self.streams.get_mut(&partition) else { return };
-        stream.is_due = false;
-        if stream.has_disk_job {
-            return;
-        }
+        let Some(stream) = self.streams.get_mut(partition).filter(|stream| !stream.has_disk_job) else { return };
         let Some(replica) = self.replicas.get(partition) else {
-            self.awaiting_metadata.insert(partition);
+            self.streams.await_metadata(partition);
             return;
         };
         let is_active = || self.open.follower.is_active(&self.replicas.context.image.borrow());
@@ -315,9 +254,7 @@ impl ReplicaFetchSession<'_> {
         });
         let reported_end = stream.position.end;
         match result {
-            ServeResult::NotLeading => {
-                self.awaiting_metadata.insert(partition);
-            }
+            ServeResult::NotLeading => self.streams.await_metadata(partition),
             ServeResult::Parked(update) => {
                 let has_new_high_watermark = update.high_watermark > stream.last_update.high_watermark;
                 let has_new_directives = update.directives != stream.last_update.directives;
@@ -333,27 +270,16 @@ impl ReplicaFetchSession<'_> {
                     self.wakers.committed.mark(partition);
                 }
             }
-            ServeResult::Throttled(pause) => {
-                if self.throttled.is_empty() {
-                    self.throttled_until = Instant::now() + pause;
-                }
-                self.throttled.push(partition);
-            }
+            ServeResult::Throttled(pause) => self.streams.throttle(partition, pause),
             ServeResult::Mismatch(mismatch) => {
                 self.send(partition, Ok(Reply::Mismatch(reported_end, mismatch)), response)
             }
-            ServeResult::NeedsLogStart => self.start_disk_job(partition, async move {
-                let snapshot = replica.run_log_job(JobClass::Urgent, cleaning_jobs::log_start_snapshot).await;
-                let snapshot = snapshot.inspect_err(|error| tracing::error!("{error}"));
-                let snapshot = snapshot.map_err(|_| ErrorCode::KafkaStorageError)?;
-                Ok(Reply::Mismatch(reported_end, LogMismatch::StartsAt(snapshot)))
-            }),
-            ServeResult::NeedsChecksum => self.start_disk_job(partition, async move {
-                let checked = replica.clone();
-                let read = async move { checked.reader().checksum_at(reported_end.end_offset + -1) };
-                let checksum = replica.run_on_disk(JobClass::Read, read).await?;
-                Ok(Reply::Mismatch(reported_end, LogMismatch::LastBatchChecksum(checksum)))
-            }),
+            ServeResult::NeedsLogStart => {
+                self.disk_jobs.start(partition, stream, log_start_reply(replica, reported_end))
+            }
+            ServeResult::NeedsChecksum => {
+                self.disk_jobs.start(partition, stream, checksum_reply(replica, reported_end))
+            }
             ServeResult::Records(update, read, throttled) => {
                 // A backlog that fits in one response is no bulk work.
                 let is_paced = move |fetched: &FetchedRecords| may_pace && fetched.has_more;
@@ -361,8 +287,10 @@ impl ReplicaFetchSession<'_> {
                 match replica.reader().read_cached(read) {
                     Ok(fetched) => self.send(partition, fetched.map(reply), response),
                     Err(cold) => {
-                        self.has_throttled_read |= throttled.leader || throttled.follower;
-                        self.start_disk_job(partition, async move {
+                        if throttled.leader || throttled.follower {
+                            self.disk_jobs.mark_throttled();
+                        }
+                        self.disk_jobs.start(partition, stream, async move {
                             let (fetched, read_time) = replica.reader().read_cold(cold).await?;
                             if is_paced(&fetched) {
                                 replica.context.bulk_pacer.pause_after_step(fetched.records.len(), read_time).await;
@@ -375,38 +303,20 @@ impl ReplicaFetchSession<'_> {
         }
     }
 
-    /// False while no further disk job may be started, since any stream could turn out to need one.
-    fn may_serve_more(&self) -> bool {
-        self.disk_jobs.len() < MAX_DISK_JOBS && !self.has_throttled_read
-    }
-
-    /// Sets the partition's stream aside until `job` ends.
-    fn start_disk_job(
-        &mut self,
-        partition: PartitionId,
-        job: impl Future<Output = Result<Reply, ErrorCode>> + Send + 'static,
-    ) {
-        let Some(stream) = self.streams.get_mut(&partition) else { return };
-        stream.has_disk_job = true;
-        let stream = stream.id;
-        self.disk_jobs.push(job.map(move |reply| DiskReply { partition, stream, reply }).boxed());
-    }
-
     fn finish_disk_job(&mut self, DiskReply { partition, stream, reply }: DiskReply, response: &mut ResponseParts) {
-        self.has_throttled_read &= !self.disk_jobs.is_empty();
-        let Some(current) = self.streams.get_mut(&partition).filter(|current| current.id == stream) else { return };
+        let Some(current) = self.streams.get_mut(partition).filter(|current| current.id == stream) else { return };
         current.has_disk_job = false;
         // The stream has ignored its replica's wake-ups during the job.
         if matches!(&reply, Ok(Reply::Records { fetched, .. }) if !fetched.records.is_empty()) {
-            self.make_due([partition]);
+            self.streams.make_due([partition]);
         }
         self.send(partition, reply, response);
     }
 
-    /// Adds a stream's reply to `response`. An error only makes the partition wait in `failed`, so that the others are
-    /// still served.
+    /// Adds a stream's reply to `response`. After an error the partition waits for the next keepalive, and the others
+    /// are still served.
     fn send(&mut self, partition: PartitionId, reply: Result<Reply, ErrorCode>, response: &mut ResponseParts) {
-        let Some(stream) = self.streams.get_mut(&partition) else { return };
+        let Some(stream) = self.streams.get_mut(partition) else { return };
         match reply {
             Ok(Reply::Records { update, fetched, throttled, is_paced }) if !fetched.records.is_empty() => {
                 let record_bytes = fetched.records.len();
@@ -415,33 +325,14 @@ impl ReplicaFetchSession<'_> {
                 response.add(partition, stream, PartitionFetchResult::Matches { update, record_bytes, is_paced });
                 response.records.append(fetched.records);
                 if fetched.has_more {
-                    self.make_due([partition]);
+                    self.streams.make_due([partition]);
                 }
             }
             Ok(Reply::Mismatch(reported_end, mismatch)) => {
-                if let LogMismatch::StartsAt(snapshot) = &mismatch {
-                    response.snapshot_bytes += snapshot.size_bytes();
-                }
                 response.add(partition, stream, PartitionFetchResult::Mismatch { reported_end, mismatch });
-                self.streams.remove(&partition);
+                self.streams.end(partition);
             }
-            Ok(Reply::Records { .. }) | Err(_) => self.failed.push(partition),
+            Ok(Reply::Records { .. }) | Err(_) => self.streams.mark_failed(partition),
         }
-    }
-}
-
-/// A response to a follower, while it is being built.
-#[derive(Default)]
-struct ResponseParts {
-    partitions: Vec<PartitionResponse>,
-    /// The records of each of `partitions`, in the same order.
-    records: Payload,
-    /// The size of the log start snapshots among `partitions`.
-    snapshot_bytes: usize,
-}
-
-impl ResponseParts {
-    fn add(&mut self, partition: PartitionId, stream: &FetchStream, result: PartitionFetchResult) {
-        self.partitions.push(PartitionResponse { partition, stream: stream.id, result });
     }
 }
