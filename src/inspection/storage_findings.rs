@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use floodmark_metadata::{MetadataImage, Partition};
 use floodmark_replication::{DamagedLog, QuarantinedFileReport, StorageReport};
-use floodmark_storage::{LogName, StrayLog};
+use floodmark_storage::{LogName, StrayLog, StrayReason};
 use floodmark_wire::{NodeId, StorageFinding};
 
 use crate::Inspector;
@@ -131,9 +131,13 @@ fn quarantined_file_finding(
 fn stray_folder_finding(broker: NodeId, stray: &StrayLog, bytes: u64) -> StorageFinding {
     let what = stray.former_name.as_deref().unwrap_or("a log").escape_debug();
     let reason = stray.reason.map(|reason| format!(", because {}", reason.explain())).unwrap_or_default();
+    let advice = match stray.reason {
+        Some(StrayReason::MissingFolders) => "To restore its records, stop the broker and put those folders back.",
+        _ => "`floodmark dump` reads its segments.",
+    };
     let message = format!(
-        "Broker {broker} has quarantined {bytes} bytes of {what} in {:?}{reason}. `floodmark dump` reads its \
-         segments. If you do not want them, delete the folder.",
+        "Broker {broker} has quarantined {bytes} bytes of {what} in {:?}{reason}. {advice} If you do not want them, \
+         delete the folder.",
         stray.path
     );
     new_finding("data_kept_aside", None, message)

@@ -54,6 +54,7 @@ const TRANSIENT_FILE_KINDS: &[&str] = &[
     "<partition>/*.log.cleaned",
     "<partition>/*.timeindex.cleaned",
     "<partition>/stray.properties",
+    "<partition>/writes.wal",
 ];
 
 /// Returns the kind of a file or folder, given its path relative to a data directory. For example, the kind of

@@ -47,6 +47,10 @@ impl KnownLogs {
         }
     }
 
+    pub fn contains(&self, id: PartitionId) -> bool {
+        self.name_checksums.contains_key(&id)
+    }
+
     /// Decides the topic id of the folder `<topic>-<index>`, whose `partition.metadata` says `claimed`.
     pub fn resolve_topic_id(&self, topic: &str, index: i32, claimed: Option<TopicId>) -> Result<TopicId, StrayReason> {
         let checksum = name_checksum(topic);

@@ -5,6 +5,7 @@ mod commit_points;
 mod directory_move;
 mod identify;
 mod open;
+mod previous_run;
 mod strays;
 mod wal_replay;
 
@@ -71,6 +72,13 @@ struct DirectoryState {
     /// The folders that [`LogStore::empty_trash`] is to remove.
     trash: Vec<PathBuf>,
     strays: Vec<StrayLog>,
+}
+
+/// Parses a folder name of the form `<topic id>.<partition>.<serial><suffix>`.
+fn parse_temporary_folder_name(name: &str, suffix: &str) -> Option<PartitionId> {
+    let [topic, index, serial] = Vec::from_iter(name.strip_suffix(suffix)?.split('.')).try_into().ok()?;
+    str::parse::<i64>(serial).ok()?;
+    Some(PartitionId::new(str::parse(topic).ok()?, str::parse(index).ok()?))
 }
 
 impl LogStore {

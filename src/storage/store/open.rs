@@ -10,12 +10,13 @@ use floodmark_wire::{BrokerEpoch, Offset, PartitionId};
 use parking_lot::Mutex;
 
 use super::commit_points::CommitPoints;
-use super::identify::{FolderIdentity, KnownLogs};
-use super::{FUTURE_SUFFIX, LogStore, StoreDirectory, StrayReason, TRASH_SUFFIX};
-use crate::checkpoint::{self, Checkpoints};
-use crate::last_shutdown::{LastShutdown, ShutdownKind, is_recorded_as_failed};
+use super::identify::FolderIdentity;
+use super::previous_run::PreviousRun;
+use super::wal_replay::WalReplay;
+use super::{FUTURE_SUFFIX, LogStore, StoreDirectory, StrayReason, TRASH_SUFFIX, parse_temporary_folder_name};
+use crate::last_shutdown::LastShutdown;
 use crate::recovery::drop_page_cache;
-use crate::{ExpectedLogState, Log, LogCheckpoint, LogName, LogResources, RecoveryOutcome, WriteAheadLog, recover_log};
+use crate::{Log, LogCheckpoint, LogResources, RecoveryOutcome, WriteAheadLog, recover_log};
 
 /// What [`LogStore::open`] found.
 #[derive(Default)]
@@ -43,46 +44,13 @@ pub enum RecoveryLoss {
 }
 
 /// What recovery found in one directory.
-struct DirectoryContents {
-    last_shutdown: Option<LastShutdown>,
+struct DirectoryContents<'a> {
+    run: PreviousRun<'a>,
     logs: Vec<(Log, RecoveryOutcome)>,
-    checkpoints: Checkpoints,
-    commit_points: BTreeMap<PartitionId, Offset>,
     /// The unfinished copies of logs that were moving here from another directory.
     future_logs: Vec<(PartitionId, PathBuf)>,
     /// Whether a partition folder was quarantined because it could not be identified.
     has_unidentified_log: bool,
-    /// Whether the write-ahead log was damaged, and the page cache lost. Any log may then lack records that were
-    /// flushed.
-    has_lost_wal_writes: bool,
-}
-
-impl DirectoryContents {
-    /// What the directory's checkpoint and commit point say that the log should hold.
-    fn expected_state(&self, name: &LogName) -> ExpectedLogState {
-        let checkpoint = self.checkpoints.get(name).copied();
-        let saved = checkpoint.unwrap_or_default();
-        let has_stopped_cleanly = self.last_shutdown.is_some_and(|shutdown| shutdown.kind == ShutdownKind::Clean);
-        let recovery_point = if has_stopped_cleanly { saved.flushed_end } else { saved.recovery_point() };
-        ExpectedLogState { recovery_point, flushed_end: recovery_point.max(self.commit_point(name.id)), checkpoint }
-    }
-
-    fn commit_point(&self, id: PartitionId) -> Offset {
-        self.commit_points.get(&id).copied().unwrap_or_default()
-    }
-
-    /// How far each log is known to have been flushed, whether it was found or not.
-    fn flushed_ends(&self) -> impl Iterator<Item = (PartitionId, Offset)> {
-        let checkpointed = self.checkpoints.keys().map(|name| (name.id, self.expected_state(name).flushed_end));
-        self.commit_points.iter().map(|(&id, &offset)| (id, offset)).chain(checkpointed)
-    }
-}
-
-/// Parses a folder name of the form `<topic id>.<partition>.<serial><suffix>`.
-fn parse_temporary_folder_name(name: &str, suffix: &str) -> Option<PartitionId> {
-    let [topic, index, serial] = Vec::from_iter(name.strip_suffix(suffix)?.split('.')).try_into().ok()?;
-    str::parse::<i64>(serial).ok()?;
-    Some(PartitionId::new(str::parse(topic).ok()?, str::parse(index).ok()?))
 }
 
 impl LogStore {
@@ -113,22 +81,36 @@ impl LogStore {
             failure_lock: Mutex::default(),
             next_serial: now_ms.into(),
         };
-        // An error in one directory must not keep the others from being read, since it may only take that one offline.
-        let read = |directory| Ok::<_, DiskError>((directory, store.read_directory(directory, defaults, now_ms)));
-        let mut directories = Vec::new();
-        for (directory, contents) in
-            try_map_in_parallel(store.online_directories().collect(), disk.parallelism(), read)?
-        {
-            match contents {
-                Ok(contents) => directories.push((directory, contents)),
-                Err(error) if error.is_directory_failure() && store.take_directory_offline(&directory.path, &error) => {
-                }
-                Err(error) => return Err(error),
-            }
-        }
+        // Each step ends in every directory before the next begins, since a replay may write into another directory.
+        let load = |directory| PreviousRun::load(&store, directory);
+        let mut runs = store.map_directories(store.online_directories().collect(), |directory| directory, load)?;
+        let replay = |run| WalReplay { store: &store, run, all_runs: &runs }.run();
+        store.map_directories(runs.iter().collect(), |run| run.directory, replay)?;
+        runs.retain(|run| !run.directory.has_failed());
+        let recover = |run| store.recover_directory(run, defaults, now_ms);
+        let directories = store.map_directories(runs, |run| run.directory, recover)?;
         let recovered = store.merge_directories(directories)?;
         store.resources.close_files();
         Ok((store, recovered))
+    }
+
+    /// Runs `step` on every one of `items` at once. A directory that fails is taken offline, and gives no result.
+    fn map_directories<'a, T: Send, R: Send>(
+        &self,
+        items: Vec<T>,
+        directory_of: fn(&T) -> &'a StoreDirectory,
+        step: impl Fn(T) -> DiskResult<R> + Sync,
+    ) -> DiskResult<Vec<R>> {
+        let run_step = |item| Ok::<_, DiskError>((directory_of(&item), step(item)));
+        let mut results = Vec::new();
+        for (directory, result) in try_map_in_parallel(items, self.resources.disk.parallelism(), run_step)? {
+            match result {
+                Ok(result) => results.push(result),
+                Err(error) if error.is_directory_failure() && self.take_directory_offline(&directory.path, &error) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(results)
     }
 
     /// How many threads recover the logs of one directory. Each has a few files open, besides the cached ones.
@@ -139,36 +121,19 @@ impl LogStore {
     }
 
     /// Recovers the logs in one directory, and finds its trash, future logs and strays.
-    fn read_directory(
+    fn recover_directory<'a>(
         &self,
-        directory: &StoreDirectory,
+        mut run: PreviousRun<'a>,
         defaults: &Arc<TopicConfig>,
         now_ms: i64,
-    ) -> DiskResult<DirectoryContents> {
+    ) -> DiskResult<DirectoryContents<'a>> {
+        // The writes have been replayed, and may take much memory.
+        run.wal.logs.clear();
         let disk = &*self.resources.disk;
+        let directory = run.directory;
         let path = &directory.path;
-        let checkpoints = checkpoint::load(disk, path)?;
-        let had_failed = self
-            .online_directories()
-            .any(|other| other.path != *path && is_recorded_as_failed(disk, &other.path, path));
-        // A marker cannot be trusted without the checkpoints that go with it, or in a directory that had failed.
-        let last_shutdown = LastShutdown::read_and_remove_markers(disk, path, self.boot_id.as_deref())?
-            .filter(|_| checkpoints.is_some() && !had_failed);
-        let checkpoints = checkpoints.unwrap_or_default();
-        let commit_points = directory.commit_points.load(disk)?;
-        let known = KnownLogs::new(&checkpoints, &commit_points);
-        let has_all_wal_writes =
-            self.replay_wal(path, &checkpoints, &known, last_shutdown.map(|shutdown| shutdown.kind))?;
-        let commit_points = commit_points.iter().map(|point| (point.id, point.offset)).collect();
-        let mut contents = DirectoryContents {
-            last_shutdown,
-            logs: Vec::new(),
-            checkpoints,
-            commit_points,
-            future_logs: Vec::new(),
-            has_unidentified_log: false,
-            has_lost_wal_writes: !has_all_wal_writes,
-        };
+        let mut contents =
+            DirectoryContents { run, logs: Vec::new(), future_logs: Vec::new(), has_unidentified_log: false };
         let mut names = Vec::new();
         for entry in disk.list(path).during("list", path)? {
             if parse_temporary_folder_name(&entry, TRASH_SUFFIX).is_some() {
@@ -178,7 +143,7 @@ impl LogStore {
                 .future_logs
                 .extend(parse_temporary_folder_name(&entry, FUTURE_SUFFIX).map(|id| (id, path.join(&entry))));
             self.load_stray(directory, &entry)?;
-            match self.identify_log(directory, &entry, &known)? {
+            match self.identify_log(directory, &entry, &contents.run.known)? {
                 FolderIdentity::Log(name) => names.push(name),
                 FolderIdentity::Stray => contents.has_unidentified_log = true,
                 FolderIdentity::NoLog => {}
@@ -188,10 +153,10 @@ impl LogStore {
             let mut log = self.new_log(directory, name, defaults.clone());
             // Without a marker, the broker may have stopped after a failed fsync. That leaves pages in the cache that
             // never reached the disk, and recovery must not see them.
-            if last_shutdown.is_none() {
+            if contents.run.last_shutdown.is_none() {
                 drop_page_cache(&log)?;
             }
-            let expected = contents.expected_state(log.name());
+            let expected = contents.run.expected_state(log.name());
             let outcome = recover_log(&mut log, expected, now_ms)?;
             Ok::<_, DiskError>((log, outcome))
         };
@@ -201,25 +166,22 @@ impl LogStore {
 
     /// Combines the directories' contents. Picks one copy of each log, and compares the log with its checkpoint and its
     /// commit point to find what it has lost.
-    fn merge_directories(
-        &self,
-        mut directories: Vec<(&StoreDirectory, DirectoryContents)>,
-    ) -> DiskResult<RecoveredLogs> {
+    fn merge_directories(&self, mut directories: Vec<DirectoryContents>) -> DiskResult<RecoveredLogs> {
         let last_shutdown = directories
             .iter()
-            .filter_map(|(_, contents)| contents.last_shutdown)
+            .filter_map(|contents| contents.run.last_shutdown)
             .max_by_key(|shutdown| (shutdown.epoch, shutdown.kind));
         let has_latest_marker = |contents: &DirectoryContents| {
-            contents.last_shutdown.map(|shutdown| shutdown.epoch) == last_shutdown.map(|shutdown| shutdown.epoch)
+            contents.run.last_shutdown.map(|shutdown| shutdown.epoch) == last_shutdown.map(|shutdown| shutdown.epoch)
         };
-        let marked_epoch = |(directory, contents): &(&StoreDirectory, DirectoryContents)| {
-            Some((directory.path.clone(), contents.last_shutdown?.epoch))
+        let marked_epoch = |contents: &DirectoryContents| {
+            Some((contents.run.directory.path.clone(), contents.run.last_shutdown?.epoch))
         };
         let mut recovered = RecoveredLogs {
             last_shutdown,
             broker_epochs_by_directory: directories.iter().filter_map(marked_epoch).collect(),
-            may_lack_logs: directories.iter().any(|(_, contents)| {
-                !has_latest_marker(contents) || contents.has_unidentified_log || contents.has_lost_wal_writes
+            may_lack_logs: directories.iter().any(|contents| {
+                !has_latest_marker(contents) || contents.has_unidentified_log || contents.run.has_lost_wal_writes
             }),
             ..RecoveredLogs::default()
         };
@@ -227,7 +189,7 @@ impl LogStore {
         // A log exists twice after a crash at the end of a directory move, or when a failed directory comes back.
         // Prefer the copy whose directory has the latest marker, and then the one with the later epoch and end offset.
         let mut logs = Vec::new();
-        for (directory_index, (_, contents)) in directories.iter_mut().enumerate() {
+        for (directory_index, contents) in directories.iter_mut().enumerate() {
             let has_latest_marker = has_latest_marker(contents);
             logs.extend(
                 contents.logs.drain(..).map(|(log, outcome)| (has_latest_marker, log, outcome, directory_index)),
@@ -236,13 +198,14 @@ impl LogStore {
         logs.sort_by_key(|(has_latest_marker, log, ..)| std::cmp::Reverse((*has_latest_marker, log.end())));
         let mut end_offsets = BTreeMap::new();
         for (has_latest_marker, log, outcome, directory_index) in logs {
-            let (directory, contents) = &directories[directory_index];
+            let contents = &directories[directory_index];
+            let directory = contents.run.directory;
             let id = log.name.id;
             if end_offsets.contains_key(&id) {
                 self.quarantine_folder(directory, &log.folder.path, Some(id), StrayReason::SecondCopy)?;
                 continue;
             }
-            if outcome != RecoveryOutcome::Intact || !has_latest_marker || contents.has_lost_wal_writes {
+            if outcome != RecoveryOutcome::Intact || !has_latest_marker || contents.run.has_lost_wal_writes {
                 recovered.losses.insert(id, RecoveryLoss::Torn);
             }
             // A log whose epochs were rebuilt may have a wrong epoch anywhere. Its high watermark stays at the log
@@ -250,13 +213,13 @@ impl LogStore {
             let mut high_watermark = log.start_offset();
             if outcome != RecoveryOutcome::EpochsRebuilt {
                 let checkpointed =
-                    contents.checkpoints.get(&log.name).map(|saved| saved.high_watermark).unwrap_or_default();
+                    contents.run.checkpoints.get(&log.name).map(|saved| saved.high_watermark).unwrap_or_default();
                 high_watermark =
-                    checkpointed.max(contents.commit_point(id)).clamp(log.start_offset(), log.end_offset());
+                    checkpointed.max(contents.run.commit_point(id)).clamp(log.start_offset(), log.end_offset());
             }
             directory
                 .commit_points
-                .raise(&log.name, high_watermark.min(contents.expected_state(&log.name).flushed_end));
+                .raise(&log.name, high_watermark.min(contents.run.expected_state(&log.name).flushed_end));
             let state = &mut *directory.state.lock();
             state.log_count += 1;
             state.checkpoints.insert(log.name.clone(), LogCheckpoint::describe(&log, high_watermark));
@@ -264,18 +227,19 @@ impl LogStore {
             recovered.logs.push((log, high_watermark));
         }
 
-        for (directory, contents) in &directories {
-            for (id, expected) in contents.flushed_ends() {
+        for contents in &directories {
+            for (id, expected) in contents.run.flushed_ends() {
                 let found_end = end_offsets.get(&id).copied().unwrap_or_default();
                 if found_end < expected {
                     recovered.losses.insert(id, RecoveryLoss::Lost { expected, found: found_end });
                 }
             }
-            let state = &mut *directory.state.lock();
-            state.checkpoints_changed = state.checkpoints != contents.checkpoints || contents.checkpoints.is_empty();
+            let state = &mut *contents.run.directory.state.lock();
+            state.checkpoints_changed =
+                state.checkpoints != contents.run.checkpoints || contents.run.checkpoints.is_empty();
         }
-        for (directory, contents) in &directories {
-            self.clean_up_future_logs(directory, &contents.future_logs, &recovered)?;
+        for contents in &directories {
+            self.clean_up_future_logs(contents.run.directory, &contents.future_logs, &recovered)?;
         }
         Ok(recovered)
     }

@@ -10,6 +10,7 @@ use floodmark_host::{DiskResult, IoContext};
 use floodmark_wire::{Offset, PartitionId};
 
 use super::{LogStore, StoreDirectory};
+use crate::directory::create_folder;
 use crate::{ExpectedLogState, Log, LogName, leave_wal, recover_log};
 
 const SUFFIX: &str = ".stray";
@@ -42,6 +43,8 @@ pub enum StrayReason {
     UnreadableTopicId,
     /// The folder is an unfinished copy from a directory move, and its original is gone, damaged or has lost records.
     UnfinishedMove,
+    /// The folder holds no log, but the write-ahead log's records for logs whose own folders were missing.
+    MissingFolders,
 }
 
 impl StrayReason {
@@ -53,6 +56,7 @@ impl StrayReason {
             Self::SecondCopy => "second-copy".to_owned(),
             Self::UnreadableTopicId => "unreadable-topic-id".to_owned(),
             Self::UnfinishedMove => "unfinished-move".to_owned(),
+            Self::MissingFolders => "missing-folders".to_owned(),
         }
     }
 
@@ -60,7 +64,8 @@ impl StrayReason {
         if let Some(version) = text.strip_prefix("not-assigned-") {
             return Some(Self::NotAssigned { restored_at: version.parse().ok()? });
         }
-        let plain = [Self::UnknownTopic, Self::SecondCopy, Self::UnreadableTopicId, Self::UnfinishedMove];
+        let plain =
+            [Self::UnknownTopic, Self::SecondCopy, Self::UnreadableTopicId, Self::UnfinishedMove, Self::MissingFolders];
         plain.into_iter().find(|reason| reason.render() == text)
     }
 
@@ -72,6 +77,7 @@ impl StrayReason {
             Self::SecondCopy => "it is a second copy of a log, or the only one in a folder that was renamed",
             Self::UnreadableTopicId => "nothing says which topic it belongs to",
             Self::UnfinishedMove => "it is part of a copy of a log that has since lost records",
+            Self::MissingFolders => "the folders of its partitions were missing after a power loss",
         }
     }
 }
@@ -90,6 +96,10 @@ impl StrayLog {
                 _ => false,
             }
     }
+}
+
+pub(super) fn is_stray_name(name: &str) -> bool {
+    name.strip_suffix(SUFFIX).is_some_and(|number| number.parse::<u64>().is_ok())
 }
 
 impl LogStore {
@@ -134,6 +144,43 @@ impl LogStore {
         reason: StrayReason,
     ) -> DiskResult<PathBuf> {
         let disk = &self.resources.disk;
+        self.write_stray_info(folder, former_name, id, reason)?;
+        let path = self.unused_stray_path(directory)?;
+        disk.rename(folder, &path).during("rename", folder)?;
+        disk.fsync_parent(&path)?;
+        Ok(path)
+    }
+
+    /// Creates a stray folder whose only file besides `stray.properties` is `file_name`. `former_name` says where the
+    /// content came from. [`Self::load_stray`] has yet to add it to the directory's list.
+    pub(super) fn create_stray(
+        &self,
+        directory: &StoreDirectory,
+        former_name: &str,
+        reason: StrayReason,
+        file_name: &str,
+        content: &[u8],
+    ) -> DiskResult<PathBuf> {
+        let disk = &*self.resources.disk;
+        let path = self.unused_stray_path(directory)?;
+        create_folder(disk, &path)?;
+        let filled = disk.replace(&path.join(file_name), content);
+        if filled.is_err() {
+            disk.remove_dir_all(&path).during("remove", &path)?;
+        }
+        filled?;
+        self.write_stray_info(&path, former_name, None, reason)?;
+        disk.fsync_parent(&path)?;
+        Ok(path)
+    }
+
+    fn write_stray_info(
+        &self,
+        folder: &Path,
+        former_name: &str,
+        id: Option<PartitionId>,
+        reason: StrayReason,
+    ) -> DiskResult<()> {
         let mut info = Properties::default();
         info.set("folder", former_name, STRAY_INFO_FILE);
         info.set("reason", &reason.render(), STRAY_INFO_FILE);
@@ -141,23 +188,23 @@ impl LogStore {
             info.set("topic.id", &id.topic.to_string(), STRAY_INFO_FILE);
             info.set("partition", &id.index.to_string(), STRAY_INFO_FILE);
         }
-        match disk.replace(&folder.join(STRAY_INFO_FILE), info.to_file_text().as_bytes()) {
+        match self.resources.disk.replace(&folder.join(STRAY_INFO_FILE), info.to_file_text().as_bytes()) {
             // A full disk is tolerated. The folder is still quarantined and reported, only without its details.
-            Err(error) if error.is_full() && !error.is_failed_fsync() => {}
-            written => written?,
+            Err(error) if error.is_full() && !error.is_failed_fsync() => Ok(()),
+            written => written,
         }
-        let existing_names = disk.list(&directory.path).during("list", &directory.path)?;
+    }
+
+    fn unused_stray_path(&self, directory: &StoreDirectory) -> DiskResult<PathBuf> {
+        let existing_names = self.resources.disk.list(&directory.path).during("list", &directory.path)?;
         let unused_name =
             (0..).map(|number| format!("{number}{SUFFIX}")).find(|name| existing_names.binary_search(name).is_err());
-        let path = directory.path.join(unused_name.unwrap_or_default());
-        disk.rename(folder, &path).during("rename", folder)?;
-        disk.fsync_parent(&path)?;
-        Ok(path)
+        Ok(directory.path.join(unused_name.unwrap_or_default()))
     }
 
     /// Adds `entry` to the directory's list of strays, if it is one.
     pub(super) fn load_stray(&self, directory: &StoreDirectory, entry: &str) -> DiskResult<()> {
-        if entry.strip_suffix(SUFFIX).is_none_or(|number| number.parse::<u64>().is_err()) {
+        if !is_stray_name(entry) {
             return Ok(());
         }
         let path = directory.path.join(entry);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use floodmark_wire::{Offset, PartitionId};
 
-use super::format::{Entry, FRAME_HEADER_BYTES, FrameHeader, SegmentPosition};
+use super::format::{Entry, FRAME_HEADER_BYTES, FrameHeader, SegmentPosition, encode_write_header};
 use crate::LogName;
 
 /// The writes in a write-ahead log that no later entry has voided.
@@ -72,6 +72,21 @@ impl WalContents {
             }
         }
     }
+}
+
+/// Encodes a file that stands for the writes of `logs`, with a frame for each log.
+pub(crate) fn encode_file(logs: &[&(LogName, Vec<WalWrite>)]) -> Vec<u8> {
+    let mut file = Vec::new();
+    for (sequence, (name, writes)) in (0..).zip(logs) {
+        let mut content = Vec::new();
+        for write in writes {
+            encode_write_header(&mut content, name, write.at, write.end_offset, write.bytes.len());
+            content.extend_from_slice(&write.bytes);
+        }
+        file.extend(FrameHeader::encode(&content, sequence, file.len() as u64));
+        file.append(&mut content);
+    }
+    file
 }
 
 impl WalWrite {

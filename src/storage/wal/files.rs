@@ -170,10 +170,10 @@ impl LeftoverFiles {
     }
 
     /// Removes the files. Every write in them must have been replayed and flushed.
-    pub fn remove(self, disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<()> {
+    pub fn remove(&self, disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<()> {
         if self.has_manifest {
             save_manifest(disk, directory, 0..0)?;
         }
-        self.serials.into_iter().try_for_each(|serial| remove(disk, directory, serial))
+        self.serials.iter().try_for_each(|&serial| remove(disk, directory, serial))
     }
 }

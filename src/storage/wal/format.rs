@@ -90,16 +90,29 @@ fn header_checksum(header: &[u8; FRAME_HEADER_BYTES], position: u64) -> u32 {
 }
 
 pub(super) fn encode_write(out: &mut Vec<u8>, name: &LogName, at: SegmentPosition, batches: &[Batch]) {
+    let end_offset = batches.last().map_or(at.segment, |last| last.header().end_offset());
+    let size = batches.iter().map(|batch| batch.header().size).sum();
+    encode_write_header(out, name, at, end_offset, size);
+    for part in batches.iter().flat_map(Batch::parts) {
+        out.put_slice(part);
+    }
+}
+
+/// Encodes all of a write but its `size` bytes of batches.
+pub(super) fn encode_write_header(
+    out: &mut Vec<u8>,
+    name: &LogName,
+    at: SegmentPosition,
+    end_offset: Offset,
+    size: usize,
+) {
     encode_tag_and_id(out, WRITE_TAG, name.id);
     out.put_i16(name.topic.len() as i16);
     out.put_slice(name.topic.as_bytes());
     out.put_i64(at.segment.0);
     out.put_u64(at.position);
-    out.put_i64(batches.last().map_or(at.segment, |last| last.header().end_offset()).0);
-    out.put_i32(batches.iter().map(|batch| batch.header().size).sum::<usize>() as i32);
-    for part in batches.iter().flat_map(Batch::parts) {
-        out.put_slice(part);
-    }
+    out.put_i64(end_offset.0);
+    out.put_i32(size as i32);
 }
 
 pub(super) fn encode_void(out: &mut Vec<u8>, id: PartitionId, before_segment: Offset) {

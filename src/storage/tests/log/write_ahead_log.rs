@@ -41,3 +41,108 @@ fn a_flipped_bit_in_any_frame_but_the_last_is_damage_and_a_torn_tail_never_is() 
         assert!(!is_damaged(&SAMPLE[..position]), "a tear at {position}");
     }
 }
+
+/// A broker's two data directories, of which only the first is in use at the start.
+struct TwoDirectories {
+    root: TempDir,
+    boots: u32,
+}
+
+impl TwoDirectories {
+    /// Directories that have lost power. Five records of `t-0` were acknowledged, and all but the first `flushed` of
+    /// them are only in the write-ahead log.
+    fn after_power_loss(flushed: i64) -> Self {
+        let mut directories = Self { root: TempDir::new().unwrap(), boots: 0 };
+        for directory in [directories.path("a"), directories.path("b")] {
+            fs::create_dir(&directory).unwrap();
+            fs::write(directory.join("meta.properties"), "").unwrap();
+        }
+        let (store, _) = directories.boot();
+        let mut log = store.create(log_name(), Arc::default(), Some(&directories.path("a")));
+        append(&mut log, flushed, 1);
+        flush(&mut log, FlushDepth::Everything);
+        store.update_checkpoint(&log, Offset(flushed));
+        store.save_checkpoints().unwrap();
+        store.wals().for_each(|(_, wal)| wal.commit().unwrap());
+        store.roll_wals().unwrap();
+        store.trim_wals().unwrap();
+        let flushed_bytes = log.size_bytes() as usize;
+        append(&mut log, 5 - flushed, 1);
+        store.wals().for_each(|(_, wal)| wal.commit().unwrap());
+        log.collect_wal_commits();
+        assert_eq!(log.flushed_records_end(), Offset(5));
+        store.update_commit_point(&log, Offset(5));
+        edit_file(&directories.path("a/t-0").join(FIRST_SEGMENT), |segment| segment.truncate(flushed_bytes));
+        directories
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.root.path().join(name)
+    }
+
+    fn rename(&self, from: &str, to: &str) {
+        fs::rename(self.path(from), self.path(to)).unwrap();
+    }
+
+    /// Starts the broker on a machine that has just booted.
+    fn boot(&mut self) -> (LogStore, RecoveredLogs) {
+        self.boots += 1;
+        let resources = LogResources::with_wal(Arc::new(OsDisk), 1 << 20, Default::default());
+        let paths = [self.path("a"), self.path("b")];
+        let boot_id = Some(self.boots.to_string());
+        let (store, recovered) =
+            LogStore::open(resources, &paths, &[], &Arc::default(), boot_id, self.boots as i64 * 1000).unwrap();
+        store.mark_running(BrokerEpoch(self.boots.into())).unwrap();
+        (store, recovered)
+    }
+}
+
+fn offsets_of_only_log(recovered: &RecoveredLogs) -> Vec<i64> {
+    let [(log, _)] = &recovered.logs[..] else { panic!("there are {} logs", recovered.logs.len()) };
+    read(log, 0, 99, 1 << 20)
+}
+
+#[test]
+fn records_follow_a_folder_that_is_moved_to_another_directory_after_a_power_loss() {
+    for flushed in [0, 2] {
+        let mut directories = TwoDirectories::after_power_loss(flushed);
+        directories.rename("a/t-0", "b/t-0");
+        let (store, recovered) = directories.boot();
+        assert_eq!(offsets_of_only_log(&recovered), [0, 1, 2, 3, 4]);
+        assert_eq!(recovered.logs[0].0.data_directory(), directories.path("b"));
+        assert!(store.strays().is_empty());
+    }
+}
+
+#[test]
+fn records_wait_in_quarantine_until_their_missing_folder_is_put_back() {
+    for destination in ["a/t-0", "b/t-0"] {
+        let mut directories = TwoDirectories::after_power_loss(2);
+        directories.rename("a/t-0", "elsewhere");
+        for _ in 0..2 {
+            let (store, recovered) = directories.boot();
+            assert!(recovered.logs.is_empty());
+            let reasons = Vec::from_iter(store.strays().into_iter().map(|stray| stray.reason));
+            assert_eq!(reasons, [Some(StrayReason::MissingFolders)]);
+        }
+        directories.rename("elsewhere", destination);
+        let (store, recovered) = directories.boot();
+        assert_eq!(offsets_of_only_log(&recovered), [0, 1, 2, 3, 4]);
+        assert!(store.strays().is_empty());
+    }
+}
+
+#[test]
+fn quarantined_records_are_not_replayed_into_a_log_that_was_fetched_anew() {
+    let mut directories = TwoDirectories::after_power_loss(2);
+    directories.rename("a/t-0", "elsewhere");
+    let (store, _) = directories.boot();
+    let mut log = store.create(log_name(), Arc::default(), Some(&directories.path("a")));
+    append(&mut log, 2, 1);
+    flush(&mut log, FlushDepth::Everything);
+    store.update_checkpoint(&log, Offset(2));
+    store.mark_clean_stop(BrokerEpoch(2)).unwrap();
+    directories.rename("a/t-0", "b/t-0");
+    let (_, recovered) = directories.boot();
+    assert_eq!(offsets_of_only_log(&recovered), [0, 1]);
+}
