@@ -85,11 +85,19 @@ impl Disk for OsDisk {
         fs::rename(from, to)
     }
 
+    #[cfg(target_os = "linux")]
+    fn remove_file(&self, path: &Path) -> io::Result<()> {
+        super::removed_file::remove(path)
+    }
+
+    #[cfg(not(target_os = "linux"))]
     fn remove_file(&self, path: &Path) -> io::Result<()> {
         fs::remove_file(path)
     }
 
     fn remove_dir_all(&self, path: &Path) -> io::Result<()> {
+        #[cfg(target_os = "linux")]
+        super::removed_file::remove_large_files(path)?;
         fs::remove_dir_all(path)
     }
 
@@ -131,6 +139,13 @@ impl Disk for OsDisk {
         let system = rustix::fs::statvfs(path)?;
         let bytes = |blocks: u64| blocks.saturating_mul(system.f_frsize);
         Ok(DiskSpace { total_bytes: bytes(system.f_blocks), usable_bytes: bytes(system.f_bavail) })
+    }
+}
+
+#[cfg(target_os = "linux")]
+impl Drop for OsFile {
+    fn drop(&mut self) {
+        super::removed_file::before_close(&self.0);
     }
 }
 

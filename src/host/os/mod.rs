@@ -6,6 +6,8 @@
 mod direct_file;
 mod disk;
 mod network;
+#[cfg(target_os = "linux")]
+mod removed_file;
 
 use std::io;
 use std::sync::Arc;
