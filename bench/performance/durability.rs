@@ -1,11 +1,12 @@
-//! The topic settings that reverse each system's default for when records are flushed.
+//! The settings that reverse each system's default for when records are flushed.
 
+use anyhow::Result;
+use floodmark_client::ConfigResource;
+
+use crate::cluster::BenchCluster;
 use crate::system::System;
 
-/// When the records of a workload's topic are flushed to disk.
-///
-/// Internal topics always follow the broker's default, which matters for transactions: Floodmark still flushes
-/// `__transaction_state` when the workload's topic has write caching, and Kafka never does.
+/// When the records of a workload are flushed to disk.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Durability {
     /// Floodmark flushes each record before it acknowledges it, and Kafka does not.
@@ -22,6 +23,16 @@ impl Durability {
             (Self::Reversed, System::Floodmark(_)) => Some(("write.caching", "true")),
             (Self::Reversed, System::Kafka(_)) => Some(("flush.messages", "1")),
         }
+    }
+
+    /// Sets Floodmark's default for all topics, which also covers the writes of its transaction coordinator. Kafka's
+    /// coordinator never flushes.
+    pub async fn apply_to_internal_topics(self, cluster: &BenchCluster<'_>) -> Result<()> {
+        if let System::Kafka(_) = cluster.system {
+            return Ok(());
+        }
+        let value = (self == Self::Reversed).then_some("true");
+        Ok(cluster.client.alter_settings(ConfigResource::Cluster, &[("log.write.caching", value)]).await?)
     }
 
     pub fn column_heading(self, system: System<'_>) -> String {

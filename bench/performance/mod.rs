@@ -49,7 +49,7 @@ pub struct PerformanceOptions {
     #[arg(long)]
     both_durabilities: bool,
     /// The least time that Kafka's brokers run under load before they are measured. 0 skips the warm-up
-    #[arg(long, value_name = "SECONDS", default_value_t = 180)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     warm_up: u64,
     /// The directory for the tables, the JSON and the plots
     #[arg(long, value_name = "DIRECTORY", default_value = "target/performance")]

@@ -56,9 +56,6 @@ pub async fn run(
         }
         clusters.push(cluster);
     }
-    if wanted_workloads(options).next().is_some() {
-        compare_workloads(&clusters, generator, options, report).await?;
-    }
     if options.wants(PerformancePart::Reading) {
         compare_reading(&clusters, generator, options, report).await?;
     }
@@ -66,6 +63,9 @@ pub async fn run(
         for cluster in &clusters {
             report.add_curve(saturate(cluster, generator, options.round_time() / 2).await?)?;
         }
+    }
+    if wanted_workloads(options).next().is_some() {
+        compare_workloads(&clusters, generator, options, report).await?;
     }
     Ok(())
 }
@@ -91,15 +91,16 @@ async fn compare_workloads(
         if measures_disk_floor(options) {
             disk_floor::measure(options.round_time(), &mut disk)?;
         }
-        for workload in wanted_workloads(options) {
-            for column in columns.iter_mut().filter(|column| workload.runs_with(column.durability)) {
-                let Column { cluster, durability, figures } = column;
-                workload.measure(cluster, generator, *durability, options.round_time(), figures).await?;
-                wait_until_quiet(cluster, MAX_COOL_DOWN).await?;
-            }
+        for workload in wanted_workloads(options).filter(|workload| !workload.has_many_partitions()) {
+            measure_in_turns(workload, &mut columns, generator, options).await?;
             if workload.part == PerformancePart::Large {
                 kernel.add("batches of 1 MiB: CPU, s/GB", Better::Lower, kernel_baseline::cpu_seconds_per_gigabyte()?);
             }
+        }
+    }
+    for workload in wanted_workloads(options).filter(|workload| workload.has_many_partitions()) {
+        for _ in 0..options.rounds() {
+            measure_in_turns(workload, &mut columns, generator, options).await?;
         }
     }
     // A cluster's peak covers both of its columns, and is shown in the first.
@@ -116,6 +117,21 @@ async fn compare_workloads(
     }
     if measures_disk_floor(options) {
         disk_floor::add_table(report, disk)?;
+    }
+    Ok(())
+}
+
+/// Runs one round of `workload` for each column.
+async fn measure_in_turns(
+    workload: &Workload,
+    columns: &mut [Column<'_>],
+    generator: &LoadGenerator,
+    options: &PerformanceOptions,
+) -> Result<()> {
+    for column in columns.iter_mut().filter(|column| workload.runs_with(column.durability)) {
+        let Column { cluster, durability, figures } = column;
+        workload.measure(cluster, generator, *durability, options.round_time(), figures).await?;
+        wait_until_quiet(cluster, MAX_COOL_DOWN).await?;
     }
     Ok(())
 }
@@ -155,7 +171,7 @@ async fn compare_reading(
 }
 
 /// Puts Kafka under load until its throughput stops growing. The JIT compiler reacts to the number of requests, and
-/// each kind of request has its own code, so every wanted workload runs and those with small requests run longest.
+/// each kind of request has its own code, so every wanted kind runs and the small ones run longest.
 async fn warm_up(cluster: &BenchCluster<'_>, generator: &LoadGenerator, options: &PerformanceOptions) -> Result<()> {
     if options.warm_up().is_zero() {
         return Ok(());
@@ -166,7 +182,8 @@ async fn warm_up(cluster: &BenchCluster<'_>, generator: &LoadGenerator, options:
     let mut best = [0.0; 2];
     let mut steps_without_growth = 0;
     while began.elapsed() < options.warm_up() || steps_without_growth < 2 && began.elapsed() < MAX_WARM_UP {
-        for load in wanted_workloads(options).map(|workload| workload.load).filter(|load| !has_small_requests(load)) {
+        let workloads = wanted_workloads(options).filter(|workload| !workload.has_many_partitions());
+        for load in workloads.map(|workload| workload.load).filter(|load| !has_small_requests(load)) {
             generator.run_on_temporary_topic(cluster, load, Duration::from_secs(2)).await?;
         }
         if options.wants(PerformancePart::Reading) {

@@ -53,6 +53,11 @@ impl Workload {
         durability == Durability::Default || self.part != PerformancePart::Zstd
     }
 
+    /// Whether a round creates and deletes so many partitions that it may slow down the rounds after it.
+    pub fn has_many_partitions(&self) -> bool {
+        self.part == PerformancePart::Scattered
+    }
+
     /// Runs one round on a new topic, and adds its results to `figures`.
     pub async fn measure(
         &self,
@@ -62,6 +67,7 @@ impl Workload {
         time: Duration,
         figures: &mut Figures,
     ) -> Result<()> {
+        durability.apply_to_internal_topics(cluster).await?;
         let topic =
             generator.new_topic_with_setting(cluster, self.load, durability.topic_setting(cluster.system)).await?;
         if let LoadPattern::Stream { .. } = self.load {
