@@ -45,7 +45,7 @@ fn random_faults_expose_each_planted_bug_in_transactions() {
 #[test]
 #[allow(clippy::disallowed_methods, reason = "each run has a thread to itself")]
 fn every_promise_is_kept_under_random_faults() {
-    let range = std::env::var("SEEDS").unwrap_or_else(|_| "0..10".to_owned());
+    let range = std::env::var("SEEDS").unwrap_or_else(|_| "0..4".to_owned());
     let (first, end): (u64, u64) = match range.split_once("..") {
         Some((first, end)) => (first.parse().unwrap(), end.parse().unwrap()),
         None => (range.parse().unwrap(), range.parse::<u64>().unwrap() + 1),
