@@ -132,7 +132,9 @@ fn stray_folder_finding(broker: NodeId, stray: &StrayLog, bytes: u64) -> Storage
     let what = stray.former_name.as_deref().unwrap_or("a log").escape_debug();
     let reason = stray.reason.map(|reason| format!(", because {}", reason.explain())).unwrap_or_default();
     let advice = match stray.reason {
-        Some(StrayReason::MissingFolders) => "To restore its records, stop the broker and put those folders back.",
+        Some(StrayReason::MissingFolders) => {
+            "Unless the broker has fetched those partitions anew, putting the folders back restores these records."
+        }
         _ => "`floodmark dump` reads its segments.",
     };
     let message = format!(

@@ -54,6 +54,7 @@ const TRANSIENT_FILE_KINDS: &[&str] = &[
     "<partition>/*.log.cleaned",
     "<partition>/*.timeindex.cleaned",
     "<partition>/stray.properties",
+    "<partition>/unregistered",
     "<partition>/writes.wal",
 ];
 

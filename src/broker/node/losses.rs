@@ -40,13 +40,19 @@ pub fn assess_losses(
     let mut found_log_losses = BTreeMap::from_iter(recovered.losses.iter().map(|(&id, loss)| (id, loss_of(loss))));
     let in_older_copies = recovered.logs.iter().filter(|(log, _)| older_copies.contains_log(log));
     found_log_losses.extend(in_older_copies.map(|(log, _)| (log.name().id, PossibleLoss::Certain)));
-    let mut by_partition = Vec::from_iter(found_log_losses);
     let has_same_directories = older_copies.is_empty() && previous.iter().all(|directory| present.contains(directory));
     let missing_log_loss = if has_same_directories {
         recovered.may_lack_logs.then_some(PossibleLoss::Unknown)
     } else {
         Some(PossibleLoss::Certain)
     };
+    // The newest records of a moved log may be in the write-ahead log of a directory that is gone or damaged.
+    if missing_log_loss.is_some() && all_logs >= Some(PossibleLoss::Unflushed) {
+        for &id in &recovered.moved_logs {
+            found_log_losses.entry(id).or_insert(PossibleLoss::Unknown);
+        }
+    }
+    let mut by_partition = Vec::from_iter(found_log_losses);
     let unexplained = missing.iter().filter(|name| !recovered.losses.contains_key(&name.id));
     if let Some(loss) = missing_log_loss {
         by_partition.extend(unexplained.map(|name| (name.id, loss)));
@@ -71,5 +77,27 @@ pub fn report_lost_logs(recovered: &RecoveredLogs, image: &MetadataImage) {
                  has them again"
             );
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use floodmark_storage::LastShutdown;
+    use floodmark_wire::{BrokerEpoch, PartitionId, TopicId};
+
+    use super::*;
+
+    #[test]
+    fn a_log_that_was_moved_out_of_a_removed_directory_after_a_power_loss_may_lack_records() {
+        let id = PartitionId::new(TopicId(1), 0);
+        let both = [DirectoryId(1), DirectoryId(2)];
+        let losses = |kind, present: &[DirectoryId]| {
+            let last_shutdown = Some(LastShutdown { epoch: BrokerEpoch(1), kind });
+            let recovered = RecoveredLogs { last_shutdown, moved_logs: [id].into(), ..RecoveredLogs::default() };
+            Vec::from_iter(assess_losses(&recovered, &[], &both, present, &OlderCopies::default()).by_partition)
+        };
+        assert_eq!(losses(ShutdownKind::Rebooted, &both[1..]), [(id, PossibleLoss::Unknown)]);
+        assert_eq!(losses(ShutdownKind::Rebooted, &both), []);
+        assert_eq!(losses(ShutdownKind::Clean, &both[1..]), []);
     }
 }

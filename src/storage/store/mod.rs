@@ -6,6 +6,7 @@ mod directory_move;
 mod identify;
 mod open;
 mod previous_run;
+mod quarantined_writes;
 mod strays;
 mod wal_replay;
 
@@ -224,6 +225,7 @@ impl LogStore {
             directory
                 .commit_points
                 .rewrite_and_open(&*self.resources.disk)
+                .and_then(|()| quarantined_writes::mark_registered(&*self.resources.disk, directory))
                 .or_else(|error| self.handle_directory_error(&directory.path, error))?;
         }
         // This comes before the markers, since a startup that finds a marker expects a write-ahead log. A broker can do

@@ -1,6 +1,6 @@
 //! Finds and recovers a broker's logs at startup, and works out what they have lost.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -28,6 +28,8 @@ pub struct RecoveredLogs {
     /// The broker epoch in each directory that has a valid shutdown marker.
     pub broker_epochs_by_directory: BTreeMap<PathBuf, BrokerEpoch>,
     pub losses: BTreeMap<PartitionId, RecoveryLoss>,
+    /// The logs that were found in a directory that has no record of them, as when an operator has moved their folders.
+    pub moved_logs: BTreeSet<PartitionId>,
     /// Whether a log that was not found may have existed. That is so if the directories disagree about the last broker
     /// epoch, or one has a partition folder that cannot be identified or a damaged write-ahead log.
     pub may_lack_logs: bool,
@@ -128,7 +130,7 @@ impl LogStore {
         now_ms: i64,
     ) -> DiskResult<DirectoryContents<'a>> {
         // The writes have been replayed, and may take much memory.
-        run.wal.logs.clear();
+        run.wal.logs.values_mut().for_each(|(_, writes)| writes.clear());
         let disk = &*self.resources.disk;
         let directory = run.directory;
         let path = &directory.path;
@@ -207,6 +209,9 @@ impl LogStore {
             }
             if outcome != RecoveryOutcome::Intact || !has_latest_marker || contents.run.has_lost_wal_writes {
                 recovered.losses.insert(id, RecoveryLoss::Torn);
+            }
+            if !contents.run.has_used(id) {
+                recovered.moved_logs.insert(id);
             }
             // A log whose epochs were rebuilt may have a wrong epoch anywhere. Its high watermark stays at the log
             // start, so that it can be truncated wherever it differs from its leader's.

@@ -77,7 +77,7 @@ impl StrayReason {
             Self::SecondCopy => "it is a second copy of a log, or the only one in a folder that was renamed",
             Self::UnreadableTopicId => "nothing says which topic it belongs to",
             Self::UnfinishedMove => "it is part of a copy of a log that has since lost records",
-            Self::MissingFolders => "the folders of its partitions were missing after a power loss",
+            Self::MissingFolders => "the folders of its partitions were missing or incomplete after a power loss",
         }
     }
 }
@@ -151,20 +151,19 @@ impl LogStore {
         Ok(path)
     }
 
-    /// Creates a stray folder whose only file besides `stray.properties` is `file_name`. `former_name` says where the
-    /// content came from. [`Self::load_stray`] has yet to add it to the directory's list.
+    /// Creates a stray folder with the given `files`, each a name and its content. `former_name` says where they came
+    /// from. [`Self::load_stray`] has yet to add it to the directory's list.
     pub(super) fn create_stray(
         &self,
         directory: &StoreDirectory,
         former_name: &str,
         reason: StrayReason,
-        file_name: &str,
-        content: &[u8],
+        files: &[(&str, &[u8])],
     ) -> DiskResult<PathBuf> {
         let disk = &*self.resources.disk;
         let path = self.unused_stray_path(directory)?;
         create_folder(disk, &path)?;
-        let filled = disk.replace(&path.join(file_name), content);
+        let filled = files.iter().try_for_each(|(name, content)| disk.replace(&path.join(name), content));
         if filled.is_err() {
             disk.remove_dir_all(&path).during("remove", &path)?;
         }

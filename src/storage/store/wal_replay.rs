@@ -1,31 +1,23 @@
 //! Replays a directory's write-ahead log at startup, into the folders that its writes belong to.
 //!
-//! An operator may have moved a folder to another directory since, and the writes follow it there. Writes whose folder
-//! is nowhere are quarantined, and replayed by the first startup that finds it again.
+//! An operator may have moved a folder to another directory since, and the writes follow it there. Writes that find no
+//! folder, or only part of one, are quarantined (`quarantined_writes.rs`).
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use floodmark_bugs::Bug;
 use floodmark_host::{Disk, DiskError, DiskResult, IoContext, try_map_in_parallel};
 use floodmark_wire::{Offset, TopicId};
 
+use super::LogStore;
 use super::previous_run::PreviousRun;
-use super::strays::is_stray_name;
-use super::{LogStore, StrayReason};
-use crate::checkpoint::MAX_FILE_BYTES;
+use super::quarantined_writes::{quarantine_writes, restore_quarantined_writes};
 use crate::directory::create_folder;
 use crate::files::LazyFile;
 use crate::folder::{TOPIC_ID_FILE, parse_topic_id, render_topic_id};
-use crate::wal::{SegmentPosition, WalWrite, encode_file, replay_writes};
-use crate::{LogName, WalContents};
-
-/// The file in a stray folder that holds quarantined writes.
-const QUARANTINED_WRITES_FILE: &str = "writes.wal";
-
-/// A log, and its writes in the order in which they were made.
-type LogWrites = (LogName, Vec<WalWrite>);
+use crate::wal::{LogWrites, SegmentPosition, WalWrite, replay_writes};
 
 /// The replay of the write-ahead log that `run` has left.
 pub(super) struct WalReplay<'a> {
@@ -35,7 +27,16 @@ pub(super) struct WalReplay<'a> {
     pub all_runs: &'a [PreviousRun<'a>],
 }
 
-/// What a look for a log's folder has found.
+/// What has become of one log's writes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum ReplayOutcome {
+    Replayed,
+    /// The folder lacks a segment or part of one, or cannot be written.
+    IncompleteFolder,
+    NoFolder,
+}
+
+/// Whose a folder says that it is.
 enum FolderClaim {
     Topic(TopicId),
     /// There is no folder, or its `partition.metadata` is missing or damaged.
@@ -46,16 +47,16 @@ enum FolderClaim {
 impl WalReplay<'_> {
     /// Replays the writes, and then removes the write-ahead log.
     pub fn run(&self) -> DiskResult<()> {
-        let replayed = self.replay_quarantined_writes().and_then(|()| self.replay_own_writes());
+        let replayed = restore_quarantined_writes(self).and_then(|()| self.replay_logs());
         replayed.map_err(advise_if_full)?;
         self.run.wal_files.remove(self.disk(), &self.run.directory.path)
     }
 
-    fn disk(&self) -> &(dyn Disk + 'static) {
+    pub fn disk(&self) -> &(dyn Disk + 'static) {
         &*self.store.resources.disk
     }
 
-    fn replay_own_writes(&self) -> DiskResult<()> {
+    fn replay_logs(&self) -> DiskResult<()> {
         // Two logs have the same folder if a topic was deleted and created again, and one thread must replay both.
         let mut logs_by_folder = BTreeMap::<_, Vec<_>>::new();
         for log @ (name, _) in self.run.wal.logs.values().filter(|(_, writes)| !writes.is_empty()) {
@@ -64,86 +65,90 @@ impl WalReplay<'_> {
         if logs_by_folder.is_empty() {
             return Ok(());
         }
-        let replay = |logs| self.replay_logs(logs, Self::find_or_create_folder);
-        let without_folder =
-            try_map_in_parallel(logs_by_folder.into_values().collect(), self.store.recovery_threads(), replay)?;
+        let replay_folder = |logs: Vec<_>| {
+            let mut left_over = Vec::new();
+            for log in logs {
+                if self.replay_log(log)? != ReplayOutcome::Replayed {
+                    left_over.push(log);
+                }
+            }
+            Ok::<_, DiskError>(left_over)
+        };
+        let left_over =
+            try_map_in_parallel(logs_by_folder.into_values().collect(), self.store.recovery_threads(), replay_folder)?;
         let directory = &self.run.directory.path;
         self.disk().fsync_dir(directory).during_fsync(directory)?;
-        self.quarantine(without_folder.concat())
+        quarantine_writes(self, left_over.concat())
     }
 
-    /// Replays each of `logs` into the folder that `find_folder` gives it. Returns those that get none.
-    fn replay_logs<'w>(
-        &self,
-        logs: Vec<&'w LogWrites>,
-        find_folder: fn(&Self, &LogWrites) -> DiskResult<Option<PathBuf>>,
-    ) -> DiskResult<Vec<&'w LogWrites>> {
-        let mut without_folder = Vec::new();
-        for log @ (_, writes) in logs {
-            let Some(folder) = find_folder(self, log)? else {
-                without_folder.push(log);
-                continue;
-            };
-            replay_writes(&self.store.resources, &folder, writes)?;
-            self.disk().fsync_dir(&folder).during_fsync(&folder)?;
-        }
-        Ok(without_folder)
-    }
-
-    /// The folder for writes from this directory's own write-ahead log, with its `partition.metadata` flushed.
-    fn find_or_create_folder(&self, log @ (name, writes): &LogWrites) -> DiskResult<Option<PathBuf>> {
+    fn replay_log(&self, log @ (name, writes): &LogWrites) -> DiskResult<ReplayOutcome> {
         let folder = self.run.directory.path.join(name.to_string());
+        let topic_id_file = folder.join(TOPIC_ID_FILE);
+        let replay_if_moved = || self.replay_where_placed(log, |run| !run.has_used(name.id));
         let claimed = match self.read_claim(&folder)? {
             FolderClaim::Topic(claimed) => Some(claimed),
             FolderClaim::Unclaimed => None,
-            FolderClaim::NotAFolder => return self.find_folder_placed_by_hand(log),
+            FolderClaim::NotAFolder => return replay_if_moved(),
         };
-        let owner = self.run.known.resolve_topic_id(&name.topic, name.id.index, claimed);
         let is_own_folder = claimed == Some(name.id.topic)
-            || owner == Ok(name.id.topic)
+            || self.run.known.resolve_topic_id(&name.topic, name.id.index, claimed) == Ok(name.id.topic)
             || self.store.resources.planted_bugs.has(Bug::ReplaysIntoRecreatedTopic);
         if is_own_folder && claimed.is_some() {
-            LazyFile::new(&self.store.resources, folder.join(TOPIC_ID_FILE)).flush()?;
-            return Ok(Some(folder));
-        }
-        if let Some(moved) = self.find_folder_placed_by_hand(log)? {
-            return Ok(Some(moved));
-        }
-        let begins_log =
-            writes.first().is_some_and(|first| first.at == SegmentPosition { segment: Offset(0), position: 0 });
-        if claimed.is_none() && begins_log {
-            // The log is so new that its folder was never flushed.
-            create_folder(self.disk(), &folder)?;
-            self.disk().replace(&folder.join(TOPIC_ID_FILE), render_topic_id(name.id.topic).as_bytes())?;
-            return Ok(Some(folder));
-        }
-        let exists = self.disk().list(&folder).is_ok();
-        Ok((is_own_folder && exists).then_some(folder))
-    }
-
-    /// The folder for quarantined writes. If the broker has had the log in use since, then it has fetched the log anew,
-    /// and the writes have nothing to do with its folder.
-    fn find_returned_folder(&self, log @ (name, _): &LogWrites) -> DiskResult<Option<PathBuf>> {
-        if self.all_runs.iter().any(|run| run.has_used(name.id)) {
-            Ok(None)
+            LazyFile::new(&self.store.resources, topic_id_file).flush()?;
         } else {
-            self.find_folder_placed_by_hand(log)
+            let outcome = replay_if_moved()?;
+            if outcome != ReplayOutcome::NoFolder {
+                return Ok(outcome);
+            }
+            let has_all_flushed_records = unbroken_end(writes) >= Some(self.run.expected_state(name).flushed_end);
+            if claimed.is_none() && has_all_flushed_records {
+                // The log may be so new that its folder was never flushed.
+                create_folder(self.disk(), &folder)?;
+                self.disk().replace(&topic_id_file, render_topic_id(name.id.topic).as_bytes())?;
+            } else if !is_own_folder || self.disk().list(&folder).is_err() {
+                return Ok(ReplayOutcome::NoFolder);
+            }
         }
+        // If this folder is incomplete, either a large append was torn, or recovery reports the damage.
+        self.replay_into(&folder, writes)?;
+        Ok(ReplayOutcome::Replayed)
     }
 
-    /// The log's folder in a directory where the broker did not keep it.
-    fn find_folder_placed_by_hand(&self, (name, _): &LogWrites) -> DiskResult<Option<PathBuf>> {
+    /// Replays into a folder of the log that an operator has put in one of the directories that `may_hold` it.
+    pub fn replay_where_placed(
+        &self,
+        (name, writes): &LogWrites,
+        may_hold: impl Fn(&PreviousRun<'_>) -> bool,
+    ) -> DiskResult<ReplayOutcome> {
         let folder_name = name.to_string();
-        for run in self.all_runs {
-            if run.has_used(name.id) || run.entries.binary_search(&folder_name).is_err() {
-                continue;
-            }
-            let folder = run.directory.path.join(&folder_name);
-            if matches!(self.read_claim(&folder)?, FolderClaim::Topic(claimed) if claimed == name.id.topic) {
-                return Ok(Some(folder));
+        let has_folder = |run: &&PreviousRun<'_>| run.entries.binary_search(&folder_name).is_ok();
+        for run in self.all_runs.iter().filter(has_folder).filter(|run| may_hold(run) && !run.directory.has_failed()) {
+            let directory = &run.directory.path;
+            let folder = directory.join(&folder_name);
+            let replayed = self.read_claim(&folder).and_then(|claim| match claim {
+                FolderClaim::Topic(claimed) if claimed == name.id.topic => self.replay_into(&folder, writes),
+                _ => Ok(ReplayOutcome::NoFolder),
+            });
+            let is_other_directory = *directory != self.run.directory.path;
+            match replayed {
+                Ok(ReplayOutcome::NoFolder) => {}
+                Err(error)
+                    if is_other_directory
+                        && error.is_directory_failure()
+                        && self.store.take_directory_offline(directory, &error) =>
+                {
+                    return Ok(ReplayOutcome::IncompleteFolder);
+                }
+                outcome => return outcome,
             }
         }
-        Ok(None)
+        Ok(ReplayOutcome::NoFolder)
+    }
+
+    fn replay_into(&self, folder: &Path, writes: &[WalWrite]) -> DiskResult<ReplayOutcome> {
+        let has_replayed_all = replay_writes(&self.store.resources, folder, writes)?;
+        self.disk().fsync_dir(folder).during_fsync(folder)?;
+        Ok(if has_replayed_all { ReplayOutcome::Replayed } else { ReplayOutcome::IncompleteFolder })
     }
 
     fn read_claim(&self, folder: &Path) -> DiskResult<FolderClaim> {
@@ -153,58 +158,19 @@ impl WalReplay<'_> {
         };
         Ok(content.and_then(|content| parse_topic_id(&content)).map_or(FolderClaim::Unclaimed, FolderClaim::Topic))
     }
+}
 
-    /// Keeps those of the writes that may be the only copy of acknowledged records.
-    fn quarantine(&self, mut logs: Vec<&LogWrites>) -> DiskResult<()> {
-        let deleted = self.run.deleted_logs();
-        logs.retain(|(name, _)| self.run.expected_state(name).flushed_end > Offset(0) && !deleted.contains(&name.id));
-        let Some((first_name, _)) = logs.first().filter(|_| self.run.may_have_lost_page_cache()) else { return Ok(()) };
-        let path = self.store.create_stray(
-            self.run.directory,
-            "the write-ahead log",
-            StrayReason::MissingFolders,
-            QUARANTINED_WRITES_FILE,
-            &encode_file(&logs),
-        )?;
-        tracing::warn!(
-            "the folders of {} logs are missing, such as {first_name}; their newest records are kept in {}, and are \
-             restored if the folders are put back",
-            logs.len(),
-            path.display()
-        );
-        Ok(())
-    }
-
-    /// Replays the writes that earlier startups have quarantined, for the logs whose folders are back.
-    fn replay_quarantined_writes(&self) -> DiskResult<()> {
-        for entry in self.run.entries.iter().filter(|entry| is_stray_name(entry)) {
-            let stray = self.run.directory.path.join(entry);
-            let path = stray.join(QUARANTINED_WRITES_FILE);
-            let file = match self.disk().read(&path, MAX_FILE_BYTES) {
-                Ok(file) => file.unwrap_or_default(),
-                // The stray is still reported, and an unreadable one must not stop the broker.
-                Err(error) if error.kind() == ErrorKind::NotADirectory || error.is_damage() => continue,
-                Err(error) => return Err(error),
-            };
-            let mut contents = WalContents::default();
-            contents.add_file(&file);
-            let remaining = self.replay_logs(contents.logs.values().collect(), Self::find_returned_folder)?;
-            if remaining.len() == contents.logs.len() {
-                continue;
-            }
-            tracing::info!(
-                "the records of {} logs were restored from {}",
-                contents.logs.len() - remaining.len(),
-                path.display()
-            );
-            if remaining.is_empty() && !contents.is_damaged {
-                self.disk().remove_dir_all(&stray).during("remove", &stray)?;
-            } else {
-                self.disk().replace(&path, &encode_file(&remaining))?;
-            }
+/// How far `writes` alone can rebuild their log from offset 0. `None` if they do not begin there.
+fn unbroken_end(writes: &[WalWrite]) -> Option<Offset> {
+    let mut end = None;
+    // Consecutive appends to one segment are a single write, so each further write must begin a segment.
+    for write in writes {
+        if write.at != (SegmentPosition { segment: end.unwrap_or_default(), position: 0 }) {
+            break;
         }
-        Ok(())
+        end = Some(write.end_offset);
     }
+    end
 }
 
 fn advise_if_full(error: DiskError) -> DiskError {

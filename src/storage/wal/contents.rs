@@ -7,11 +7,13 @@ use floodmark_wire::{Offset, PartitionId};
 use super::format::{Entry, FRAME_HEADER_BYTES, FrameHeader, SegmentPosition, encode_write_header};
 use crate::LogName;
 
+/// A log's name, and its writes in the order in which they were made.
+pub type LogWrites = (LogName, Vec<WalWrite>);
+
 /// The writes in a write-ahead log that no later entry has voided.
 #[derive(Default)]
 pub struct WalContents {
-    /// Each log's name, and its writes in the order in which they were made.
-    pub logs: BTreeMap<PartitionId, (LogName, Vec<WalWrite>)>,
+    pub logs: BTreeMap<PartitionId, LogWrites>,
     /// Whether any frame that had been flushed is missing or unreadable.
     pub is_damaged: bool,
     last_sequence: Option<u64>,
@@ -75,7 +77,7 @@ impl WalContents {
 }
 
 /// Encodes a file that stands for the writes of `logs`, with a frame for each log.
-pub(crate) fn encode_file(logs: &[&(LogName, Vec<WalWrite>)]) -> Vec<u8> {
+pub(crate) fn encode_file(logs: &[&LogWrites]) -> Vec<u8> {
     let mut file = Vec::new();
     for (sequence, (name, writes)) in (0..).zip(logs) {
         let mut content = Vec::new();

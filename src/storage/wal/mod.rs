@@ -27,7 +27,7 @@ use floodmark_wire::records::Batch;
 use floodmark_wire::{Offset, PartitionId};
 use parking_lot::Mutex;
 
-pub(crate) use contents::encode_file;
+pub(crate) use contents::{LogWrites, encode_file};
 pub use contents::{WalContents, WalWrite};
 pub use exit::{WalExit, leave_wal};
 pub(crate) use files::LeftoverFiles;

@@ -16,7 +16,10 @@ use crate::segment::offset_file;
 use crate::{LogResources, ReadMode};
 
 /// Replays `writes` into the segments in `folder`, and flushes those. The caller flushes the folder itself.
-pub(crate) fn replay_writes(resources: &Arc<LogResources>, folder: &Path, writes: &[WalWrite]) -> DiskResult<()> {
+///
+/// Returns false if any write was left out.
+pub(crate) fn replay_writes(resources: &Arc<LogResources>, folder: &Path, writes: &[WalWrite]) -> DiskResult<bool> {
+    let mut has_replayed_all = true;
     for writes in writes.chunk_by(|one, next| one.at.segment == next.at.segment) {
         let first = writes[0].at;
         let file = LazyFile::new(resources, offset_file(folder, first.segment, "log"));
@@ -25,11 +28,15 @@ pub(crate) fn replay_writes(resources: &Arc<LogResources>, folder: &Path, writes
         // The file stays open until its fsync, which might otherwise miss an error.
         let _open_file = match file.open(mode) {
             // Recovery reports the missing segment.
-            Err(error) if error.kind() == ErrorKind::NotFound => continue,
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                has_replayed_all = false;
+                continue;
+            }
             opened => opened?,
         };
         for write in writes {
             if !may_replay(&file, write)? {
+                has_replayed_all = false;
                 break;
             }
             // Bytes that read correctly are written too. After a failed fsync they may be only in the page cache.
@@ -37,7 +44,7 @@ pub(crate) fn replay_writes(resources: &Arc<LogResources>, folder: &Path, writes
         }
         file.flush()?;
     }
-    Ok(())
+    Ok(has_replayed_all)
 }
 
 fn may_replay(file: &LazyFile, write: &WalWrite) -> DiskResult<bool> {

@@ -86,14 +86,17 @@ impl TwoDirectories {
 
     /// Starts the broker on a machine that has just booted.
     fn boot(&mut self) -> (LogStore, RecoveredLogs) {
+        let (store, recovered) = self.boot_without_registering();
+        store.mark_running(BrokerEpoch(self.boots.into())).unwrap();
+        (store, recovered)
+    }
+
+    fn boot_without_registering(&mut self) -> (LogStore, RecoveredLogs) {
         self.boots += 1;
         let resources = LogResources::with_wal(Arc::new(OsDisk), 1 << 20, Default::default());
         let paths = [self.path("a"), self.path("b")];
         let boot_id = Some(self.boots.to_string());
-        let (store, recovered) =
-            LogStore::open(resources, &paths, &[], &Arc::default(), boot_id, self.boots as i64 * 1000).unwrap();
-        store.mark_running(BrokerEpoch(self.boots.into())).unwrap();
-        (store, recovered)
+        LogStore::open(resources, &paths, &[], &Arc::default(), boot_id, self.boots as i64 * 1000).unwrap()
     }
 }
 
@@ -145,4 +148,26 @@ fn quarantined_records_are_not_replayed_into_a_log_that_was_fetched_anew() {
     directories.rename("a/t-0", "b/t-0");
     let (_, recovered) = directories.boot();
     assert_eq!(offsets_of_only_log(&recovered), [0, 1]);
+}
+
+#[test]
+fn quarantined_records_are_restored_after_a_startup_that_did_not_register() {
+    let mut directories = TwoDirectories::after_power_loss(2);
+    directories.rename("a/t-0", "elsewhere");
+    directories.boot_without_registering();
+    directories.rename("elsewhere", "a/t-0");
+    assert_eq!(offsets_of_only_log(&directories.boot().1), [0, 1, 2, 3, 4]);
+}
+
+#[test]
+fn records_stay_in_quarantine_while_their_moved_folder_lacks_its_segment() {
+    let mut directories = TwoDirectories::after_power_loss(2);
+    let segment = format!("b/t-0/{FIRST_SEGMENT}");
+    directories.rename("a/t-0", "b/t-0");
+    directories.rename(&segment, "elsewhere");
+    for _ in 0..2 {
+        assert_eq!(directories.boot_without_registering().0.strays().len(), 1);
+    }
+    directories.rename("elsewhere", &segment);
+    assert_eq!(offsets_of_only_log(&directories.boot().1), [0, 1, 2, 3, 4]);
 }
