@@ -1,7 +1,7 @@
 //! [`Log`], one partition's log: the parts that it is made of, appending to it, and what can be asked of it.
 //!
-//! Work that waits for the disk is not done here. Each kind has a type that is planned from a log, such as
-//! [`FlushJob`](crate::FlushJob) and [`CompactionJob`](crate::CompactionJob).
+//! Flushing, compaction, retention and truncation have types of their own, such as [`FlushJob`](crate::FlushJob) and
+//! [`CompactionJob`](crate::CompactionJob).
 
 use std::fmt;
 use std::path::{Path, PathBuf};

@@ -12,8 +12,8 @@ use std::path::Path;
 use std::sync::LazyLock;
 use std::sync::mpsc::{SyncSender, TrySendError, sync_channel};
 
-/// The most pages that the page cache keeps in one unit. Cutting a file inside a unit zeroes the rest of that, which
-/// sendfile may still be sending. So a file is only cut at multiples of this.
+/// The largest folio in the page cache, in pages. Truncating a file inside a folio zeroes the rest of that folio, which
+/// sendfile may still be sending. So a file is only truncated at multiples of this.
 const STEP_PAGES: u64 = 2048;
 /// Each file that waits to be freed holds a descriptor. Any further file is freed by whoever closes it.
 const MAX_QUEUED_FILES: usize = 8;
@@ -71,7 +71,8 @@ fn is_large(metadata: &Metadata) -> bool {
     metadata.is_file() && metadata.len() > step_bytes()
 }
 
-/// Shortens and closes `file`. It is only closed if anybody could still read it, through a hard link or a descriptor.
+/// Shortens and closes `file`. A file that anybody could still read, through a hard link or another descriptor, is
+/// closed without being shortened.
 fn free_in_steps(file: File) {
     let Ok(metadata) = file.metadata() else { return };
     if metadata.nlink() > 0 || !is_only_open_here(&file) {
@@ -90,7 +91,7 @@ fn free_in_steps(file: File) {
 fn is_only_open_here(file: &File) -> bool {
     // SAFETY: The descriptor is open, and each of the commands below takes an integer and touches no memory.
     let fcntl = |command, argument: i32| unsafe { libc::fcntl(file.as_raw_fd(), command, argument) } == 0;
-    // Opening a leased file signals the holder. The default signal, SIGIO, would end the process, and SIGURG is ignored.
+    // Opening a leased file signals the holder. The default, SIGIO, would end the process, but SIGURG is ignored.
     fcntl(F_SETSIG, libc::SIGURG) && fcntl(libc::F_SETLEASE, libc::F_WRLCK) && fcntl(libc::F_SETLEASE, libc::F_UNLCK)
 }
 

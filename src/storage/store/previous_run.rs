@@ -72,12 +72,12 @@ impl<'a> PreviousRun<'a> {
         Ok(run)
     }
 
-    /// If not, the segments have everything that the write-ahead log has.
+    /// Whether unflushed writes may have been lost. If not, the segments have everything that the write-ahead log has.
     pub fn may_have_lost_page_cache(&self) -> bool {
         self.last_shutdown.is_none_or(|shutdown| shutdown.kind == ShutdownKind::Rebooted)
     }
 
-    /// Whether the broker kept the log in this directory. If not, any folder of it here was put here by hand.
+    /// Whether this directory's checkpoints, commit points or write-ahead log mention the log.
     pub fn has_used(&self, id: PartitionId) -> bool {
         self.known.contains(id) || self.wal.logs.contains_key(&id)
     }

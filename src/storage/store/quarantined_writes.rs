@@ -16,8 +16,8 @@ use crate::wal::{LogWrites, encode_file};
 
 /// The file in a stray folder that holds the writes.
 const WRITES_FILE: &str = "writes.wal";
-/// An empty file beside it, which stays until the broker has registered. Until then the directory's checkpoints still
-/// list the missing logs, and none of them can have been fetched anew.
+/// An empty file in the stray folder, which stays until the broker has registered. Until then the directory's
+/// checkpoints still list the missing logs, and none of them can have been fetched anew.
 const UNREGISTERED_FILE: &str = "unregistered";
 
 /// Keeps those of the writes that may be the only copy of acknowledged records.

@@ -23,7 +23,7 @@ use crate::wal::{LogWrites, SegmentPosition, WalWrite, replay_writes};
 pub(super) struct WalReplay<'a> {
     pub store: &'a LogStore,
     pub run: &'a PreviousRun<'a>,
-    /// The same for every online directory, `run` included.
+    /// What the previous run has left in every online directory, including that of `run`.
     pub all_runs: &'a [PreviousRun<'a>],
 }
 
@@ -36,7 +36,7 @@ pub(super) enum ReplayOutcome {
     NoFolder,
 }
 
-/// Whose a folder says that it is.
+/// The topic id that a folder's `partition.metadata` claims.
 enum FolderClaim {
     Topic(TopicId),
     /// There is no folder, or its `partition.metadata` is missing or damaged.
