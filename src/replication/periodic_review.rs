@@ -1,14 +1,17 @@
 //! The task that makes a broker's time-based replication decisions: it reviews the ISRs that may need to change, and
 //! decides whether the broker is isolated from the cluster.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use floodmark_metadata::BrokerState;
+use floodmark_wire::NodeId;
 use tokio::time::{Instant, sleep_until};
 
 use crate::ReplicaManager;
 use crate::contacts::replication_peers;
 use crate::leadership::{LagLimits, ReviewContext};
+use crate::recent_delay::RecentDelay;
 
 /// Runs a review several times in each session timeout, for as long as the broker runs.
 pub async fn run(replicas: ReplicaManager) {
@@ -19,9 +22,12 @@ pub async fn run(replicas: ReplicaManager) {
     let period = (2 * timeouts.tick_interval()).min(limits.when_silent / 4).max(Duration::from_millis(1));
     // The result of `replication_peers`, which walks every partition, and the metadata version that it is for.
     let mut cached_peers = None;
+    let mut follower_lags = BTreeMap::<NodeId, RecentDelay>::new();
     loop {
         sleep_until(context.host.next_tick(period)).await;
-        clock.tick(Instant::now());
+        let now = Instant::now();
+        clock.tick(now);
+        let recent_lags = BTreeMap::from_iter(follower_lags.iter_mut().map(|(&id, lag)| (id, lag.longest(now))));
         let contacts = context.contacts.lock().clone();
         let image = replicas.image();
         let health = context.control.health.view().clone();
@@ -32,14 +38,17 @@ pub async fn run(replicas: ReplicaManager) {
             follower_last_seen: &contacts.follower_last_seen,
             is_active: &|id| image.active_broker(id).is_some(),
             has_lost_controller: health.has_lost_controller,
-            leader_flush_delay: context.flush_delay.lock().longest(Instant::now()),
+            leader_flush_delay: context.flush_delay.lock().longest(now),
+            recent_lags: &recent_lags,
         };
         for replica in replicas.take_marked(&context.needs_review) {
             replica.handle_locked(|locked, context| {
                 locked.schedule.is_marked_for_review = false;
-                if let Ok((leader, local)) = locked.state.leader_mut(None) {
-                    leader.on_review(local, &review_context, context);
+                let Ok((leader, local)) = locked.state.leader_mut(None) else { return };
+                for (id, lag) in leader.leadership.lags_while_fetching(local.ends(), &review_context) {
+                    follower_lags.entry(id).or_insert_with(|| RecentDelay::new(now)).observe(lag, now);
                 }
+                leader.on_review(local, &review_context, context);
             });
         }
 

@@ -22,8 +22,8 @@ use crate::bulk_pacer::BulkPacer;
 use crate::contacts::PeerContacts;
 use crate::directories;
 use crate::directory_moves::{self, MoveDestination};
-use crate::flush_delay::FlushDelay;
 use crate::log_directory::LogDirectory;
+use crate::recent_delay::RecentDelay;
 use crate::replica_state::ReplicaState;
 use crate::roles::RoleAssigner;
 use crate::throttle::BrokerThrottles;
@@ -78,7 +78,8 @@ pub(crate) struct ReplicaContext {
     pub move_destinations: Mutex<BTreeMap<PartitionId, MoveDestination>>,
     /// The replicas that have a new entry in `move_destinations`.
     pub pending_moves: ChangeSet,
-    pub flush_delay: Mutex<FlushDelay>,
+    /// The longest recent time from when a write needed a flush until that flush ended, queueing included.
+    pub flush_delay: Mutex<RecentDelay>,
     pub metrics: ReplicationMetrics,
 }
 
@@ -161,7 +162,7 @@ impl ReplicaManager {
             failed_directories: watch::Sender::new(0),
             move_destinations: Mutex::default(),
             pending_moves: ChangeSet::default(),
-            flush_delay: Mutex::new(FlushDelay::new(Instant::now())),
+            flush_delay: Mutex::new(RecentDelay::new(Instant::now())),
             metrics: ReplicationMetrics::default(),
         });
         let new_replica = |found: FoundLog| (found.log.name().id, Replica::new(context.clone(), found));
@@ -249,8 +250,10 @@ impl ReplicaContext {
 
     /// Records how long a write to `target`, which is a log or a directory, has waited for its flush.
     pub fn record_flush_delay(&self, target: &dyn Display, delay: Duration) {
-        let should_log = self.flush_delay.lock().observe(delay, Instant::now());
-        if should_log {
+        /// A delay of at least this length is logged, if it is the first in its window.
+        const SLOW_FLUSH: Duration = Duration::from_secs(1);
+        let longest_before = self.flush_delay.lock().observe(delay, Instant::now());
+        if delay >= SLOW_FLUSH && longest_before < SLOW_FLUSH {
             tracing::warn!("the disk is slow: a write to {target} waited {delay:.1?} for its flush");
         }
     }

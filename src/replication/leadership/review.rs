@@ -31,6 +31,8 @@ pub struct ReviewContext<'a> {
     pub has_lost_controller: bool,
     /// The longest that a write has recently waited for a flush on this broker.
     pub leader_flush_delay: Duration,
+    /// The most that each follower has recently lagged while it was fetching, in any partition that this broker leads.
+    pub recent_lags: &'a BTreeMap<NodeId, Duration>,
 }
 
 impl Leadership {
@@ -48,6 +50,26 @@ impl Leadership {
             && self
                 .followers_behind(leader_ends)
                 .any(|follower| context.stalled_for(follower) > context.session_timeout * 3 / 2)
+    }
+
+    /// How long each in-sync follower that is behind had been so when it was last heard from.
+    pub fn lags_while_fetching(
+        &self,
+        leader_ends: LogEnds,
+        context: &ReviewContext<'_>,
+    ) -> impl Iterator<Item = (NodeId, Duration)> {
+        self.followers_behind(leader_ends)
+            .map(|follower| (follower.id, context.lag(follower).saturating_sub(context.silence(follower))))
+    }
+
+    /// Says, for the log, how long each of the followers `ids` has been behind and silent.
+    pub fn describe_lags(&self, ids: &[NodeId], context: &ReviewContext<'_>) -> String {
+        let describe = |follower: &TrackedFollower| {
+            let (lag, silence) = (context.lag(follower), context.silence(follower));
+            format!("broker {} has been behind for {lag:.1?} and silent for {silence:.1?}", follower.id)
+        };
+        let followers = self.followers.iter().filter(|follower| ids.contains(&follower.id));
+        Vec::from_iter(followers.map(describe)).join("; ")
     }
 
     /// Makes the first of these proposals that applies, and returns its cause:
@@ -118,8 +140,9 @@ impl Leadership {
             .followers_behind(leader_ends)
             .partition(|follower| lags_by(follower, context.limits.when_needed_in_isr));
         for follower in others {
-            let is_late = context.stalled_for(follower) > context.limits.when_silent
-                || lags_by(follower, context.limits.when_slow);
+            let shared_lag = self.recent_lag_of_others(follower, context);
+            let is_late = context.stalled_for(follower) > context.limits.when_silent + shared_lag
+                || lags_by(follower, context.limits.when_slow + shared_lag);
             let min_isr_size =
                 if follower.cannot_write { self.partition.min_isr as usize } else { self.preferred_min_isr() };
             // If every follower is silent, the fault is probably the leader's, and it hands over instead.
@@ -129,6 +152,14 @@ impl Leadership {
             }
         }
         leaving.into_iter().map(|follower| follower.id).collect()
+    }
+
+    /// How far even the fastest of the other in-sync followers has recently lagged. That much of `follower`'s lag is
+    /// due to the load on the cluster, and removing the follower would not spare any write from it.
+    fn recent_lag_of_others(&self, follower: &TrackedFollower, context: &ReviewContext<'_>) -> Duration {
+        let others = self.maximal_isr().filter(|other| other.id != follower.id);
+        let lags = others.map(|other| context.recent_lags.get(&other.id).copied().unwrap_or_default());
+        lags.min().unwrap_or_default()
     }
 
     /// Whether the fault is probably this leader's: data is waiting, enough followers are active to do without the

@@ -56,16 +56,23 @@ fn review(
     seconds: f64,
     heard: &[i32],
 ) -> Option<PartitionChangeCause> {
-    review_on_slow_disk(leadership, leader_ends, start, seconds, heard, Duration::ZERO)
+    review_under_load(leadership, leader_ends, start, seconds, heard, &RecentDelays::default())
 }
 
-fn review_on_slow_disk(
+/// The delays that the leader's broker has lately seen, in any partition.
+#[derive(Default)]
+struct RecentDelays {
+    leader_flush: Duration,
+    follower_lags: BTreeMap<NodeId, Duration>,
+}
+
+fn review_under_load(
     leadership: &mut Leadership,
     leader_ends: LogEnds,
     start: Instant,
     seconds: f64,
     heard: &[i32],
-    leader_flush_delay: Duration,
+    recent: &RecentDelays,
 ) -> Option<PartitionChangeCause> {
     let now = start + Duration::from_secs_f64(seconds);
     let mut clock = PauseAwareClock::new(Duration::MAX, start);
@@ -78,7 +85,8 @@ fn review_on_slow_disk(
         follower_last_seen: &BTreeMap::from_iter(heard.iter().map(|&id| ((NodeId(id), FetcherId::InSync(0)), now))),
         is_active: &|_| true,
         has_lost_controller: false,
-        leader_flush_delay,
+        leader_flush_delay: recent.leader_flush,
+        recent_lags: &recent.follower_lags,
     };
     leadership.review(leader_ends, Offset(0), false, &context)
 }
@@ -191,13 +199,30 @@ fn a_follower_that_is_only_as_slow_as_its_leader_stays_in_the_isr() {
         leadership.partition = Arc::new(Partition { is_durable: true, ..Partition::clone(&leadership.partition) });
         leadership.requires_flush = true;
         leadership.update_flush_directive(leader_ends);
-        let leader_flush_delay = Duration::from_secs(leader_flush_seconds);
+        let recent = RecentDelays { leader_flush: Duration::from_secs(leader_flush_seconds), ..Default::default() };
         (0..100).find(|&seconds| {
             let seconds = f64::from(seconds) + 0.1;
-            review_on_slow_disk(&mut leadership, leader_ends, start, seconds, &[2, 3], leader_flush_delay).is_some()
+            review_under_load(&mut leadership, leader_ends, start, seconds, &[2, 3], &recent).is_some()
         })
     };
     assert_eq!(seconds_until_dropped(log_ends(10, 10), 0), Some(10));
     assert_eq!(seconds_until_dropped(log_ends(10, 10), 12), Some(58));
     assert_eq!(seconds_until_dropped(log_ends(10, 0), 0), None, "the leader has not flushed either");
+}
+
+#[test]
+fn a_follower_gets_as_much_more_time_as_the_other_follower_has_lately_needed() {
+    let start = Instant::now();
+    let seconds_until_dropped = |lagging: i32, lag_seconds, heard: &[i32]| {
+        let mut leadership = leadership_with(&[1, 2, 3], [0, 10], start);
+        let follower_lags = [(NodeId(lagging), Duration::from_secs(lag_seconds))].into();
+        let recent = RecentDelays { follower_lags, ..Default::default() };
+        (0..100).find(|&seconds| {
+            review_under_load(&mut leadership, LEADER_ENDS, start, f64::from(seconds) + 0.1, heard, &recent).is_some()
+        })
+    };
+    assert_eq!(seconds_until_dropped(3, 8, &[2, 3]), Some(18));
+    assert_eq!(seconds_until_dropped(3, 8, &[3]), Some(9));
+    assert_eq!(seconds_until_dropped(3, 25, &[2, 3]), Some(30));
+    assert_eq!(seconds_until_dropped(2, 8, &[2, 3]), Some(10), "its own lag is no excuse");
 }

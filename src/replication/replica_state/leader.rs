@@ -164,7 +164,7 @@ impl Leader {
         match self.leadership.proposal() {
             Some(proposal) => {
                 if is_new_proposal {
-                    log_proposal(local.log.name(), proposal);
+                    log_proposal(local.log.name(), proposal, &self.leadership.describe_lags(&proposal.remove, review));
                 }
                 send_proposal(context);
             }
@@ -308,7 +308,7 @@ fn send_proposal(context: &mut EventContext) {
     context.emit(Effect::RequestReview);
 }
 
-fn log_proposal(name: &LogName, IsrProposal { remove, successor, cause, .. }: &IsrProposal) {
+fn log_proposal(name: &LogName, IsrProposal { remove, successor, cause, .. }: &IsrProposal, lags: &str) {
     let successor = NodeId::to_wire(*successor);
     match cause {
         PartitionChangeCause::LeaderCannotWrite => {
@@ -319,7 +319,7 @@ fn log_proposal(name: &LogName, IsrProposal { remove, successor, cause, .. }: &I
         }
         PartitionChangeCause::FollowersLag => {
             let late: Vec<_> = remove.iter().map(|id| id.0).collect();
-            tracing::warn!("{name}: brokers {late:?} do not keep up, and leave the ISR");
+            tracing::warn!("{name}: brokers {late:?} do not keep up, and leave the ISR: {lags}");
         }
         _ => {}
     }

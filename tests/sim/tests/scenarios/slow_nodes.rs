@@ -163,3 +163,20 @@ fn a_slow_flush_of_many_segments_is_not_mistaken_for_a_stuck_disk() {
         assert!(!cluster.world.log.contains("has been stuck"));
     });
 }
+
+#[test]
+fn a_slow_follower_leaves_the_isr_early_only_if_the_other_one_is_fast() {
+    for (slow_followers, is_removed) in [(&[5][..], true), (&[4, 5], false)] {
+        on_cluster(5, &[], async |cluster| {
+            create_topic(cluster, &[&[1, 4, 5]]).await;
+            let leader = &mut cluster.connect(1).await;
+            produce_each(leader, ACKS_ALL, &["a"]).await;
+            sleep(4 * SETTLE_TIME).await;
+            for &id in slow_followers {
+                cluster.slow_down_disk(id, Duration::from_secs(12));
+            }
+            produce_each(leader, ACKS_ALL, &["b"]).await;
+            assert_eq!(cluster.world.log.contains("do not keep up"), is_removed);
+        });
+    }
+}

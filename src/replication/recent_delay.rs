@@ -1,5 +1,5 @@
-//! Tracking how long writes have recently waited for a flush on this broker. A leader uses this to tell a lagging
-//! follower from one whose disk is merely as slow as its own.
+//! The longest delay of some kind that this broker has seen lately. A leader uses these to tell a lagging follower from
+//! one that is merely as slow as the leader's own disk, or as the other followers.
 
 use std::time::Duration;
 
@@ -7,27 +7,25 @@ use tokio::time::Instant;
 
 /// The length of a measuring window. A delay is remembered for between one and two windows.
 const WINDOW: Duration = Duration::from_secs(30);
-/// A delay of at least this length is logged, at most once in each window.
-const SLOW_FLUSH: Duration = Duration::from_secs(1);
 
-/// The longest recent time from when a write needed a flush until that flush ended, queueing included.
-pub struct FlushDelay {
+/// The longest of the delays that were recently observed.
+pub struct RecentDelay {
     window_start: Instant,
     longest_in_window: Duration,
     longest_in_previous_window: Duration,
 }
 
-impl FlushDelay {
+impl RecentDelay {
     pub fn new(now: Instant) -> Self {
         Self { window_start: now, longest_in_window: Duration::ZERO, longest_in_previous_window: Duration::ZERO }
     }
 
-    /// Records one delay. Returns whether it is the first slow flush of its window, and so should be logged.
-    pub fn observe(&mut self, delay: Duration, now: Instant) -> bool {
+    /// Records one delay. Returns the longest that came before it in the current window.
+    pub fn observe(&mut self, delay: Duration, now: Instant) -> Duration {
         self.roll_window(now);
-        let is_first_slow = delay >= SLOW_FLUSH && self.longest_in_window < SLOW_FLUSH;
-        self.longest_in_window = self.longest_in_window.max(delay);
-        is_first_slow
+        let longest_before = self.longest_in_window;
+        self.longest_in_window = longest_before.max(delay);
+        longest_before
     }
 
     pub fn longest(&mut self, now: Instant) -> Duration {
