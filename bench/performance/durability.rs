@@ -17,7 +17,7 @@ pub enum Durability {
 
 impl Durability {
     /// The topic setting that has this effect on `system`, as a name and a value.
-    pub fn topic_setting(self, system: System<'_>) -> Option<(&'static str, &'static str)> {
+    fn setting(self, system: System<'_>) -> Option<(&'static str, &'static str)> {
         match (self, system) {
             (Self::Default, _) => None,
             (Self::Reversed, System::Floodmark(_)) => Some(("write.caching", "true")),
@@ -25,18 +25,22 @@ impl Durability {
         }
     }
 
-    /// Sets Floodmark's default for all topics, which also covers the writes of its transaction coordinator. Kafka's
+    /// Prepares `cluster` for a workload, and returns any setting that the workload's topic needs.
+    ///
+    /// Floodmark gets a default for all topics, which also covers the writes of its transaction coordinator. Kafka's
     /// coordinator never flushes.
-    pub async fn apply_to_internal_topics(self, cluster: &BenchCluster<'_>) -> Result<()> {
+    pub async fn apply(self, cluster: &BenchCluster<'_>) -> Result<Option<(&'static str, &'static str)>> {
+        let setting = self.setting(cluster.system);
         if let System::Kafka(_) = cluster.system {
-            return Ok(());
+            return Ok(setting);
         }
-        let value = (self == Self::Reversed).then_some("true");
-        Ok(cluster.client.alter_settings(ConfigResource::Cluster, &[("log.write.caching", value)]).await?)
+        let value = setting.map(|(_, value)| value);
+        cluster.client.alter_settings(ConfigResource::Cluster, &[("log.write.caching", value)]).await?;
+        Ok(None)
     }
 
     pub fn column_heading(self, system: System<'_>) -> String {
-        match self.topic_setting(system) {
+        match self.setting(system) {
             Some((name, value)) => format!("{system}, {name}={value}"),
             None => system.to_string(),
         }

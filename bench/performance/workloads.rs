@@ -67,9 +67,8 @@ impl Workload {
         time: Duration,
         figures: &mut Figures,
     ) -> Result<()> {
-        durability.apply_to_internal_topics(cluster).await?;
-        let topic =
-            generator.new_topic_with_setting(cluster, self.load, durability.topic_setting(cluster.system)).await?;
+        let topic_setting = durability.apply(cluster).await?;
+        let topic = generator.new_topic_with_setting(cluster, self.load, topic_setting).await?;
         if let LoadPattern::Stream { .. } = self.load {
             touch_free_memory();
         }
