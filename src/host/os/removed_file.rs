@@ -12,6 +12,8 @@ use std::path::Path;
 use std::sync::LazyLock;
 use std::sync::mpsc::{SyncSender, TrySendError, sync_channel};
 
+use crate::without_stalling_runtime;
+
 /// The largest folio in the page cache, in pages. Truncating a file inside a folio zeroes the rest of that folio, which
 /// sendfile may still be sending. So a file is only truncated at multiples of this.
 const STEP_PAGES: u64 = 2048;
@@ -34,7 +36,7 @@ pub(super) fn before_close(file: &File) {
         && let Ok(duplicate) = file.try_clone()
         && let Err(TrySendError::Full(duplicate) | TrySendError::Disconnected(duplicate)) = QUEUE.try_send(duplicate)
     {
-        free_in_steps(duplicate);
+        without_stalling_runtime(|| free_in_steps(duplicate));
     }
 }
 
