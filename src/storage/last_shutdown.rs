@@ -4,17 +4,19 @@
 //! controller. A startup that dies in between therefore leaves no marker, so whatever its recovery truncated cannot go
 //! unreported.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use floodmark_host::{Disk, DiskResult};
+use floodmark_host::{Disk, DiskResult, IoContext};
 use floodmark_wire::BrokerEpoch;
 
 /// Holds the broker's epoch. It is written after everything else is flushed.
 const CLEAN_STOP_FILE: &str = "clean-stop";
-/// Holds the broker's epoch and the [`page_cache_id`]. It is written after the registration.
-const RUNNING_FILE: &str = "running";
+/// Holds the broker's epoch and the [`page_cache_id`], and then a line with the path of each directory that the broker
+/// uses. It is written after the registration.
+pub(crate) const RUNNING_FILE: &str = "running";
 /// Lists the node's other directories that have failed, and so may still hold markers that must not be trusted.
 const OUTAGES_FILE: &str = "outages";
+const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// How the broker's previous incarnation ended, and the broker epoch that it had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,25 +37,18 @@ pub enum ShutdownKind {
 }
 
 impl LastShutdown {
-    /// Reads and durably removes the directory's markers. Returns `None` if there is no valid one.
-    pub(crate) fn read_and_remove_markers(
+    /// Reads the directory's markers. Returns `None` if there is no valid one.
+    pub(crate) fn read(
         disk: &(dyn Disk + 'static),
         directory: &Path,
         boot_id: Option<&str>,
     ) -> DiskResult<Option<Self>> {
-        let take = |name| -> DiskResult<Option<String>> {
-            let path = directory.join(name);
-            let Some(content) = disk.read(&path, 1 << 16)? else { return Ok(None) };
-            disk.remove_if_exists(&path)?;
-            disk.fsync_parent(&path)?;
-            Ok(Some(String::from_utf8_lossy(&content).into_owned()))
-        };
-        let running = take(RUNNING_FILE)?;
-        let clean = take(CLEAN_STOP_FILE)?;
+        let running = read_marker(disk, directory, RUNNING_FILE)?;
+        let clean = read_marker(disk, directory, CLEAN_STOP_FILE)?;
         let parse = |epoch: &str, kind| Some(Self { epoch: BrokerEpoch(epoch.trim().parse().ok()?), kind });
         let clean = clean.and_then(|epoch| parse(&epoch, ShutdownKind::Clean));
         let unclean = running.as_ref().and_then(|running| {
-            let (epoch, cache) = running.split_once(' ')?;
+            let (epoch, cache) = running.lines().next()?.split_once(' ')?;
             let has_kept_cache = page_cache_id(disk, directory, boot_id).is_some_and(|id| id == cache.trim());
             parse(epoch, if has_kept_cache { ShutdownKind::Killed } else { ShutdownKind::Rebooted })
         });
@@ -61,6 +56,28 @@ impl LastShutdown {
         // equals. A marker with a lower epoch is an old file that somebody has restored.
         Ok(unclean.into_iter().chain(clean).max_by_key(|shutdown| shutdown.epoch))
     }
+}
+
+fn read_marker(disk: &(dyn Disk + 'static), directory: &Path, name: &str) -> DiskResult<Option<String>> {
+    let content = disk.read(&directory.join(name), MAX_FILE_BYTES)?;
+    Ok(content.map(|content| String::from_utf8_lossy(&content).into_owned()))
+}
+
+/// The directories that the broker was using, if it did not stop cleanly.
+pub(crate) fn directories_in_use(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Vec<PathBuf>> {
+    let running = read_marker(disk, directory, RUNNING_FILE)?.unwrap_or_default();
+    Ok(running.lines().skip(1).map(PathBuf::from).collect())
+}
+
+/// Durably removes the directory's markers.
+pub(crate) fn remove_markers(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<()> {
+    for name in [RUNNING_FILE, CLEAN_STOP_FILE] {
+        if read_marker(disk, directory, name)?.is_some() {
+            disk.remove_if_exists(&directory.join(name))?;
+            disk.fsync_dir(directory).during_fsync(directory)?;
+        }
+    }
+    Ok(())
 }
 
 /// An id that changes whenever the directory's page cache may have been lost. The boot id alone would not do: a file
@@ -72,8 +89,7 @@ fn page_cache_id(disk: &dyn Disk, directory: &Path, boot_id: Option<&str>) -> Op
 /// The broker epoch of the previous incarnation, if a marker in `directory` has it. This leaves the marker in place.
 pub fn last_broker_epoch(disk: &(dyn Disk + 'static), directory: &Path) -> Option<BrokerEpoch> {
     [CLEAN_STOP_FILE, RUNNING_FILE].into_iter().find_map(|name| {
-        let content = disk.read(&directory.join(name), 1 << 16).ok()??;
-        String::from_utf8_lossy(&content).split_whitespace().next()?.parse().ok().map(BrokerEpoch)
+        read_marker(disk, directory, name).ok()??.split_whitespace().next()?.parse().ok().map(BrokerEpoch)
     })
 }
 
@@ -82,9 +98,17 @@ pub(crate) fn mark_running(
     directory: &Path,
     epoch: BrokerEpoch,
     boot_id: Option<&str>,
+    directories_in_use: &[&Path],
 ) -> DiskResult<()> {
     let cache = page_cache_id(disk, directory, boot_id).unwrap_or_default();
-    disk.replace(&directory.join(RUNNING_FILE), format!("{epoch} {cache}\n").as_bytes())
+    disk.replace(
+        &directory.join(RUNNING_FILE),
+        format!("{epoch} {cache}\n{}", path_lines(directories_in_use)).as_bytes(),
+    )
+}
+
+fn path_lines(paths: &[&Path]) -> String {
+    paths.iter().map(|path| format!("{}\n", path.display())).collect()
 }
 
 /// Saves the list of `failed` directories in `recording_directory`, which still works.
@@ -96,14 +120,13 @@ pub(crate) fn record_failed_directories(
     if failed.is_empty() {
         return disk.remove_if_exists(&recording_directory.join(OUTAGES_FILE));
     }
-    let lines = String::from_iter(failed.iter().map(|path| format!("{}\n", path.display())));
-    disk.replace(&recording_directory.join(OUTAGES_FILE), lines.as_bytes())
+    disk.replace(&recording_directory.join(OUTAGES_FILE), path_lines(failed).as_bytes())
 }
 
 /// Whether `recording_directory` lists `directory` as failed, so that the markers in `directory` must not be trusted.
 /// An unreadable list counts as empty.
 pub(crate) fn is_recorded_as_failed(disk: &(dyn Disk + 'static), recording_directory: &Path, directory: &Path) -> bool {
-    let lines = disk.read(&recording_directory.join(OUTAGES_FILE), 1 << 20).ok().flatten().unwrap_or_default();
+    let lines = disk.read(&recording_directory.join(OUTAGES_FILE), MAX_FILE_BYTES).ok().flatten().unwrap_or_default();
     String::from_utf8_lossy(&lines).lines().any(|line| Path::new(line) == directory)
 }
 

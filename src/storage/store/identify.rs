@@ -51,6 +51,11 @@ impl KnownLogs {
         self.name_checksums.contains_key(&id)
     }
 
+    /// Whether a known log has the folder `<topic>-<index>`.
+    pub fn has_folder(&self, topic: &str, index: i32) -> bool {
+        self.topic_ids.contains_key(&(name_checksum(topic), index))
+    }
+
     /// Decides the topic id of the folder `<topic>-<index>`, whose `partition.metadata` says `claimed`.
     pub fn resolve_topic_id(&self, topic: &str, index: i32, claimed: Option<TopicId>) -> Result<TopicId, StrayReason> {
         let checksum = name_checksum(topic);

@@ -3,9 +3,10 @@
 
 mod commit_points;
 mod directory_move;
+mod dropped_directory;
 mod identify;
 mod open;
-mod previous_run;
+mod previous_incarnation;
 mod quarantined_writes;
 mod strays;
 mod wal_replay;
@@ -234,8 +235,9 @@ impl LogStore {
             Err(error) if error.is_full() && !error.is_failed_fsync() => {}
             rolled => rolled?,
         }
+        let in_use = Vec::from_iter(self.online_directories().map(|directory| &*directory.path));
         let marked = self.for_each_online_directory(|disk, path| {
-            last_shutdown::mark_running(disk, path, epoch, self.boot_id.as_deref())?;
+            last_shutdown::mark_running(disk, path, epoch, self.boot_id.as_deref(), &in_use)?;
             last_shutdown::record_failed_directories(disk, path, &self.failed_paths())
         });
         match marked {

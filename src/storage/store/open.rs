@@ -10,11 +10,12 @@ use floodmark_wire::{BrokerEpoch, Offset, PartitionId};
 use parking_lot::Mutex;
 
 use super::commit_points::CommitPoints;
+use super::dropped_directory::refuse_dropped_directory;
 use super::identify::FolderIdentity;
-use super::previous_run::PreviousRun;
+use super::previous_incarnation::PreviousIncarnation;
 use super::wal_replay::WalReplay;
 use super::{FUTURE_SUFFIX, LogStore, StoreDirectory, StrayReason, TRASH_SUFFIX, parse_temporary_folder_name};
-use crate::last_shutdown::LastShutdown;
+use crate::last_shutdown::{LastShutdown, remove_markers};
 use crate::recovery::drop_page_cache;
 use crate::{Log, LogCheckpoint, LogResources, RecoveryOutcome, WriteAheadLog, recover_log};
 
@@ -47,7 +48,7 @@ pub enum RecoveryLoss {
 
 /// What recovery found in one directory.
 struct DirectoryContents<'a> {
-    run: PreviousRun<'a>,
+    previous: PreviousIncarnation<'a>,
     logs: Vec<(Log, RecoveryOutcome)>,
     /// The unfinished copies of logs that were moving here from another directory.
     future_logs: Vec<(PartitionId, PathBuf)>,
@@ -84,13 +85,18 @@ impl LogStore {
             next_serial: now_ms.into(),
         };
         // Each step ends in every directory before the next begins, since a replay may write into another directory.
-        let load = |directory| PreviousRun::load(&store, directory);
-        let mut runs = store.map_directories(store.online_directories().collect(), |directory| directory, load)?;
-        let replay = |run| WalReplay { store: &store, run, all_runs: &runs }.run();
-        store.map_directories(runs.iter().collect(), |run| run.directory, replay)?;
-        runs.retain(|run| !run.directory.has_failed());
-        let recover = |run| store.recover_directory(run, defaults, now_ms);
-        let directories = store.map_directories(runs, |run| run.directory, recover)?;
+        let load = |directory| PreviousIncarnation::load(&store, directory);
+        let mut all_previous =
+            store.map_directories(store.online_directories().collect(), |directory| directory, load)?;
+        refuse_dropped_directory(&store, &all_previous)?;
+        let unmark = |previous: &PreviousIncarnation<'_>| remove_markers(&*disk, &previous.directory.path);
+        store.map_directories(all_previous.iter().collect(), |previous| previous.directory, unmark)?;
+        all_previous.retain(|previous| !previous.directory.has_failed());
+        let replay = |previous| WalReplay { store: &store, previous, all_previous: &all_previous }.run();
+        store.map_directories(all_previous.iter().collect(), |previous| previous.directory, replay)?;
+        all_previous.retain(|previous| !previous.directory.has_failed());
+        let recover = |previous| store.recover_directory(previous, defaults, now_ms);
+        let directories = store.map_directories(all_previous, |previous| previous.directory, recover)?;
         let recovered = store.merge_directories(directories)?;
         store.resources.close_files();
         Ok((store, recovered))
@@ -125,17 +131,17 @@ impl LogStore {
     /// Recovers the logs in one directory, and finds its trash, future logs and strays.
     fn recover_directory<'a>(
         &self,
-        mut run: PreviousRun<'a>,
+        mut previous: PreviousIncarnation<'a>,
         defaults: &Arc<TopicConfig>,
         now_ms: i64,
     ) -> DiskResult<DirectoryContents<'a>> {
         // The writes have been replayed, and may take much memory.
-        run.wal.logs.values_mut().for_each(|(_, writes)| writes.clear());
+        previous.wal.logs.values_mut().for_each(|(_, writes)| writes.clear());
         let disk = &*self.resources.disk;
-        let directory = run.directory;
+        let directory = previous.directory;
         let path = &directory.path;
         let mut contents =
-            DirectoryContents { run, logs: Vec::new(), future_logs: Vec::new(), has_unidentified_log: false };
+            DirectoryContents { previous, logs: Vec::new(), future_logs: Vec::new(), has_unidentified_log: false };
         let mut names = Vec::new();
         for entry in disk.list(path).during("list", path)? {
             if parse_temporary_folder_name(&entry, TRASH_SUFFIX).is_some() {
@@ -145,7 +151,7 @@ impl LogStore {
                 .future_logs
                 .extend(parse_temporary_folder_name(&entry, FUTURE_SUFFIX).map(|id| (id, path.join(&entry))));
             self.load_stray(directory, &entry)?;
-            match self.identify_log(directory, &entry, &contents.run.known)? {
+            match self.identify_log(directory, &entry, &contents.previous.known)? {
                 FolderIdentity::Log(name) => names.push(name),
                 FolderIdentity::Stray => contents.has_unidentified_log = true,
                 FolderIdentity::NoLog => {}
@@ -155,10 +161,10 @@ impl LogStore {
             let mut log = self.new_log(directory, name, defaults.clone());
             // Without a marker, the broker may have stopped after a failed fsync. That leaves pages in the cache that
             // never reached the disk, and recovery must not see them.
-            if contents.run.last_shutdown.is_none() {
+            if contents.previous.last_shutdown.is_none() {
                 drop_page_cache(&log)?;
             }
-            let expected = contents.run.expected_state(log.name());
+            let expected = contents.previous.expected_state(log.name());
             let outcome = recover_log(&mut log, expected, now_ms)?;
             Ok::<_, DiskError>((log, outcome))
         };
@@ -171,19 +177,20 @@ impl LogStore {
     fn merge_directories(&self, mut directories: Vec<DirectoryContents>) -> DiskResult<RecoveredLogs> {
         let last_shutdown = directories
             .iter()
-            .filter_map(|contents| contents.run.last_shutdown)
+            .filter_map(|contents| contents.previous.last_shutdown)
             .max_by_key(|shutdown| (shutdown.epoch, shutdown.kind));
         let has_latest_marker = |contents: &DirectoryContents| {
-            contents.run.last_shutdown.map(|shutdown| shutdown.epoch) == last_shutdown.map(|shutdown| shutdown.epoch)
+            contents.previous.last_shutdown.map(|shutdown| shutdown.epoch)
+                == last_shutdown.map(|shutdown| shutdown.epoch)
         };
         let marked_epoch = |contents: &DirectoryContents| {
-            Some((contents.run.directory.path.clone(), contents.run.last_shutdown?.epoch))
+            Some((contents.previous.directory.path.clone(), contents.previous.last_shutdown?.epoch))
         };
         let mut recovered = RecoveredLogs {
             last_shutdown,
             broker_epochs_by_directory: directories.iter().filter_map(marked_epoch).collect(),
             may_lack_logs: directories.iter().any(|contents| {
-                !has_latest_marker(contents) || contents.has_unidentified_log || contents.run.has_lost_wal_writes
+                !has_latest_marker(contents) || contents.has_unidentified_log || contents.previous.has_lost_wal_writes
             }),
             ..RecoveredLogs::default()
         };
@@ -201,16 +208,16 @@ impl LogStore {
         let mut end_offsets = BTreeMap::new();
         for (has_latest_marker, log, outcome, directory_index) in logs {
             let contents = &directories[directory_index];
-            let directory = contents.run.directory;
+            let directory = contents.previous.directory;
             let id = log.name.id;
             if end_offsets.contains_key(&id) {
                 self.quarantine_folder(directory, &log.folder.path, Some(id), StrayReason::SecondCopy)?;
                 continue;
             }
-            if outcome != RecoveryOutcome::Intact || !has_latest_marker || contents.run.has_lost_wal_writes {
+            if outcome != RecoveryOutcome::Intact || !has_latest_marker || contents.previous.has_lost_wal_writes {
                 recovered.losses.insert(id, RecoveryLoss::Torn);
             }
-            if !contents.run.has_used(id) {
+            if !contents.previous.has_used(id) {
                 recovered.moved_logs.insert(id);
             }
             // A log whose epochs were rebuilt may have a wrong epoch anywhere. Its high watermark stays at the log
@@ -218,13 +225,13 @@ impl LogStore {
             let mut high_watermark = log.start_offset();
             if outcome != RecoveryOutcome::EpochsRebuilt {
                 let checkpointed =
-                    contents.run.checkpoints.get(&log.name).map(|saved| saved.high_watermark).unwrap_or_default();
+                    contents.previous.checkpoints.get(&log.name).map(|saved| saved.high_watermark).unwrap_or_default();
                 high_watermark =
-                    checkpointed.max(contents.run.commit_point(id)).clamp(log.start_offset(), log.end_offset());
+                    checkpointed.max(contents.previous.commit_point(id)).clamp(log.start_offset(), log.end_offset());
             }
             directory
                 .commit_points
-                .raise(&log.name, high_watermark.min(contents.run.expected_state(&log.name).flushed_end));
+                .raise(&log.name, high_watermark.min(contents.previous.expected_state(&log.name).flushed_end));
             let state = &mut *directory.state.lock();
             state.log_count += 1;
             state.checkpoints.insert(log.name.clone(), LogCheckpoint::describe(&log, high_watermark));
@@ -233,18 +240,18 @@ impl LogStore {
         }
 
         for contents in &directories {
-            for (id, expected) in contents.run.flushed_ends() {
+            for (id, expected) in contents.previous.flushed_ends() {
                 let found_end = end_offsets.get(&id).copied().unwrap_or_default();
                 if found_end < expected {
                     recovered.losses.insert(id, RecoveryLoss::Lost { expected, found: found_end });
                 }
             }
-            let state = &mut *contents.run.directory.state.lock();
+            let state = &mut *contents.previous.directory.state.lock();
             state.checkpoints_changed =
-                state.checkpoints != contents.run.checkpoints || contents.run.checkpoints.is_empty();
+                state.checkpoints != contents.previous.checkpoints || contents.previous.checkpoints.is_empty();
         }
         for contents in &directories {
-            self.clean_up_future_logs(contents.run.directory, &contents.future_logs, &recovered)?;
+            self.clean_up_future_logs(contents.previous.directory, &contents.future_logs, &recovered)?;
         }
         Ok(recovered)
     }

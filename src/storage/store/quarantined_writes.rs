@@ -22,12 +22,13 @@ const UNREGISTERED_FILE: &str = "unregistered";
 
 /// Keeps those of the writes that may be the only copy of acknowledged records.
 pub(super) fn quarantine_writes(replay: &WalReplay<'_>, mut logs: Vec<&LogWrites>) -> DiskResult<()> {
-    let run = replay.run;
-    let deleted = run.deleted_logs();
-    logs.retain(|(name, _)| run.expected_state(name).flushed_end > Offset(0) && !deleted.contains(&name.id));
-    let Some((first_name, _)) = logs.first().filter(|_| run.may_have_lost_page_cache()) else { return Ok(()) };
+    let previous = replay.previous;
+    let deleted = previous.deleted_logs();
+    logs.retain(|(name, _)| previous.expected_state(name).flushed_end > Offset(0) && !deleted.contains(&name.id));
+    let Some((first_name, _)) = logs.first().filter(|_| previous.may_have_lost_page_cache()) else { return Ok(()) };
     let files = [(UNREGISTERED_FILE, &[][..]), (WRITES_FILE, &encode_file(&logs))];
-    let path = replay.store.create_stray(run.directory, "the write-ahead log", StrayReason::MissingFolders, &files)?;
+    let path =
+        replay.store.create_stray(previous.directory, "the write-ahead log", StrayReason::MissingFolders, &files)?;
     tracing::warn!(
         "the folders of {} logs, such as {first_name}, are missing or incomplete; their newest records are kept in {}, \
          and are restored if the folders are put back",
@@ -39,8 +40,8 @@ pub(super) fn quarantine_writes(replay: &WalReplay<'_>, mut logs: Vec<&LogWrites
 
 /// Replays the writes that earlier startups have quarantined, for the logs whose folders are back.
 pub(super) fn restore_quarantined_writes(replay: &WalReplay<'_>) -> DiskResult<()> {
-    let mut strays = replay.run.entries.iter().filter(|entry| is_stray_name(entry));
-    strays.try_for_each(|entry| restore_from(replay, &replay.run.directory.path.join(entry)))
+    let mut strays = replay.previous.entries.iter().filter(|entry| is_stray_name(entry));
+    strays.try_for_each(|entry| restore_from(replay, &replay.previous.directory.path.join(entry)))
 }
 
 fn restore_from(replay: &WalReplay<'_>, stray: &Path) -> DiskResult<()> {
@@ -59,7 +60,7 @@ fn restore_from(replay: &WalReplay<'_>, stray: &Path) -> DiskResult<()> {
     let mut remaining = Vec::new();
     for log @ (name, _) in contents.logs.values() {
         // The folder of a log that was fetched anew has nothing to do with these writes.
-        let is_fetched_anew = has_registered && replay.all_runs.iter().any(|run| run.has_used(name.id));
+        let is_fetched_anew = has_registered && replay.all_previous.iter().any(|previous| previous.has_used(name.id));
         if !is_fetched_anew && replay.replay_where_placed(log, |_| true)? == ReplayOutcome::Replayed {
             tracing::info!("the newest records of {name} were restored from {}", path.display());
         } else {

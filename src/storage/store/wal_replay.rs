@@ -12,19 +12,19 @@ use floodmark_host::{Disk, DiskError, DiskResult, IoContext, try_map_in_parallel
 use floodmark_wire::{Offset, TopicId};
 
 use super::LogStore;
-use super::previous_run::PreviousRun;
+use super::previous_incarnation::PreviousIncarnation;
 use super::quarantined_writes::{quarantine_writes, restore_quarantined_writes};
 use crate::directory::create_folder;
 use crate::files::LazyFile;
 use crate::folder::{TOPIC_ID_FILE, parse_topic_id, render_topic_id};
 use crate::wal::{LogWrites, SegmentPosition, WalWrite, replay_writes};
 
-/// The replay of the write-ahead log that `run` has left.
+/// The replay of the write-ahead log that `previous` has left.
 pub(super) struct WalReplay<'a> {
     pub store: &'a LogStore,
-    pub run: &'a PreviousRun<'a>,
-    /// What the previous run has left in every online directory, including that of `run`.
-    pub all_runs: &'a [PreviousRun<'a>],
+    pub previous: &'a PreviousIncarnation<'a>,
+    /// What the previous incarnation has left in every online directory, including that of `previous`.
+    pub all_previous: &'a [PreviousIncarnation<'a>],
 }
 
 /// What has become of one log's writes.
@@ -49,7 +49,7 @@ impl WalReplay<'_> {
     pub fn run(&self) -> DiskResult<()> {
         let replayed = restore_quarantined_writes(self).and_then(|()| self.replay_logs());
         replayed.map_err(advise_if_full)?;
-        self.run.wal_files.remove(self.disk(), &self.run.directory.path)
+        self.previous.wal_files.remove(self.disk(), &self.previous.directory.path)
     }
 
     pub fn disk(&self) -> &(dyn Disk + 'static) {
@@ -59,7 +59,7 @@ impl WalReplay<'_> {
     fn replay_logs(&self) -> DiskResult<()> {
         // Two logs have the same folder if a topic was deleted and created again, and one thread must replay both.
         let mut logs_by_folder = BTreeMap::<_, Vec<_>>::new();
-        for log @ (name, _) in self.run.wal.logs.values().filter(|(_, writes)| !writes.is_empty()) {
+        for log @ (name, _) in self.previous.wal.logs.values().filter(|(_, writes)| !writes.is_empty()) {
             logs_by_folder.entry(name.to_string()).or_default().push(log);
         }
         if logs_by_folder.is_empty() {
@@ -76,22 +76,22 @@ impl WalReplay<'_> {
         };
         let left_over =
             try_map_in_parallel(logs_by_folder.into_values().collect(), self.store.recovery_threads(), replay_folder)?;
-        let directory = &self.run.directory.path;
+        let directory = &self.previous.directory.path;
         self.disk().fsync_dir(directory).during_fsync(directory)?;
         quarantine_writes(self, left_over.concat())
     }
 
     fn replay_log(&self, log @ (name, writes): &LogWrites) -> DiskResult<ReplayOutcome> {
-        let folder = self.run.directory.path.join(name.to_string());
+        let folder = self.previous.directory.path.join(name.to_string());
         let topic_id_file = folder.join(TOPIC_ID_FILE);
-        let replay_if_moved = || self.replay_where_placed(log, |run| !run.has_used(name.id));
+        let replay_if_moved = || self.replay_where_placed(log, |previous| !previous.has_used(name.id));
         let claimed = match self.read_claim(&folder)? {
             FolderClaim::Topic(claimed) => Some(claimed),
             FolderClaim::Unclaimed => None,
             FolderClaim::NotAFolder => return replay_if_moved(),
         };
         let is_own_folder = claimed == Some(name.id.topic)
-            || self.run.known.resolve_topic_id(&name.topic, name.id.index, claimed) == Ok(name.id.topic)
+            || self.previous.known.resolve_topic_id(&name.topic, name.id.index, claimed) == Ok(name.id.topic)
             || self.store.resources.planted_bugs.has(Bug::ReplaysIntoRecreatedTopic);
         if is_own_folder && claimed.is_some() {
             LazyFile::new(&self.store.resources, topic_id_file).flush()?;
@@ -100,7 +100,7 @@ impl WalReplay<'_> {
             if outcome != ReplayOutcome::NoFolder {
                 return Ok(outcome);
             }
-            let has_all_flushed_records = unbroken_end(writes) >= Some(self.run.expected_state(name).flushed_end);
+            let has_all_flushed_records = unbroken_end(writes) >= Some(self.previous.expected_state(name).flushed_end);
             if claimed.is_none() && has_all_flushed_records {
                 // The log may be so new that its folder was never flushed.
                 create_folder(self.disk(), &folder)?;
@@ -118,18 +118,23 @@ impl WalReplay<'_> {
     pub fn replay_where_placed(
         &self,
         (name, writes): &LogWrites,
-        may_hold: impl Fn(&PreviousRun<'_>) -> bool,
+        may_hold: impl Fn(&PreviousIncarnation<'_>) -> bool,
     ) -> DiskResult<ReplayOutcome> {
         let folder_name = name.to_string();
-        let has_folder = |run: &&PreviousRun<'_>| run.entries.binary_search(&folder_name).is_ok();
-        for run in self.all_runs.iter().filter(has_folder).filter(|run| may_hold(run) && !run.directory.has_failed()) {
-            let directory = &run.directory.path;
+        let has_folder = |previous: &&PreviousIncarnation<'_>| previous.entries.binary_search(&folder_name).is_ok();
+        for previous in self
+            .all_previous
+            .iter()
+            .filter(has_folder)
+            .filter(|previous| may_hold(previous) && !previous.directory.has_failed())
+        {
+            let directory = &previous.directory.path;
             let folder = directory.join(&folder_name);
             let replayed = self.read_claim(&folder).and_then(|claim| match claim {
                 FolderClaim::Topic(claimed) if claimed == name.id.topic => self.replay_into(&folder, writes),
                 _ => Ok(ReplayOutcome::NoFolder),
             });
-            let is_other_directory = *directory != self.run.directory.path;
+            let is_other_directory = *directory != self.previous.directory.path;
             match replayed {
                 Ok(ReplayOutcome::NoFolder) => {}
                 Err(error)

@@ -1,5 +1,7 @@
 //! Reading and replaying a stored write-ahead log.
 
+use floodmark_host::DiskResult;
+
 use super::*;
 
 /// A node wrote this file. It holds the records `a`, `b` and `c` of `t-0`, each in a frame of its own, and between `b`
@@ -92,11 +94,15 @@ impl TwoDirectories {
     }
 
     fn boot_without_registering(&mut self) -> (LogStore, RecoveredLogs) {
+        self.boot_with(&["a", "b"]).unwrap()
+    }
+
+    fn boot_with(&mut self, log_dirs: &[&str]) -> DiskResult<(LogStore, RecoveredLogs)> {
         self.boots += 1;
         let resources = LogResources::with_wal(Arc::new(OsDisk), 1 << 20, Default::default());
-        let paths = [self.path("a"), self.path("b")];
+        let paths = Vec::from_iter(log_dirs.iter().map(|name| self.path(name)));
         let boot_id = Some(self.boots.to_string());
-        LogStore::open(resources, &paths, &[], &Arc::default(), boot_id, self.boots as i64 * 1000).unwrap()
+        LogStore::open(resources, &paths, &[], &Arc::default(), boot_id, self.boots as i64 * 1000)
     }
 }
 
@@ -170,4 +176,30 @@ fn records_stay_in_quarantine_while_their_moved_folder_lacks_its_segment() {
     }
     directories.rename("elsewhere", &segment);
     assert_eq!(offsets_of_only_log(&directories.boot().1), [0, 1, 2, 3, 4]);
+}
+
+#[test]
+fn a_moved_folder_is_refused_after_a_power_loss_until_its_directory_is_back_in_log_dirs() {
+    let mut directories = TwoDirectories::after_power_loss(2);
+    directories.rename("a/t-0", "b/t-0");
+    for _ in 0..2 {
+        let error = directories.boot_with(&["b"]).err().expect("the broker has started without three records");
+        assert!(error.to_string().contains(&format!("only in {}, ", directories.path("a").display())), "{error}");
+    }
+    directories.rename("a", "mounted-elsewhere");
+    let (_, recovered) = directories.boot_with(&["mounted-elsewhere", "b"]).unwrap();
+    assert_eq!(offsets_of_only_log(&recovered), [0, 1, 2, 3, 4]);
+}
+
+#[test]
+fn a_directory_can_be_dropped_after_a_power_loss_if_no_folder_has_left_it_or_the_marker_is_removed() {
+    let mut directories = TwoDirectories::after_power_loss(2);
+    assert_eq!(offsets_of_only_log(&directories.boot_with(&["a"]).unwrap().1), [0, 1, 2, 3, 4]);
+
+    let mut directories = TwoDirectories::after_power_loss(2);
+    directories.rename("a/t-0", "b/t-0");
+    fs::remove_file(directories.path("b/running")).unwrap();
+    let (_, recovered) = directories.boot_with(&["b"]).unwrap();
+    assert_eq!(offsets_of_only_log(&recovered), [0, 1]);
+    assert_eq!(recovered.last_shutdown, None);
 }

@@ -1,6 +1,7 @@
-//! What a broker's previous run has left in one data directory, apart from the logs themselves.
+//! What a broker's previous incarnation has left in one data directory, apart from the logs themselves.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 use floodmark_host::{DiskResult, IoContext};
 use floodmark_wire::{Offset, PartitionId};
@@ -8,16 +9,18 @@ use floodmark_wire::{Offset, PartitionId};
 use super::identify::KnownLogs;
 use super::{LogStore, StoreDirectory, TRASH_SUFFIX, parse_temporary_folder_name};
 use crate::checkpoint::{self, Checkpoints};
-use crate::last_shutdown::{LastShutdown, ShutdownKind, is_recorded_as_failed};
+use crate::last_shutdown::{LastShutdown, ShutdownKind, directories_in_use, is_recorded_as_failed};
 use crate::wal::LeftoverFiles;
-use crate::{ExpectedLogState, LogName, WalContents};
+use crate::{ExpectedLogState, LogName, WalContents, parse_log_directory};
 
 /// One directory's shutdown marker, checkpoints, commit points and write-ahead log.
-pub(super) struct PreviousRun<'a> {
+pub(super) struct PreviousIncarnation<'a> {
     pub directory: &'a StoreDirectory,
     /// The directory's entries, before the write-ahead log is replayed.
     pub entries: Vec<String>,
     pub last_shutdown: Option<LastShutdown>,
+    /// The paths of all the log directories that the broker was using. Empty after a clean shutdown.
+    pub directories_in_use: Vec<PathBuf>,
     pub checkpoints: Checkpoints,
     commit_points: BTreeMap<PartitionId, Offset>,
     pub known: KnownLogs,
@@ -29,8 +32,7 @@ pub(super) struct PreviousRun<'a> {
     pub has_lost_wal_writes: bool,
 }
 
-impl<'a> PreviousRun<'a> {
-    /// Reads the files, and removes the shutdown markers.
+impl<'a> PreviousIncarnation<'a> {
     pub fn load(store: &LogStore, directory: &'a StoreDirectory) -> DiskResult<Self> {
         let disk = &*store.resources.disk;
         let path = &directory.path;
@@ -39,8 +41,8 @@ impl<'a> PreviousRun<'a> {
             .online_directories()
             .any(|other| other.path != *path && is_recorded_as_failed(disk, &other.path, path));
         // A marker cannot be trusted without the checkpoints that go with it, or in a directory that had failed.
-        let last_shutdown = LastShutdown::read_and_remove_markers(disk, path, store.boot_id.as_deref())?
-            .filter(|_| checkpoints.is_some() && !had_failed);
+        let last_shutdown =
+            LastShutdown::read(disk, path, store.boot_id.as_deref())?.filter(|_| checkpoints.is_some() && !had_failed);
         let checkpoints = checkpoints.unwrap_or_default();
         let commit_points = directory.commit_points.load(disk)?;
 
@@ -57,10 +59,11 @@ impl<'a> PreviousRun<'a> {
         if is_wal_damaged {
             tracing::error!("the write-ahead log in {} is damaged, or one of its files is missing", path.display());
         }
-        let mut run = Self {
+        let mut previous = Self {
             directory,
             entries,
             last_shutdown,
+            directories_in_use: directories_in_use(disk, path)?,
             known: KnownLogs::new(&checkpoints, &commit_points),
             checkpoints,
             commit_points: commit_points.iter().map(|point| (point.id, point.offset)).collect(),
@@ -68,8 +71,8 @@ impl<'a> PreviousRun<'a> {
             wal,
             has_lost_wal_writes: false,
         };
-        run.has_lost_wal_writes = is_wal_damaged && run.may_have_lost_page_cache();
-        Ok(run)
+        previous.has_lost_wal_writes = is_wal_damaged && previous.may_have_lost_page_cache();
+        Ok(previous)
     }
 
     /// Whether unflushed writes may have been lost. If not, the segments have everything that the write-ahead log has.
@@ -80,6 +83,15 @@ impl<'a> PreviousRun<'a> {
     /// Whether this directory's checkpoints, commit points or write-ahead log mention the log.
     pub fn has_used(&self, id: PartitionId) -> bool {
         self.known.contains(id) || self.wal.logs.contains_key(&id)
+    }
+
+    /// The partition folders that this directory's checkpoints, commit points and write-ahead log do not mention.
+    pub fn unknown_folders(&self) -> impl Iterator<Item = &String> {
+        let in_wal = BTreeSet::from_iter(self.wal.logs.values().map(|(name, _)| name.to_string()));
+        self.entries.iter().filter(move |entry| {
+            let is_unknown = |(topic, index)| !self.known.has_folder(topic, index) && !in_wal.contains(*entry);
+            parse_log_directory(entry).is_some_and(is_unknown)
+        })
     }
 
     /// The logs whose folders are in the trash.
