@@ -3,6 +3,7 @@
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+use futures_util::FutureExt;
 use futures_util::future::{AbortHandle, abortable};
 use tokio::sync::oneshot;
 
@@ -18,12 +19,13 @@ impl<T> Task<T> {
     pub(crate) fn new(future: impl Future<Output = T>) -> (Self, impl Future<Output = ()>) {
         let (sender, result) = oneshot::channel();
         let (future, abort) = abortable(future);
-        let driver = async move {
-            if let Ok(value) = future.await {
+        // An async block would take twice the memory: room for the captured future, and again for the awaited one.
+        let driver = future.map(|outcome| {
+            if let Ok(value) = outcome {
                 // Sending fails only if the handle is gone, and then nobody wants the result.
                 drop(sender.send(value));
             }
-        };
+        });
         (Self { result, abort: Some(abort) }, driver)
     }
 

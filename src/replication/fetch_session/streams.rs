@@ -11,7 +11,8 @@ use super::FetchStream;
 /// One stream for each partition that the follower fetches on this connection.
 #[derive(Default)]
 pub struct Streams {
-    by_partition: BTreeMap<PartitionId, FetchStream>,
+    /// The streams are boxed, because about half of the map's slots are empty.
+    by_partition: BTreeMap<PartitionId, Box<FetchStream>>,
     /// The partitions whose stream is to be looked at, oldest first so that none is starved.
     due: VecDeque<PartitionId>,
     /// The partitions that this broker does not lead in the follower's epoch.
@@ -25,7 +26,7 @@ pub struct Streams {
 impl Streams {
     /// Replaces the partition's stream with one that is due.
     pub fn start(&mut self, partition: PartitionId, stream: FetchStream) {
-        self.by_partition.insert(partition, stream);
+        self.by_partition.insert(partition, Box::new(stream));
         self.make_due([partition]);
     }
 
@@ -34,7 +35,7 @@ impl Streams {
     }
 
     pub fn get_mut(&mut self, partition: PartitionId) -> Option<&mut FetchStream> {
-        self.by_partition.get_mut(&partition)
+        self.by_partition.get_mut(&partition).map(Box::as_mut)
     }
 
     /// Queues those of `partitions` that have a stream and are not queued yet.

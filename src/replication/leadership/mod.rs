@@ -88,6 +88,7 @@ pub struct FollowerProgress {
 
 impl Leadership {
     pub fn new(partition: Arc<Partition>, log_end: Offset, now: Instant, planted: PlantedBugs) -> Self {
+        let follower_count = partition.replicas.len().saturating_sub(1);
         let mut leadership = Self {
             partition: partition.clone(),
             epoch_start_offset: log_end,
@@ -95,7 +96,7 @@ impl Leadership {
             flush_messages: i64::MAX,
             flush_messages_end: Offset(0),
             directives: LeaderDirectives::default(),
-            followers: Vec::new(),
+            followers: Vec::with_capacity(follower_count),
             proposal: None,
             planted,
         };
