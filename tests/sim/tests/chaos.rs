@@ -22,6 +22,7 @@ fn a_run_of_whole_nodes_replays_exactly_from_its_seed() {
 }
 
 #[test]
+#[ignore = "takes two minutes; CI runs it"]
 fn random_faults_expose_each_planted_bug_in_transactions() {
     let bugs = [
         (Bug::SkipsVerification, "no partition is stuck"),
