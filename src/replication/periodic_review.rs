@@ -45,9 +45,9 @@ pub async fn run(replicas: ReplicaManager) {
             replica.handle_locked(|locked, context| {
                 locked.schedule.is_marked_for_review = false;
                 let Ok((leader, local)) = locked.state.leader_mut(None) else { return };
-                for (id, lag) in leader.leadership.lags_while_fetching(local.ends(), &review_context) {
+                leader.leadership.sample_lags(local.ends(), now, &review_context, |id, lag| {
                     follower_lags.entry(id).or_insert_with(|| RecentDelay::new(now)).observe(lag, now);
-                }
+                });
                 leader.on_review(local, &review_context, context);
             });
         }

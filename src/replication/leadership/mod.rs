@@ -65,6 +65,8 @@ struct TrackedFollower {
     /// An earlier end of the leader's log, and the time when the log had that end. A follower that reaches the offset
     /// counts as having been caught up at that time.
     catch_up_target: (Offset, Instant),
+    /// When a review last found the follower behind, and silent for longer than a healthy one is.
+    last_outage_at: Option<Instant>,
     /// Whether the follower has said that it cannot write to its disk. Its next position clears this.
     cannot_write: bool,
     /// Set only for a replica that a reassignment is adding: the offset that the ISR required of it at the moment
@@ -114,6 +116,7 @@ impl Leadership {
                     progress: None,
                     caught_up_at: now,
                     catch_up_target: (log_end, now),
+                    last_outage_at: None,
                     cannot_write: false,
                     first_caught_up_offset: None,
                 });

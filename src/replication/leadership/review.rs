@@ -52,14 +52,28 @@ impl Leadership {
                 .any(|follower| context.stalled_for(follower) > context.session_timeout * 3 / 2)
     }
 
-    /// How long each in-sync follower that is behind had been so when it was last heard from.
-    pub fn lags_while_fetching(
-        &self,
+    /// Tells `observe` how long each in-sync follower has been behind while it was fetching. The time up to the end of
+    /// an outage is left out, since it says nothing about the load on the cluster.
+    pub fn sample_lags(
+        &mut self,
         leader_ends: LogEnds,
+        now: Instant,
         context: &ReviewContext<'_>,
-    ) -> impl Iterator<Item = (NodeId, Duration)> {
-        self.followers_behind(leader_ends)
-            .map(|follower| (follower.id, context.lag(follower).saturating_sub(context.silence(follower))))
+        mut observe: impl FnMut(NodeId, Duration),
+    ) {
+        let mut in_outage = Vec::new();
+        for follower in self.followers_behind(leader_ends) {
+            let silence = context.silence(follower);
+            if silence > context.limits.when_silent {
+                in_outage.push(follower.id);
+                continue;
+            }
+            let since = follower.last_outage_at.map_or(follower.caught_up_at, |at| at.max(follower.caught_up_at));
+            observe(follower.id, context.clock.observed_time_since(since).saturating_sub(silence));
+        }
+        for follower in self.followers.iter_mut().filter(|follower| in_outage.contains(&follower.id)) {
+            follower.last_outage_at = Some(now);
+        }
     }
 
     /// Says, for the log, how long each of the followers `ids` has been behind and silent.
@@ -141,8 +155,9 @@ impl Leadership {
             .partition(|follower| lags_by(follower, context.limits.when_needed_in_isr));
         for follower in others {
             let shared_lag = self.recent_lag_of_others(follower, context);
-            let is_late = context.stalled_for(follower) > context.limits.when_silent + shared_lag
-                || lags_by(follower, context.limits.when_slow + shared_lag);
+            let LagLimits { when_silent, when_silent_under_load, when_slow, .. } = context.limits;
+            let is_late = context.stalled_for(follower) > when_silent_under_load.min(when_silent + shared_lag)
+                || lags_by(follower, when_slow + shared_lag);
             let min_isr_size =
                 if follower.cannot_write { self.partition.min_isr as usize } else { self.preferred_min_isr() };
             // If every follower is silent, the fault is probably the leader's, and it hands over instead.

@@ -80,7 +80,12 @@ fn review_under_load(
     let [silent, slow, longest] = [1, 10, 30].map(Duration::from_secs);
     let context = ReviewContext {
         clock: &clock,
-        limits: LagLimits { when_silent: silent, when_slow: slow, when_needed_in_isr: longest },
+        limits: LagLimits {
+            when_silent: silent,
+            when_silent_under_load: 5 * silent,
+            when_slow: slow,
+            when_needed_in_isr: longest,
+        },
         session_timeout: silent,
         follower_last_seen: &BTreeMap::from_iter(heard.iter().map(|&id| ((NodeId(id), FetcherId::InSync(0)), now))),
         is_active: &|_| true,
@@ -222,7 +227,8 @@ fn a_follower_gets_as_much_more_time_as_the_other_follower_has_lately_needed() {
         })
     };
     assert_eq!(seconds_until_dropped(3, 8, &[2, 3]), Some(18));
-    assert_eq!(seconds_until_dropped(3, 8, &[3]), Some(9));
+    assert_eq!(seconds_until_dropped(3, 2, &[3]), Some(3));
+    assert_eq!(seconds_until_dropped(3, 8, &[3]), Some(5));
     assert_eq!(seconds_until_dropped(3, 25, &[2, 3]), Some(30));
     assert_eq!(seconds_until_dropped(2, 8, &[2, 3]), Some(10), "its own lag is no excuse");
 }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use floodmark_sim::{Cluster, eventually, simulate};
+use floodmark_sim::{BROKER_PORT, Cluster, eventually, simulate};
 use floodmark_wire::NodeId;
 use kafka_protocol::messages::InitProducerIdRequest;
 use tokio::time::{Instant, sleep};
@@ -179,4 +179,30 @@ fn a_slow_follower_leaves_the_isr_early_only_if_the_other_one_is_fast() {
             assert_eq!(cluster.world.log.contains("do not keep up"), is_removed);
         });
     }
+}
+
+#[test]
+fn one_followers_past_outage_does_not_delay_the_removal_of_another() {
+    on_cluster(5, &[], async |cluster| {
+        create_topic(cluster, &[&[1, 4, 5], &[1, 3, 5]]).await;
+        cluster.stop(3).await;
+        let leader = &mut cluster.connect(1).await;
+        produce_each(leader, ACKS_ALL, &["a"]).await;
+        // Broker 5 is the last follower of the second partition, and so stays in its ISR. Its slow disk makes sure that
+        // a review sees it catching up.
+        cluster.block(1, 5, BROKER_PORT);
+        cluster.slow_down_disk(5, Duration::from_millis(500));
+        let mut request = produce_request(1, batch(&["b"]));
+        request.topic_data[0].partition_data[0].index = 1;
+        leader.call(&request, 9).await.unwrap();
+        sleep(Duration::from_secs(15)).await;
+        cluster.unblock(1, 5, BROKER_PORT);
+        sleep(3 * SETTLE_TIME).await;
+        cluster.slow_down_disk(5, Duration::ZERO);
+
+        cluster.block(1, 4, BROKER_PORT);
+        let began = Instant::now();
+        produce_each(leader, ACKS_ALL, &["c"]).await;
+        assert!(began.elapsed() < Duration::from_secs(4), "{:?}", began.elapsed());
+    });
 }
