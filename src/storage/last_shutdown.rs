@@ -4,16 +4,15 @@
 //! controller. A startup that dies in between therefore leaves no marker, so whatever its recovery truncated cannot go
 //! unreported.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use floodmark_host::{Disk, DiskResult, IoContext};
 use floodmark_wire::BrokerEpoch;
 
 /// Holds the broker's epoch. It is written after everything else is flushed.
 const CLEAN_STOP_FILE: &str = "clean-stop";
-/// Holds the broker's epoch and the [`page_cache_id`], and then a line with the path of each directory that the broker
-/// uses. It is written after the registration.
-pub(crate) const RUNNING_FILE: &str = "running";
+/// Holds the broker's epoch and the [`page_cache_id`]. It is written after the registration.
+const RUNNING_FILE: &str = "running";
 /// Lists the node's other directories that have failed, and so may still hold markers that must not be trusted.
 const OUTAGES_FILE: &str = "outages";
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -48,7 +47,7 @@ impl LastShutdown {
         let parse = |epoch: &str, kind| Some(Self { epoch: BrokerEpoch(epoch.trim().parse().ok()?), kind });
         let clean = clean.and_then(|epoch| parse(&epoch, ShutdownKind::Clean));
         let unclean = running.as_ref().and_then(|running| {
-            let (epoch, cache) = running.lines().next()?.split_once(' ')?;
+            let (epoch, cache) = running.split_once(' ')?;
             let has_kept_cache = page_cache_id(disk, directory, boot_id).is_some_and(|id| id == cache.trim());
             parse(epoch, if has_kept_cache { ShutdownKind::Killed } else { ShutdownKind::Rebooted })
         });
@@ -61,12 +60,6 @@ impl LastShutdown {
 fn read_marker(disk: &(dyn Disk + 'static), directory: &Path, name: &str) -> DiskResult<Option<String>> {
     let content = disk.read(&directory.join(name), MAX_FILE_BYTES)?;
     Ok(content.map(|content| String::from_utf8_lossy(&content).into_owned()))
-}
-
-/// The directories that the broker was using, if it did not stop cleanly.
-pub(crate) fn directories_in_use(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Vec<PathBuf>> {
-    let running = read_marker(disk, directory, RUNNING_FILE)?.unwrap_or_default();
-    Ok(running.lines().skip(1).map(PathBuf::from).collect())
 }
 
 /// Durably removes the directory's markers.
@@ -98,17 +91,9 @@ pub(crate) fn mark_running(
     directory: &Path,
     epoch: BrokerEpoch,
     boot_id: Option<&str>,
-    directories_in_use: &[&Path],
 ) -> DiskResult<()> {
     let cache = page_cache_id(disk, directory, boot_id).unwrap_or_default();
-    disk.replace(
-        &directory.join(RUNNING_FILE),
-        format!("{epoch} {cache}\n{}", path_lines(directories_in_use)).as_bytes(),
-    )
-}
-
-fn path_lines(paths: &[&Path]) -> String {
-    paths.iter().map(|path| format!("{}\n", path.display())).collect()
+    disk.replace(&directory.join(RUNNING_FILE), format!("{epoch} {cache}\n").as_bytes())
 }
 
 /// Saves the list of `failed` directories in `recording_directory`, which still works.
@@ -120,7 +105,8 @@ pub(crate) fn record_failed_directories(
     if failed.is_empty() {
         return disk.remove_if_exists(&recording_directory.join(OUTAGES_FILE));
     }
-    disk.replace(&recording_directory.join(OUTAGES_FILE), path_lines(failed).as_bytes())
+    let lines = String::from_iter(failed.iter().map(|path| format!("{}\n", path.display())));
+    disk.replace(&recording_directory.join(OUTAGES_FILE), lines.as_bytes())
 }
 
 /// Whether `recording_directory` lists `directory` as failed, so that the markers in `directory` must not be trusted.

@@ -34,9 +34,10 @@ pub const PERMANENT_FILE_KINDS: &[&str] = &[
 ];
 
 /// The files and folders that exist only in the middle of a job or after a fault. Starting a node depends on the
-/// content of none of them except a `.swap` file, which the storage tests damage. sled is not simulated, so the tests
-/// with real processes damage its folder.
+/// content of none of them except `log-dirs` and a `.swap` file, which the storage tests damage. sled is not simulated,
+/// so the tests with real processes damage its folder.
 const TRANSIENT_FILE_KINDS: &[&str] = &[
+    "log-dirs",
     "outages",
     "quorum.new",
     "quorum.new/journal",

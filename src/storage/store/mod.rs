@@ -2,8 +2,8 @@
 //! checkpoints, and takes failed directories offline.
 
 mod commit_points;
+mod directory_list;
 mod directory_move;
-mod dropped_directory;
 mod identify;
 mod open;
 mod previous_incarnation;
@@ -235,9 +235,9 @@ impl LogStore {
             Err(error) if error.is_full() && !error.is_failed_fsync() => {}
             rolled => rolled?,
         }
-        let in_use = Vec::from_iter(self.online_directories().map(|directory| &*directory.path));
+        self.save_directory_lists(epoch)?;
         let marked = self.for_each_online_directory(|disk, path| {
-            last_shutdown::mark_running(disk, path, epoch, self.boot_id.as_deref(), &in_use)?;
+            last_shutdown::mark_running(disk, path, epoch, self.boot_id.as_deref())?;
             last_shutdown::record_failed_directories(disk, path, &self.failed_paths())
         });
         match marked {
@@ -259,6 +259,7 @@ impl LogStore {
     pub fn mark_clean_stop(&self, epoch: BrokerEpoch) -> DiskResult<()> {
         self.for_each_online_wal(WriteAheadLog::close)?;
         self.save_checkpoints()?;
+        self.remove_directory_lists()?;
         self.for_each_online_directory(|disk, path| last_shutdown::mark_clean_stop(disk, path, epoch))
     }
 

@@ -10,7 +10,6 @@ use floodmark_wire::{BrokerEpoch, Offset, PartitionId};
 use parking_lot::Mutex;
 
 use super::commit_points::CommitPoints;
-use super::dropped_directory::refuse_dropped_directory;
 use super::identify::FolderIdentity;
 use super::previous_incarnation::PreviousIncarnation;
 use super::wal_replay::WalReplay;
@@ -88,7 +87,7 @@ impl LogStore {
         let load = |directory| PreviousIncarnation::load(&store, directory);
         let mut all_previous =
             store.map_directories(store.online_directories().collect(), |directory| directory, load)?;
-        refuse_dropped_directory(&store, &all_previous)?;
+        store.refuse_folders_without_their_wal(&all_previous)?;
         let unmark = |previous: &PreviousIncarnation<'_>| remove_markers(&*disk, &previous.directory.path);
         store.map_directories(all_previous.iter().collect(), |previous| previous.directory, unmark)?;
         all_previous.retain(|previous| !previous.directory.has_failed());

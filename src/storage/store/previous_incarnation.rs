@@ -1,15 +1,15 @@
 //! What a broker's previous incarnation has left in one data directory, apart from the logs themselves.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 
 use floodmark_host::{DiskResult, IoContext};
 use floodmark_wire::{Offset, PartitionId};
 
+use super::directory_list::DirectoryList;
 use super::identify::KnownLogs;
 use super::{LogStore, StoreDirectory, TRASH_SUFFIX, parse_temporary_folder_name};
 use crate::checkpoint::{self, Checkpoints};
-use crate::last_shutdown::{LastShutdown, ShutdownKind, directories_in_use, is_recorded_as_failed};
+use crate::last_shutdown::{LastShutdown, ShutdownKind, is_recorded_as_failed};
 use crate::wal::LeftoverFiles;
 use crate::{ExpectedLogState, LogName, WalContents, parse_log_directory};
 
@@ -19,8 +19,7 @@ pub(super) struct PreviousIncarnation<'a> {
     /// The directory's entries, before the write-ahead log is replayed.
     pub entries: Vec<String>,
     pub last_shutdown: Option<LastShutdown>,
-    /// The paths of all the log directories that the broker was using. Empty after a clean shutdown.
-    pub directories_in_use: Vec<PathBuf>,
+    pub directory_list: Option<DirectoryList>,
     pub checkpoints: Checkpoints,
     commit_points: BTreeMap<PartitionId, Offset>,
     pub known: KnownLogs,
@@ -63,7 +62,7 @@ impl<'a> PreviousIncarnation<'a> {
             directory,
             entries,
             last_shutdown,
-            directories_in_use: directories_in_use(disk, path)?,
+            directory_list: DirectoryList::load(disk, path)?,
             known: KnownLogs::new(&checkpoints, &commit_points),
             checkpoints,
             commit_points: commit_points.iter().map(|point| (point.id, point.offset)).collect(),

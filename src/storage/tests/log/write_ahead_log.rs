@@ -179,27 +179,54 @@ fn records_stay_in_quarantine_while_their_moved_folder_lacks_its_segment() {
 }
 
 #[test]
-fn a_moved_folder_is_refused_after_a_power_loss_until_its_directory_is_back_in_log_dirs() {
+fn a_moved_folder_is_refused_after_a_power_loss_until_its_directory_is_back() {
     let mut directories = TwoDirectories::after_power_loss(2);
     directories.rename("a/t-0", "b/t-0");
-    for _ in 0..2 {
-        let error = directories.boot_with(&["b"]).err().expect("the broker has started without three records");
-        assert!(error.to_string().contains(&format!("only in {}, ", directories.path("a").display())), "{error}");
+    directories.rename("a", "unmounted");
+    directories.rename("b", "remounted");
+    fs::create_dir(directories.path("a")).unwrap();
+    for log_dirs in [&["remounted"][..], &["a", "remounted"]] {
+        let error = directories.boot_with(log_dirs).err().expect("the broker has started without three records");
+        assert!(error.to_string().contains(&format!("was at {}, ", directories.path("a").display())), "{error}");
     }
-    directories.rename("a", "mounted-elsewhere");
-    let (_, recovered) = directories.boot_with(&["mounted-elsewhere", "b"]).unwrap();
+    let (_, recovered) = directories.boot_with(&["unmounted", "remounted"]).unwrap();
     assert_eq!(offsets_of_only_log(&recovered), [0, 1, 2, 3, 4]);
 }
 
 #[test]
-fn a_directory_can_be_dropped_after_a_power_loss_if_no_folder_has_left_it_or_the_marker_is_removed() {
+fn a_folder_is_refused_in_a_new_directory_and_after_an_interrupted_startup() {
     let mut directories = TwoDirectories::after_power_loss(2);
-    assert_eq!(offsets_of_only_log(&directories.boot_with(&["a"]).unwrap().1), [0, 1, 2, 3, 4]);
-
-    let mut directories = TwoDirectories::after_power_loss(2);
-    directories.rename("a/t-0", "b/t-0");
     fs::remove_file(directories.path("b/running")).unwrap();
-    let (_, recovered) = directories.boot_with(&["b"]).unwrap();
-    assert_eq!(offsets_of_only_log(&recovered), [0, 1]);
-    assert_eq!(recovered.last_shutdown, None);
+    fs::create_dir(directories.path("c")).unwrap();
+    directories.rename("a/t-0", "c/t-0");
+    assert!(directories.boot_with(&["c", "b"]).is_err());
+}
+
+#[test]
+fn a_directory_can_be_dropped_after_a_power_loss_if_no_folder_has_left_it() {
+    let mut directories = TwoDirectories::after_power_loss(2);
+    fs::write(directories.path("a/heapdump-1"), "").unwrap();
+    fs::create_dir(directories.path("a/new-0")).unwrap();
+    assert_eq!(offsets_of_only_log(&directories.boot_with(&["a"]).unwrap().1), [0, 1, 2, 3, 4]);
+}
+
+#[test]
+fn a_moved_folder_is_accepted_without_its_directory_if_the_list_is_removed_or_damaged() {
+    for damage in [|path| fs::remove_file(path), |path| fs::write(path, "1 0\n/a\n/b\n")] {
+        let mut directories = TwoDirectories::after_power_loss(2);
+        directories.rename("a/t-0", "b/t-0");
+        damage(directories.path("b/log-dirs")).unwrap();
+        let (_, recovered) = directories.boot_with(&["b"]).unwrap();
+        assert_eq!(offsets_of_only_log(&recovered), [0, 1]);
+        assert_eq!(recovered.moved_logs.len(), 1);
+    }
+}
+
+#[test]
+fn a_list_from_before_the_last_incarnation_refuses_nothing() {
+    let mut directories = TwoDirectories::after_power_loss(2);
+    let (store, _) = directories.boot_with(&["a"]).unwrap();
+    store.mark_running(BrokerEpoch(2)).unwrap();
+    directories.rename("a/t-0", "b/t-0");
+    assert_eq!(offsets_of_only_log(&directories.boot().1), [0, 1, 2, 3, 4]);
 }
