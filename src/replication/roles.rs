@@ -139,11 +139,7 @@ impl RoleAssigner {
         };
         if changes.is_none_or(|changes| changes.iter().any(activates_broker)) {
             for replica in self.replicas.all() {
-                replica.handle(|state, context| {
-                    if let Ok((leader, local)) = state.leader_mut(None) {
-                        leader.on_metadata(local, &image, context);
-                    }
-                });
+                replica.handle(|state, context| state.on_broker_activated(&image, context));
             }
         }
         Ok(())

@@ -165,6 +165,18 @@ impl ReplicaState {
         }
     }
 
+    /// Acts on a broker having become active, which need not change the partition: a broker that was only silent may
+    /// have stayed in the ISR.
+    pub fn on_broker_activated(&mut self, image: &MetadataImage, context: &mut EventContext) {
+        if self.is_retired() {
+            return;
+        }
+        self.local.repair.request_if_damaged(context);
+        if let Role::Leader(leader) = &mut self.role {
+            leader.on_metadata(&mut self.local, image, context);
+        }
+    }
+
     /// Takes this replica out of service for good.
     pub fn retire(&mut self, context: &mut EventContext) {
         self.change_role(Role::Retired, context);

@@ -82,8 +82,7 @@ impl Repair {
         }
     }
 
-    /// Checks the log against new partition metadata. Also asks again for the repair of any known damage, since the
-    /// metadata may be what allows it.
+    /// Checks the log against new partition metadata.
     pub fn on_metadata(&mut self, log: &Log, partition: &Partition, context: &mut EventContext) {
         // No checksum covers a batch's epoch. A log with a corrupt, too high epoch would win any comparison of logs,
         // and then refuse every write.
@@ -98,6 +97,12 @@ impl Repair {
                 self.refetch_for_missed_tombstones(log, partition, context);
             }
         }
+        self.request_if_damaged(context);
+    }
+
+    /// Asks again for the repair of any known damage. The controller refuses it while no other complete replica is on
+    /// an active broker, so every change to the partition and every activation of a broker calls for this.
+    pub fn request_if_damaged(&self, context: &mut EventContext) {
         if self.damage.is_some() {
             context.emit(Effect::RequestRepair);
         }

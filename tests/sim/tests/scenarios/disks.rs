@@ -253,6 +253,30 @@ fn a_leader_elected_for_a_longer_tail_that_is_damaged_gives_way_to_an_intact_rep
 }
 
 #[test]
+fn damage_found_while_the_only_other_replica_is_silent_is_repaired_when_that_returns() {
+    on_cluster(5, &[EVERY_BATCH_ROLLS], async |cluster| {
+        create_topic(cluster, &[&[4, 5]]).await;
+        let leader = &mut cluster.connect(4).await;
+        produce_each(leader, ACKS_ALL, &["a", "b", "c"]).await;
+        sleep(3 * SETTLE_TIME).await;
+        let partition_before = partition_state(cluster);
+        cluster.pause(5);
+        eventually("broker 5 is fenced", async || cluster.image().active_broker(NodeId(5)).is_none().then_some(()))
+            .await;
+        cluster.flip_bit(4, "t-0", batch(&["a"]).len() + VALUE_POSITION, 0);
+        assert_eq!(fetch(leader, 1).await, Err(ErrorCode::KafkaStorageError));
+        sleep(SETTLE_TIME).await;
+
+        // Broker 5 has stayed in the ISR, so its return does not change the partition.
+        assert_eq!(partition_state(cluster), partition_before);
+        cluster.resume(5);
+        wait_for_leader_and_isr(cluster, 5, 5, &[4, 5]).await;
+        assert_eq!(read_with_retries(cluster, 3).await, "abc");
+        assert_identical_logs(cluster, &[4, 5]);
+    });
+}
+
+#[test]
 fn a_sole_replica_serves_the_records_around_its_damage_and_is_never_truncated() {
     on_cluster(1, &[EVERY_BATCH_ROLLS], async |cluster| {
         create_topic(cluster, &[&[1]]).await;
