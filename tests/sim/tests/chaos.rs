@@ -58,7 +58,12 @@ fn every_promise_is_kept_under_random_faults() {
         for seed in std::iter::from_fn(|| seeds.lock().unwrap().next()) {
             match try_simulate(seed, PlantedBugs::default(), run_chaos) {
                 Ok((report, _)) => reports.lock().unwrap().push(report),
-                Err(failure) => failures.lock().unwrap().push(format!("SEEDS={seed}: {failure}")),
+                Err(failure) => {
+                    let line = format!("SEEDS={seed}: {failure}");
+                    // A soak takes long, and a failed seed can be replayed while it goes on.
+                    println!("{line}");
+                    failures.lock().unwrap().push(line);
+                }
             }
         }
     };
