@@ -35,11 +35,23 @@ fn main() -> ExitCode {
 
     let (code, reason) = match cli::Cli::parse().run() {
         Ok(()) => (ExitCode::SUCCESS, None),
-        Err(error) if cli::is_closed_output(&error) => (ExitCode::SUCCESS, None),
-        Err(error) if error.is::<cli::NegativeAnswer>() => (ExitCode::from(cli::NegativeAnswer::EXIT_CODE), None),
-        Err(error) if error.is::<cli::PreformattedError>() => (ExitCode::FAILURE, Some(error.to_string())),
-        Err(error) => (ExitCode::FAILURE, Some(format!("error: {error:#}"))),
+        Err(error) => describe_failure(&error),
     };
     cli::flush_before_exit(reason.as_deref());
     code
+}
+
+/// Returns the exit code for an error, and the line to print if the command has not printed one.
+fn describe_failure(error: &anyhow::Error) -> (ExitCode, Option<String>) {
+    if let Some(&cli::CommandExit(code)) = error.downcast_ref() {
+        (ExitCode::from(code), None)
+    } else if cli::is_closed_output(error) {
+        (ExitCode::SUCCESS, None)
+    } else if error.is::<cli::NegativeAnswer>() {
+        (ExitCode::from(cli::NegativeAnswer::EXIT_CODE), None)
+    } else if error.is::<cli::PreformattedError>() {
+        (ExitCode::FAILURE, Some(error.to_string()))
+    } else {
+        (ExitCode::FAILURE, Some(format!("error: {error:#}")))
+    }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
 use floodmark_client::{Client, ClientError, ClientOptions};
 use floodmark_config::{ClientSecurity, Property};
@@ -18,11 +18,16 @@ use super::{print, print_json, print_stderr};
 
 pub const READ_UNCOMMITTED: &str = "read_uncommitted";
 pub const READ_COMMITTED: &str = "read_committed";
+/// The environment variable that replaces the default bootstrap server. `floodmark cluster` sets it for its command.
+///
+/// `KAFKA_BOOTSTRAP_SERVERS` is not read, because a shell may have that set to an application's production cluster.
+pub const BOOTSTRAP_SERVERS_VARIABLE: &str = "FLOODMARK_BOOTSTRAP_SERVERS";
 
 // How to connect to the cluster, and whether to print JSON.
 #[derive(Args)]
 pub struct ConnectionArgs {
-    /// The brokers to connect to first, separated by commas [default: localhost:9092]
+    /// The brokers to connect to first, separated by commas [default: $FLOODMARK_BOOTSTRAP_SERVERS, or
+    /// localhost:9092]
     #[arg(long, short, global = true, value_name = "HOST:PORT", value_delimiter = ',')]
     bootstrap_server: Vec<Address>,
     /// A Kafka client's properties file, for TLS and SASL
@@ -57,7 +62,7 @@ impl ConnectionArgs {
 
     /// Like [`Self::connect`], but lets a command's own flags override the client options.
     pub async fn connect_with(&self, adjust_options: impl FnOnce(&mut ClientOptions)) -> Result<Client> {
-        let mut options = client_options(&self.bootstrap_server, self.command_config.as_deref())?;
+        let mut options = self.client_options()?;
         adjust_options(&mut options);
         let client = Client::new(os::current(), options);
         let uses_default_server = self.bootstrap_server.is_empty() && self.command_config.is_none();
@@ -69,12 +74,16 @@ impl ConnectionArgs {
             Err(error) => Err(error.into()),
         }
     }
+
+    pub fn client_options(&self) -> Result<ClientOptions> {
+        client_options(&self.bootstrap_server, self.command_config.as_deref())
+    }
 }
 
 /// Builds client options from a Kafka client properties file. If `servers` is not empty, it overrides the file's
 /// `bootstrap.servers`.
 pub fn client_options(servers: &[Address], file: Option<&Path>) -> Result<ClientOptions> {
-    let mut options = ClientOptions::new(vec![Address::new("localhost", 9092)]);
+    let mut options = ClientOptions::new(Vec::new());
     let properties = file.map(read_properties).transpose()?.unwrap_or_default();
     let (security, other_properties) = ClientSecurity::from_client_properties(&properties)?;
     options.connector = Arc::new(SecureConnector::open(&security).map_err(|problem| anyhow!(problem))?);
@@ -84,7 +93,22 @@ pub fn client_options(servers: &[Address], file: Option<&Path>) -> Result<Client
     if !servers.is_empty() {
         options.bootstrap = servers.to_vec();
     }
+    if options.bootstrap.is_empty() {
+        options.bootstrap = default_servers()?;
+    }
     Ok(options)
+}
+
+fn default_servers() -> Result<Vec<Address>> {
+    let Some(value) = std::env::var_os(BOOTSTRAP_SERVERS_VARIABLE).filter(|value| !value.is_empty()) else {
+        return Ok(vec![Address::new("localhost", 9092)]);
+    };
+    let text = value.to_str().with_context(|| format!("${BOOTSTRAP_SERVERS_VARIABLE} is not UTF-8"))?;
+    parse_servers(text).with_context(|| format!("${BOOTSTRAP_SERVERS_VARIABLE}"))
+}
+
+fn parse_servers(text: &str) -> Result<Vec<Address>> {
+    text.split(',').map(|address| address.trim().parse().map_err(|problem: String| anyhow!(problem))).collect()
 }
 
 /// Applies one client property that is not about TLS or SASL.
@@ -93,13 +117,7 @@ fn apply_property(options: &mut ClientOptions, Property { key, value, origin }: 
         value.parse::<u32>().map(|ms| Duration::from_millis(ms.into())).map_err(|_| anyhow!("expected milliseconds"))
     };
     match key.as_str() {
-        "bootstrap.servers" => {
-            options.bootstrap = value
-                .split(',')
-                .map(|address| address.trim().parse())
-                .collect::<Result<_, String>>()
-                .map_err(|problem| anyhow!(problem))?;
-        }
+        "bootstrap.servers" => options.bootstrap = parse_servers(value)?,
         "client.id" if value.len() > i16::MAX as usize => bail!("it is too long"),
         "client.id" => options.client_id.clone_from(value),
         "request.timeout.ms" => options.request_timeout = millis()?,

@@ -38,6 +38,7 @@ use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, CommandFactory, Parser};
+pub use cluster::CommandExit;
 use floodmark_wire::NodeId;
 pub use output::{flush_before_exit, is_closed_output};
 use output::{print, print_json, print_stderr};

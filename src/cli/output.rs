@@ -50,6 +50,11 @@ pub fn flush_before_exit(reason: Option<&str>) {
         (Some(reason), None) => print_stderr(format_args!("{reason}")),
         (None, _) => {}
     }
+    flush_queued_lines();
+}
+
+/// Waits briefly for queued lines to be written.
+pub fn flush_queued_lines() {
     for queue in [&STANDARD_OUTPUT_QUEUE, &STANDARD_ERROR_QUEUE].into_iter().filter_map(OnceLock::get) {
         queue.flush();
     }

@@ -20,8 +20,9 @@ pub fn stop_requested() -> Result<impl Future<Output = ()>> {
     })
 }
 
+/// Whether the process was started with SIGHUP ignored, as by `nohup`.
 #[allow(unsafe_code, reason = "neither the standard library nor tokio can ask how a signal is handled")]
-fn is_hangup_ignored() -> bool {
+pub fn is_hangup_ignored() -> bool {
     // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only writes the current one into it.
     unsafe {
         let mut current: libc::sigaction = std::mem::zeroed();

@@ -37,6 +37,7 @@ mod slow_lookups;
 mod startup;
 mod stored_formats;
 mod stress;
+mod temporary_clusters;
 mod transaction_commands;
 #[path = "../harness/transactions.rs"]
 mod transactions;

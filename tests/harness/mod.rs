@@ -64,7 +64,7 @@ pub fn command_with_clean_env(program: &str) -> Command {
     for name in variable_names.filter(|name| name.to_str().is_some_and(floodmark_config::Properties::reads_variable)) {
         command.env_remove(name);
     }
-    command.env_remove("RUST_LOG");
+    command.env_remove("RUST_LOG").env_remove("FLOODMARK_BOOTSTRAP_SERVERS");
     command
 }
 
@@ -198,11 +198,7 @@ impl Cluster {
     /// Like [`Self::start`], in a directory that may already hold the nodes' data.
     pub fn start_in(directory: TempDir, nodes: u16, overrides: &[&str]) -> Self {
         let port = free_ports(nodes);
-        let overrides = ["group.initial.rebalance.delay.ms=0"]
-            .iter()
-            .chain(overrides)
-            .map(|setting| format!("--override={setting}"));
-        let overrides: Vec<_> = overrides.collect();
+        let overrides = Vec::from_iter(overrides.iter().map(|setting| format!("--override={setting}")));
         let process = launch(directory.path(), nodes, port, &overrides);
         Self { process, port, nodes, overrides, directory, command_config: None }
     }

@@ -8,14 +8,14 @@ use std::process::{ExitStatus, Stdio};
 
 use anyhow::{Context, Result};
 use floodmark_config::{NodeConfig, Properties};
-use floodmark_host::Address;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
+
+use super::directory::ClusterDirectory;
 
 /// A node that runs `floodmark serve` in a child process.
 pub struct ChildNode {
     pub id: u16,
-    pub address: Address,
     pub console_url: Option<String>,
     pub log_path: PathBuf,
     /// The program and its arguments.
@@ -26,50 +26,65 @@ pub struct ChildNode {
 
 impl ChildNode {
     /// Writes the node's properties file and starts its process.
-    pub fn start(id: u16, address: Address, directory: &Path, properties: &Properties) -> Result<Self> {
-        let file = settings_file(directory, id);
-        let log = directory.join(format!("node-{id}.log"));
-        write_owner_only(&file, &properties.to_file_text())
-            .with_context(|| format!("cannot write {}", file.display()))?;
+    pub fn start(
+        id: u16,
+        directory: &ClusterDirectory,
+        properties: &Properties,
+        has_own_process_group: bool,
+    ) -> Result<Self> {
+        let console_url = NodeConfig::new(properties)?.http.map(|http| http.url(&http.bind));
+        let settings_file = directory.settings_file(id);
+        write_owner_only(&settings_file, &properties.to_file_text())
+            .with_context(|| format!("cannot write {}", settings_file.display()))?;
+        let log_path = directory.log_file(id);
         let output = File::options()
             .create(true)
             .append(true)
-            .open(&log)
-            .with_context(|| format!("cannot write {}", log.display()))?;
-        let command = vec![std::env::current_exe()?, "serve".into(), file, "--stop-with".into(), lock_file(directory)];
-        let process = Command::new(&command[0])
-            .args(&command[1..])
-            .stdin(Stdio::null())
-            .stdout(output.try_clone()?)
-            .stderr(output)
-            .spawn();
-        Ok(Self {
-            id,
-            address,
-            console_url: NodeConfig::new(properties)?.http.map(|http| http.url(&http.bind)),
-            log_path: log,
-            process: Some(process.with_context(|| format!("cannot start node {id}"))?),
-            command,
-        })
+            .open(&log_path)
+            .with_context(|| format!("cannot write {}", log_path.display()))?;
+
+        let program = std::env::current_exe()?;
+        let command = vec![program, "serve".into(), settings_file, "--stop-with".into(), directory.lock_file()];
+        let mut launcher = Command::new(&command[0]);
+        launcher.args(&command[1..]).stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
+        if has_own_process_group {
+            launcher.process_group(0);
+        }
+        let process = launcher.spawn().with_context(|| format!("cannot start node {id}"))?;
+        Ok(Self { id, console_url, log_path, command, process: Some(process) })
+    }
+
+    /// Returns `None` once the process has exited.
+    pub fn pid(&self) -> Option<u32> {
+        self.process.as_ref()?.id()
     }
 
     pub fn request_stop(&self) {
-        if let Some(pid) = self.process.as_ref().and_then(|process| Pid::from_raw(process.id()? as i32)) {
-            // SIGCONT wakes a paused node so that it handles the SIGTERM. An error means that the node has already
-            // exited.
-            let _ = kill_process(pid, Signal::TERM).and_then(|()| kill_process(pid, Signal::CONT));
+        self.send(Signal::TERM);
+        // This wakes a paused node, so that it handles the SIGTERM.
+        self.send(Signal::CONT);
+    }
+
+    pub fn kill(&self) {
+        self.send(Signal::KILL);
+    }
+
+    fn send(&self, signal: Signal) {
+        if let Some(pid) = self.pid().and_then(|id| Pid::from_raw(id as i32)) {
+            // An error means that the node has already exited.
+            let _ = kill_process(pid, signal);
         }
     }
 
-    /// Extracts the error that the node exited with from the last line of its log, which is text or JSON. If the log is
-    /// unreadable or has no such line, refers the user to the log.
+    /// Extracts the error that the node exited with from the last line of its log, which is text or JSON. Any other last
+    /// line is quoted, because the log of a temporary cluster is soon gone.
     pub fn exit_reason(&self) -> String {
         let log = fs::read_to_string(&self.log_path).unwrap_or_default();
         let last_line = log.lines().last().unwrap_or_default();
         let in_json =
             || Some(serde_json::from_str::<serde_json::Value>(last_line).ok()?["message"].as_str()?.to_owned());
         let message = last_line.strip_prefix("error: ").map(str::to_owned).or_else(in_json);
-        message.unwrap_or_else(|| format!("see {}", self.log_path.display()))
+        message.unwrap_or_else(|| format!("{} ends with {last_line:?}", self.log_path.display()))
     }
 
     /// The command line that starts this node again, quoted for a shell.
@@ -97,14 +112,6 @@ pub async fn wait_for_next_exit(nodes: &mut [ChildNode]) -> (&ChildNode, ExitSta
     .await;
     nodes[index].process = None;
     (&nodes[index], status)
-}
-
-pub fn lock_file(directory: &Path) -> PathBuf {
-    directory.join("cluster.lock")
-}
-
-pub fn settings_file(directory: &Path, id: u16) -> PathBuf {
-    directory.join(format!("node-{id}.properties"))
 }
 
 /// Writes a file that only its owner can read, because settings may contain passwords.

@@ -1,10 +1,9 @@
-//! `floodmark health`: reports what is wrong with a cluster, or whether one node can safely be restarted.
+//! The checks of `floodmark health`, each of which adds the problems that it finds to a list.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use clap::Args;
 use floodmark_client::{Client, PartitionInfo, QuorumDescription, QuorumReplica, TopicPartition};
 use floodmark_config::table::MIN_INSYNC_REPLICAS;
 use floodmark_config::{default_min_isr, default_replication_factor};
@@ -12,15 +11,12 @@ use floodmark_metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use floodmark_wire::{NodeId, StorageFinding};
 use futures_util::future::join_all;
 use serde::Serialize;
-use serde_json::json;
 use tokio::time::timeout;
 
-use super::connect::ConnectionArgs;
-use super::output::{format_count, format_size};
-use super::reassignment::PartitionMove;
-use super::reassignment::throttle::find_topics_throttled_for_reassignment;
-use super::snapshot::ClusterSnapshot;
-use super::{NegativeAnswer, parse_node_id};
+use crate::cli::output::{format_count, format_size};
+use crate::cli::reassignment::PartitionMove;
+use crate::cli::reassignment::throttle::find_topics_throttled_for_reassignment;
+use crate::cli::snapshot::ClusterSnapshot;
 
 /// If the controller does not respond within this time, the cluster is reported as having none.
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -30,24 +26,12 @@ const MIN_FREE_DISK_PERCENT: u64 = 5;
 /// How many partitions a problem's message lists as examples.
 const MAX_PARTITIONS_NAMED: usize = 5;
 
-/// Report what is wrong with a cluster, or whether a node can be restarted. Exits with 0 if healthy or safe, and 3 if
-/// not.
-#[derive(Args)]
-#[command(after_help = "Example:\n  floodmark health\n  floodmark health --restart 2 && systemctl restart floodmark")]
-pub struct HealthCommand {
-    /// Check only whether writes and the quorum would keep working without this node
-    #[arg(long, value_name = "NODE", value_parser = parse_node_id)]
-    restart: Option<NodeId>,
-    #[command(flatten)]
-    connection: ConnectionArgs,
-}
-
 /// One problem found. `--json` prints it in its serialized form.
 #[derive(Serialize)]
-struct HealthProblem {
+pub struct HealthProblem {
     /// A stable identifier for scripts, such as `broker_down`.
     kind: String,
-    message: String,
+    pub message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     node: Option<NodeId>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -65,45 +49,35 @@ struct HealthCheck {
     problems: Vec<HealthProblem>,
 }
 
-impl HealthCommand {
-    pub async fn run(self) -> Result<()> {
-        let client = self.connection.connect().await?;
-        let mut check = HealthCheck::start(&client).await?;
-        let (json_key, success_text, failure_heading) = match self.restart {
-            Some(node) => {
-                check.check_restart(node)?;
-                (
-                    "safe_to_restart",
-                    format!("Node {node} is safe to restart."),
-                    format!("Node {node} is not safe to restart:"),
-                )
-            }
-            None => {
-                check.check_nodes();
-                check.check_partitions();
-                check.check_storage(&client).await;
-                check.check_internal_topics();
-                check.check_throttles(&client).await?;
-                let ClusterSnapshot { brokers, partitions, .. } = &check.snapshot;
-                let moving = PartitionMove::all_in_progress(&check.snapshot);
-                let brokers = format_count(brokers.len(), "broker");
-                let partitions = format_count(partitions.len(), "partition");
-                let moves = match moving.len() {
-                    0 => String::new(),
-                    count => format!(", with {count} being reassigned"),
-                };
-                ("healthy", format!("Healthy: {brokers} and {partitions}{moves}."), "Not healthy:".to_owned())
-            }
-        };
-        let problems = check.problems;
-        let text = if problems.is_empty() {
-            success_text
-        } else {
-            problems.iter().fold(failure_heading, |text, problem| text + "\n- " + &problem.message)
-        };
-        self.connection.print_result(&json!({ json_key: problems.is_empty(), "problems": problems }), text)?;
-        ensure!(problems.is_empty(), NegativeAnswer);
-        Ok(())
+/// The outcome of checking a cluster once.
+pub struct HealthReport {
+    pub problems: Vec<HealthProblem>,
+    /// The cluster's size, such as `3 brokers and 12 partitions`.
+    pub summary: String,
+}
+
+/// Finds what is wrong with the cluster or, with `restart`, what would go wrong without that node.
+pub async fn check_health(client: &Client, restart: Option<NodeId>) -> Result<HealthReport> {
+    let mut check = HealthCheck::start(client).await?;
+    match restart {
+        Some(node) => check.check_restart(node)?,
+        None => {
+            check.check_nodes();
+            check.check_partitions();
+            check.check_storage(client).await;
+            check.check_internal_topics();
+            check.check_throttles(client).await?;
+        }
+    }
+    Ok(HealthReport { summary: summarize(&check.snapshot), problems: check.problems })
+}
+
+fn summarize(snapshot: &ClusterSnapshot) -> String {
+    let brokers = format_count(snapshot.brokers.len(), "broker");
+    let partitions = format_count(snapshot.partitions.len(), "partition");
+    match PartitionMove::all_in_progress(snapshot).len() {
+        0 => format!("{brokers} and {partitions}"),
+        moving => format!("{brokers} and {partitions}, with {moving} being reassigned"),
     }
 }
 
