@@ -41,6 +41,13 @@ pub enum DirectoryError {
     Locked(PathBuf),
     #[error("the data directory {} {problem}; nothing in it was changed", path.display())]
     Foreign { path: PathBuf, problem: String },
+    #[error(
+        "the log directories {} and {} have the same directory.id, so one is a copy of the other; keep only one of them \
+         in log.dirs, and start any new directory empty",
+        first.display(),
+        second.display()
+    )]
+    SameId { first: PathBuf, second: PathBuf },
     #[error(transparent)]
     Disk(#[from] DiskError),
 }
@@ -197,7 +204,8 @@ impl DataDirs {
             return match names.iter().find(|name| crate::store::parse_log_directory(name).is_some()) {
                 Some(name) => Err(foreign(format!(
                     "holds {name:?} but no {IDENTITY_FILE}, so its owner is unknown. Put that file back, or move the \
-                     directory aside and start on an empty one"
+                     directory aside and start on an empty one. If the partitions come from another directory, bring \
+                     all of its files: its write-ahead log may hold their newest records"
                 ))),
                 None => Ok(None),
             };

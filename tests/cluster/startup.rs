@@ -169,6 +169,37 @@ fn a_node_that_cannot_start_says_why_in_one_line_and_changes_nothing() {
 }
 
 #[test]
+fn a_log_directory_is_refused_beside_its_copy_until_it_has_an_id_of_its_own() {
+    let directory = TempDir::new().unwrap();
+    let port = free_ports(1);
+    let start = |log_dirs: &str| {
+        serve(
+            directory.path(),
+            "node",
+            &format!("node.id=1\nlisteners=PLAINTEXT://127.0.0.1:{port}\nlog.dirs={log_dirs}"),
+        )
+    };
+    let start_and_stop = |log_dirs: &str| {
+        let mut node = start(log_dirs);
+        node.wait_for_output("is ready");
+        node.stop();
+    };
+    start_and_stop("a,b");
+    Process::start(std::process::Command::new("cp").args(["-R", "b", "c"]).current_dir(directory.path())).output();
+    let mut refused = start("a,b,c");
+    refused.wait_for_output("the log directories b and c have the same directory.id");
+    refused.error_line();
+    start_and_stop("a,c");
+
+    let identity = directory.path().join("c/meta.properties");
+    let content = fs::read_to_string(&identity).unwrap();
+    let old_line = content.lines().find(|line| line.starts_with("directory.id=")).unwrap();
+    fs::write(&identity, content.replace(old_line, "directory.id=a2Fma2EtcGVlci0wMDAwMA")).unwrap();
+    fs::remove_file(identity.with_extension("properties.copy")).unwrap();
+    start_and_stop("a,b,c");
+}
+
+#[test]
 fn a_controller_and_a_broker_run_apart_and_partitions_spread_over_log_dirs() {
     let directory = TempDir::new().unwrap();
     let port = free_ports(2);

@@ -140,6 +140,7 @@ pub fn open_directories(host: &Host, config: &NodeConfig) -> Result<DataDirs, Di
         paths.push(config.metadata_dir.clone());
     }
     let directories = DataDirs::open(host, &paths, &optional_paths, config.node_id)?;
+    refuse_copied_log_directories(&directories, &config.log_dirs)?;
     match directories.failed() {
         failed @ [first, ..] if failed.len() == config.log_dirs.len() => Err(DirectoryError::Foreign {
             path: first.clone(),
@@ -147,6 +148,20 @@ pub fn open_directories(host: &Host, config: &NodeConfig) -> Result<DataDirs, Di
         }),
         _ => Ok(directories),
     }
+}
+
+/// Fails if two log directories have the same id. A directory's id is what shows that it has gone missing. With a copy
+/// standing in for it, the replicas that were only in that directory would start again empty.
+fn refuse_copied_log_directories(directories: &DataDirs, log_dirs: &[PathBuf]) -> Result<(), DirectoryError> {
+    let mut paths_by_id = BTreeMap::new();
+    for path in log_dirs {
+        if let Some(id) = directories.id_of(path)
+            && let Some(first) = paths_by_id.insert(id, path)
+        {
+            return Err(DirectoryError::SameId { first: first.clone(), second: path.clone() });
+        }
+    }
+    Ok(())
 }
 
 /// Stops the node once a majority of its initial voters turn out to belong to another cluster. A single such voter is

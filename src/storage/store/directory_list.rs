@@ -25,13 +25,25 @@ pub(super) struct DirectoryList {
     paths: Vec<PathBuf>,
 }
 
-impl DirectoryList {
-    /// `None` if the file is missing or damaged.
-    pub fn load(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Option<Self>> {
-        let file = disk.read(&directory.join(FILE_NAME), MAX_FILE_BYTES)?;
-        Ok(file.and_then(|file| Self::decode(&file)))
+/// What a startup has found in place of a directory's copy of the list.
+pub(super) enum StoredList {
+    Intact(DirectoryList),
+    Damaged,
+    Missing,
+}
+
+impl StoredList {
+    pub fn load(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Self> {
+        let Some(file) = disk.read(&directory.join(FILE_NAME), MAX_FILE_BYTES)? else { return Ok(Self::Missing) };
+        Ok(DirectoryList::decode(&file).map_or(Self::Damaged, Self::Intact))
     }
 
+    fn if_intact(&self) -> Option<&DirectoryList> {
+        if let Self::Intact(list) = self { Some(list) } else { None }
+    }
+}
+
+impl DirectoryList {
     fn decode(file: &[u8]) -> Option<Self> {
         let mut lines = str::from_utf8(checksummed::verify(file)?).ok()?.lines();
         let (epoch, own_index) = lines.next()?.split_once(' ')?;
@@ -68,20 +80,33 @@ impl LogStore {
         self.for_each_online_directory(|disk, path| disk.remove_if_exists(&path.join(FILE_NAME)))
     }
 
-    /// Fails if, since a power loss, one directory has gone missing and another has gained a partition's folder.
+    /// Fails if, since a power loss, one directory may have gone missing and another has gained a partition's folder.
     pub(super) fn refuse_folders_without_their_wal(&self, all_previous: &[PreviousIncarnation<'_>]) -> DiskResult<()> {
-        let Some(missing) = self.find_missing_directory(all_previous) else { return Ok(()) };
+        let has_damaged_list = all_previous.iter().any(|previous| {
+            matches!(previous.directory_list, StoredList::Damaged) && previous.may_have_lost_page_cache()
+        });
+        let (former_directory, advice) = if has_damaged_list {
+            (
+                format!("it was moved from, which may be missing: the file {FILE_NAME} is damaged"),
+                format!("put every former log directory in log.dirs, and remove the file {FILE_NAME} from each"),
+            )
+        } else if let Some(missing) = self.find_missing_directory(all_previous) {
+            (
+                format!("was at {}, which is missing now", missing.display()),
+                format!(
+                    "start once with that directory mounted and in log.dirs, or if it is lost for good, remove the \
+                     file {FILE_NAME} from the other log directories"
+                ),
+            )
+        } else {
+            return Ok(());
+        };
         let Some(folder) = all_previous.iter().find_map(|previous| self.find_moved_folder(previous)) else {
             return Ok(());
         };
         let problem = format!(
             "the broker did not stop cleanly, so the newest records of this partition may be only in the log directory \
-             that was at {}, which is missing now",
-            missing.display()
-        );
-        let advice = format!(
-            "start once with that directory mounted and in log.dirs, or if it is lost for good, remove the file \
-             {FILE_NAME} from the other log directories"
+             that {former_directory}"
         );
         Err(DiskError::damaged(&folder, problem).with_advice(&advice))
     }
@@ -89,7 +114,7 @@ impl LogStore {
     /// The former path of a directory that was in use when the page cache was lost, and is now neither here nor known
     /// to have failed.
     fn find_missing_directory<'a>(&self, all_previous: &'a [PreviousIncarnation<'_>]) -> Option<&'a Path> {
-        let lists = || all_previous.iter().filter_map(|previous| previous.directory_list.as_ref());
+        let lists = || all_previous.iter().filter_map(|previous| previous.directory_list.if_intact());
         let newest = lists().max_by_key(|list| list.epoch)?;
         // A directory that had failed keeps its list, however the broker went on and stopped without it.
         let is_superseded = |shutdown: LastShutdown| {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use floodmark_host::{DiskResult, IoContext};
 use floodmark_wire::{Offset, PartitionId};
 
-use super::directory_list::DirectoryList;
+use super::directory_list::StoredList;
 use super::identify::KnownLogs;
 use super::{LogStore, StoreDirectory, TRASH_SUFFIX, parse_temporary_folder_name};
 use crate::checkpoint::{self, Checkpoints};
@@ -19,7 +19,7 @@ pub(super) struct PreviousIncarnation<'a> {
     /// The directory's entries, before the write-ahead log is replayed.
     pub entries: Vec<String>,
     pub last_shutdown: Option<LastShutdown>,
-    pub directory_list: Option<DirectoryList>,
+    pub directory_list: StoredList,
     pub checkpoints: Checkpoints,
     commit_points: BTreeMap<PartitionId, Offset>,
     pub known: KnownLogs,
@@ -62,7 +62,7 @@ impl<'a> PreviousIncarnation<'a> {
             directory,
             entries,
             last_shutdown,
-            directory_list: DirectoryList::load(disk, path)?,
+            directory_list: StoredList::load(disk, path)?,
             known: KnownLogs::new(&checkpoints, &commit_points),
             checkpoints,
             commit_points: commit_points.iter().map(|point| (point.id, point.offset)).collect(),

@@ -31,7 +31,7 @@ pub(super) fn quarantine_writes(replay: &WalReplay<'_>, mut logs: Vec<&LogWrites
         replay.store.create_stray(previous.directory, "the write-ahead log", StrayReason::MissingFolders, &files)?;
     tracing::warn!(
         "the folders of {} logs, such as {first_name}, are missing or incomplete; their newest records are kept in {}, \
-         and are restored if the folders are put back",
+         and are restored if the folders are put back, unless this broker has used those logs without them",
         logs.len(),
         path.display()
     );

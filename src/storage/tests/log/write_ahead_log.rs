@@ -211,15 +211,24 @@ fn a_directory_can_be_dropped_after_a_power_loss_if_no_folder_has_left_it() {
 }
 
 #[test]
-fn a_moved_folder_is_accepted_without_its_directory_if_the_list_is_removed_or_damaged() {
-    for damage in [|path| fs::remove_file(path), |path| fs::write(path, "1 0\n/a\n/b\n")] {
-        let mut directories = TwoDirectories::after_power_loss(2);
-        directories.rename("a/t-0", "b/t-0");
-        damage(directories.path("b/log-dirs")).unwrap();
-        let (_, recovered) = directories.boot_with(&["b"]).unwrap();
-        assert_eq!(offsets_of_only_log(&recovered), [0, 1]);
-        assert_eq!(recovered.moved_logs.len(), 1);
-    }
+fn a_moved_folder_is_accepted_without_its_directory_if_the_list_is_removed_but_not_if_it_is_damaged() {
+    let mut directories = TwoDirectories::after_power_loss(2);
+    directories.rename("a/t-0", "b/t-0");
+    fs::write(directories.path("b/log-dirs"), "1 0\n/a\n/b\n").unwrap();
+    let error = directories.boot_with(&["b"]).err().expect("the broker has started without three records");
+    assert!(error.to_string().contains("the file log-dirs is damaged"), "{error}");
+
+    fs::remove_file(directories.path("b/log-dirs")).unwrap();
+    let (_, recovered) = directories.boot_with(&["b"]).unwrap();
+    assert_eq!(offsets_of_only_log(&recovered), [0, 1]);
+    assert_eq!(recovered.moved_logs.len(), 1);
+}
+
+#[test]
+fn a_damaged_list_refuses_nothing_if_no_folder_was_moved() {
+    let mut directories = TwoDirectories::after_power_loss(2);
+    fs::write(directories.path("b/log-dirs"), "").unwrap();
+    assert_eq!(offsets_of_only_log(&directories.boot().1), [0, 1, 2, 3, 4]);
 }
 
 #[test]
