@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process_group, test_kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::harness::{Cluster, Process, floodmark, free_ports, send_signal, wait_until};
+use crate::harness::{Cluster, Process, command_with_clean_env, floodmark, free_ports, send_signal, wait_until};
 
 /// `floodmark cluster` with free ports, and a temporary directory in `parent`. `$FLOODMARK` names the binary.
 fn temporary_cluster(parent: &TempDir) -> Command {
@@ -117,6 +117,48 @@ fn a_signal_goes_to_the_command_which_still_has_its_cluster() {
         assert_eq!(cluster.wait().code(), Some(7), "{}", cluster.stderr());
         assert!(!cluster.stderr().contains("is down"), "{}", cluster.stderr());
     }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn ctrl_c_reaches_the_command_even_if_that_has_left_the_process_group() {
+    use std::io::Write;
+    use std::process::Stdio;
+
+    let parent = TempDir::new().unwrap();
+    let output = parent.path().join("output");
+    let program = r#"trap "exit 7" INT; echo started; while :; do sleep 0.05; done"#;
+    // `timeout` moves into a process group of its own.
+    for wrapper in ["", "timeout 600"] {
+        let line = format!(r#"exec "$FLOODMARK" cluster --port=0 --temp --nodes=1 -- {wrapper} sh -c '{program}'"#);
+        // `script` runs the line in a terminal, and types its own input there.
+        let mut script = command_with_clean_env("script");
+        script.args(["--quiet", "--return", "--command", &line, "/dev/null"]).env("SHELL", "/bin/sh");
+        script.env("TMPDIR", parent.path()).env("FLOODMARK", env!("CARGO_BIN_EXE_floodmark"));
+        let mut terminal = script.stdin(Stdio::piped()).stdout(fs::File::create(&output).unwrap()).spawn().unwrap();
+        wait_until("the command has started", || fs::read_to_string(&output).unwrap().contains("started"));
+        terminal.stdin.as_ref().unwrap().write_all(b"\x03").unwrap();
+        wait_until("the command has ended", || terminal.try_wait().unwrap().is_some());
+        assert_eq!(terminal.wait().unwrap().code(), Some(7));
+    }
+}
+
+#[test]
+fn the_kafka_variables_of_an_application_are_left_to_it() {
+    let parent = TempDir::new().unwrap();
+    let mut command = temporary_cluster(&parent);
+    command.args(["--nodes=1", "--", "printenv", "KAFKA_COMPRESSION_TYPE"]).env("KAFKA_COMPRESSION_TYPE", "none");
+    assert_eq!(Process::start(&mut command).output(), "none\n");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_cluster_stops_if_it_cannot_print_its_json() {
+    let parent = TempDir::new().unwrap();
+    let mut command = command_with_clean_env("sh");
+    command.args(["-c", r#"exec "$0" cluster --port=0 --temp --json >/dev/full"#, env!("CARGO_BIN_EXE_floodmark")]);
+    assert!(Process::start(command.env("TMPDIR", parent.path())).error_line().contains("No space left"));
+    assert_eq!(entries(parent.path()), [] as [PathBuf; 0]);
 }
 
 #[test]

@@ -55,7 +55,11 @@ impl ClusterDirectory {
     /// Creates a directory that only this user can enter, and that [`Self::close`] removes. Also removes the directories
     /// of earlier temporary clusters that were killed before they could do so.
     pub fn create_temporary() -> Result<Self> {
-        let parent = std::env::temp_dir();
+        let mut parent = std::env::temp_dir();
+        // Other programs take an empty `TMPDIR` as unset.
+        if parent.as_os_str().is_empty() {
+            parent = PathBuf::from("/tmp");
+        }
         let cannot_create = || format!("cannot create a temporary directory in {}", parent.display());
         let parent = parent.canonicalize().with_context(cannot_create)?;
         require_valid_in_settings(&parent)?;

@@ -3,12 +3,12 @@
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use serde_json::json;
 
 use super::LocalCluster;
 use super::node::ChildNode;
-use crate::cli::{print, print_json, print_stderr};
+use crate::cli::output::{print, print_or_fail_if_closed, print_stderr};
 
 /// Prints the reports. Text goes to standard error if a program reads standard output: with `--json`, or when it is
 /// the output of the user's command.
@@ -30,11 +30,13 @@ impl Reporter {
                     "log": node.log_path,
                 })
             });
-            return print_json(&json!({
+            let ready = json!({
                 "bootstrap_servers": cluster.bootstrap_servers(),
                 "data_dir": cluster.directory.path(),
                 "nodes": Vec::from_iter(nodes),
-            }));
+            });
+            // Without this line nobody can find the cluster, so even a closed pipe is a failure.
+            return print_or_fail_if_closed(ready).map_err(|error| anyhow!("cannot print the cluster's JSON: {error}"));
         }
 
         let mut lines = vec![format!("bootstrap.servers={}", cluster.bootstrap_servers())];

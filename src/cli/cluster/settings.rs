@@ -63,8 +63,12 @@ impl ClusterCommand {
     /// The settings that the user has given for all nodes, in the environment or with `--override`.
     fn user_properties(&self) -> Result<Properties> {
         let mut user_properties = Properties::default();
-        for name in apply_environment(&mut user_properties)? {
-            print_no_effect_note(&name);
+        // In a test suite, variables such as `KAFKA_COMPRESSION_TYPE` are meant for the application's client.
+        let is_for_tests = self.temp || !self.command.is_empty();
+        if !is_for_tests {
+            for name in apply_environment(&mut user_properties)? {
+                print_no_effect_note(&name);
+            }
         }
         apply_overrides(&mut user_properties, &self.overrides);
         let is_per_node =

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::process::ExitStatusExt;
 
 use anyhow::{Context, Result};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, getpgid, getpgrp, kill_process};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use tokio::process::{Child, Command};
@@ -29,19 +29,26 @@ pub struct CommandExit(pub u8);
 /// A running command, which shares this process's input, output and process group.
 pub struct UserCommand {
     process: Child,
-    signals_to_forward: mpsc::Receiver<Signal>,
+    signals: mpsc::Receiver<CaughtSignal>,
+}
+
+/// A signal that would have ended this process.
+struct CaughtSignal {
+    signal: Signal,
+    /// Whether it comes from Ctrl-C or Ctrl-\, which the terminal sends to this whole process group.
+    is_from_keyboard: bool,
 }
 
 impl UserCommand {
     pub fn start(program: &OsStr, arguments: &[OsString], bootstrap_servers: &str) -> Result<Self> {
-        let signals_to_forward = listen_for_signals().context("cannot listen for signals")?;
+        let signals = listen_for_signals().context("cannot listen for signals")?;
         let started = Command::new(program)
             .args(arguments)
             .env("KAFKA_BOOTSTRAP_SERVERS", bootstrap_servers)
             .env(BOOTSTRAP_SERVERS_VARIABLE, bootstrap_servers)
             .spawn();
         match started {
-            Ok(process) => Ok(Self { process, signals_to_forward }),
+            Ok(process) => Ok(Self { process, signals }),
             Err(error) => {
                 print_stderr(format_args!("error: cannot run {program:?}: {error}"));
                 let code = if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE };
@@ -56,7 +63,7 @@ impl UserCommand {
         let status = loop {
             tokio::select! {
                 status = self.process.wait() => break status.context("cannot wait for the command")?,
-                Some(signal) = self.signals_to_forward.recv() => self.send(signal),
+                Some(signal) = self.signals.recv() => self.forward(signal),
             }
         };
         if status.success() {
@@ -66,17 +73,20 @@ impl UserCommand {
         Err(CommandExit(code.and_then(|code| code.try_into().ok()).unwrap_or(u8::MAX)).into())
     }
 
-    fn send(&self, signal: Signal) {
-        if let Some(pid) = self.process.id().and_then(|id| Pid::from_raw(id as i32))
-            && let Err(error) = kill_process(pid, signal)
-        {
+    fn forward(&self, CaughtSignal { signal, is_from_keyboard }: CaughtSignal) {
+        let Some(pid) = self.process.id().and_then(|id| Pid::from_raw(id as i32)) else { return };
+        // The command has had this signal already, unless it has left the group, as `timeout` does. Many programs take
+        // a second Ctrl-C as the order to skip their cleanup.
+        if is_from_keyboard && getpgid(Some(pid)) == Ok(getpgrp()) {
+            return;
+        }
+        if let Err(error) = kill_process(pid, signal) {
             print_stderr(format_args!("warning: cannot pass signal {} on to the command: {error}", signal.as_raw()));
         }
     }
 }
 
-/// Catches the signals that would end this process, and returns those that the command does not get by itself.
-fn listen_for_signals() -> io::Result<mpsc::Receiver<Signal>> {
+fn listen_for_signals() -> io::Result<mpsc::Receiver<CaughtSignal>> {
     let mut caught = vec![libc::SIGTERM, libc::SIGINT, libc::SIGQUIT];
     if !is_hangup_ignored() {
         caught.push(libc::SIGHUP);
@@ -86,13 +96,10 @@ fn listen_for_signals() -> io::Result<mpsc::Receiver<Signal>> {
     let (sender, receiver) = mpsc::channel(1);
     std::thread::Builder::new().name("signals".to_owned()).spawn(move || {
         for origin in &mut signals {
-            // A terminal sends Ctrl-C and Ctrl-\ to the command as well. Many programs take a second Ctrl-C as the
-            // order to skip their cleanup.
-            let is_from_keyboard = [libc::SIGINT, libc::SIGQUIT].contains(&origin.signal) && origin.process.is_none();
-            if !is_from_keyboard && let Some(signal) = Signal::from_named_raw(origin.signal) {
-                // This fails once the command has ended. The signal is then dropped, so that the cleanup can finish.
-                let _ = sender.blocking_send(signal);
-            }
+            let Some(signal) = Signal::from_named_raw(origin.signal) else { continue };
+            let is_from_keyboard = [Signal::INT, Signal::QUIT].contains(&signal) && origin.process.is_none();
+            // This fails once the command has ended. The signal is then dropped, so that the cleanup can finish.
+            let _ = sender.blocking_send(CaughtSignal { signal, is_from_keyboard });
         }
     })?;
     Ok(receiver)
