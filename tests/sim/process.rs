@@ -128,7 +128,7 @@ impl Machine for Process {
     }
 
     /// Runs `job` in one step after a short random delay. The clock cannot advance inside the job, so the time that its
-    /// fsyncs would have taken is added up, and passes before the result is delivered.
+    /// fsyncs would have taken passes afterwards, before the result is delivered.
     fn spawn_blocking(&self, plane: Plane, job: BlockingJob) {
         let delay = self.world.random_millis(0..3);
         let mut stuck_plane = self.computer.stuck_disk_plane.subscribe();
@@ -136,11 +136,13 @@ impl Machine for Process {
         let run = async move {
             tokio::time::sleep(delay).await;
             stuck_plane.wait_until(|&stuck_plane| stuck_plane != Some(plane)).await;
-            device.lock().time_in_fsyncs = Duration::ZERO;
+            device.lock().slow_fsyncs = 0;
             let deliver_result = job();
-            let time_in_fsyncs = std::mem::take(&mut device.lock().time_in_fsyncs);
-            if !time_in_fsyncs.is_zero() {
-                tokio::time::sleep(time_in_fsyncs).await;
+            let slow_fsyncs = device.lock().slow_fsyncs;
+            // Each takes as long as the disk needs by then, so that healing the disk shortens the rest of the job.
+            for _ in 0..slow_fsyncs {
+                let fsync_time = device.lock().fsync_time;
+                tokio::time::sleep(fsync_time).await;
             }
             deliver_result();
         };
@@ -157,14 +159,15 @@ impl Machine for Process {
             tokio::time::sleep(world.random_millis(0..3)).await;
             loop {
                 stuck_plane.wait_until(|&stuck_plane| stuck_plane != Some(Plane::Data)).await;
-                device.lock().time_in_fsyncs = Duration::ZERO;
+                device.lock().slow_fsyncs = 0;
                 let fsyncs_before = device.lock().fsync_count;
                 if (&mut job).now_or_never().is_some() {
                     return;
                 }
                 let has_fsynced = device.lock().fsync_count > fsyncs_before;
                 let jitter = if has_fsynced { world.random_millis(0..2) } else { Duration::ZERO };
-                let step_time = std::mem::take(&mut device.lock().time_in_fsyncs) + jitter;
+                let fsync_time = device.lock().fsync_time;
+                let step_time = fsync_time * device.lock().slow_fsyncs + jitter;
                 if step_time.is_zero() {
                     tokio::task::yield_now().await;
                 } else {

@@ -49,8 +49,8 @@ pub struct Device {
     pub fsync_count: usize,
     /// How long each fsync of a file or a directory takes.
     pub(crate) fsync_time: Duration,
-    /// The total time of the fsyncs in the blocking job that is running.
-    pub(crate) time_in_fsyncs: Duration,
+    /// How many fsyncs the job that is running has made on a slow disk. Their time has yet to pass.
+    pub(crate) slow_fsyncs: u32,
     /// How many more changes the disk accepts. After that it refuses every change, and calls `on_crash` at the first.
     pub(crate) changes_until_crash: Option<u64>,
     pub(crate) on_crash: Option<Box<dyn FnOnce() + Send>>,
@@ -73,7 +73,7 @@ impl Device {
     }
 
     fn begin_fsync(&mut self) -> io::Result<()> {
-        self.time_in_fsyncs += self.fsync_time;
+        self.slow_fsyncs += u32::from(!self.fsync_time.is_zero());
         self.begin_change()
     }
 
