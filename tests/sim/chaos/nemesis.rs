@@ -236,8 +236,9 @@ impl<'a> Nemesis<'a> {
                     let reason = cluster.wait_for_failure(id).await;
                     let causes = ["cannot sync", "holds the quorum's files", NO_ROOM_FOR_REPLAY];
                     assert!(causes.iter().any(|cause| reason.contains(cause)), "{reason}");
-                } else if self.profile.has_two_directories {
-                    // The node may be running on without one directory, which only a restart puts back in use.
+                } else if self.profile.has_two_directories || self.has_slowed_a_disk {
+                    // The node may be running on without one directory, which only a restart puts back in use. On a slow
+                    // disk it may have yet to learn of the failure, and would stop when nothing starts it again.
                     cluster.kill(id).await;
                 }
             }
