@@ -62,6 +62,9 @@ impl SegmentLoader<'_> {
 
             let later_bases = &bases[index + 1..];
             let next_base = later_bases.iter().copied().find(|&later| later >= segment.end_offset);
+            if checked.fault.is_some() && next_base == Some(segment.end_offset) {
+                self.remove_leftover_tail(&segment, last_epoch)?;
+            }
             let fault = connect_to_next_segment(&mut segment, next_base, checked.fault, self.attempt.gaps_before)?;
             if listing.was_damaged && segment.gaps.is_empty() {
                 // Somebody has repaired the file. Its batches may have producers that the later snapshots lack.
@@ -177,6 +180,23 @@ impl SegmentLoader<'_> {
         }
     }
 
+    /// Removes the bytes after the last batch of a rolled segment that lacks no offset. A failed write leaves such
+    /// bytes, and so does a power loss that undoes the truncation of a torn tail. Other tools could not read past them.
+    fn remove_leftover_tail(&mut self, segment: &Segment, last_epoch: Option<LeaderEpoch>) -> DiskResult<()> {
+        if self.segment_checker().find_next_batch(segment, last_epoch)?.is_some() {
+            let tail = segment.size..segment.log_file.size()?;
+            let end = QuarantinedEnd::unknown(self.log);
+            match self.log.quarantine.add_tail(&self.log.folder, &segment.log_file, tail, segment.end_offset, end) {
+                // The tail cannot be copied, so it stays where it is. This broker never reads it.
+                Err(error) if (error.is_full() && !error.is_failed_fsync()) || error.is_damage() => return Ok(()),
+                quarantined => quarantined?,
+            }
+        }
+        segment.log_file.truncate(segment.size)?;
+        // The log's own flushes skip a segment before the recovery point.
+        segment.log_file.flush()
+    }
+
     /// Ends the log after the last loaded segment's valid batches. What follows is quarantined, unless it is only a
     /// torn write.
     fn truncate_after_last_valid_batch(
@@ -243,7 +263,7 @@ fn connect_to_next_segment(
     gaps_before: Offset,
 ) -> DiskResult<Option<DiskError>> {
     let Some(next_base) = next_base else { return Ok(fault) };
-    // No offset is missing. Any bytes after the last batch are left over from a failed write.
+    // No offset is missing, whatever came after the last batch.
     if next_base == segment.end_offset {
         return Ok(None);
     }

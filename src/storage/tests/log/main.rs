@@ -229,6 +229,25 @@ fn recovery_truncates_a_torn_or_garbled_tail_at_the_last_valid_batch() {
 }
 
 #[test]
+fn recovery_removes_a_torn_tail_that_a_power_loss_has_brought_back_to_a_rolled_segment() {
+    for has_valid_batch in [false, true] {
+        let dir = TestDir::new(|config| config.segment_bytes = 1000);
+        append(&mut dir.log(), 20, 1);
+        let segments = dir.files(".log");
+        let whole = fs::read(dir.path(FIRST_SEGMENT)).unwrap();
+        let next = fs::read(dir.path(&segments[1])).unwrap();
+        // The start of a batch, or a garbled batch and valid ones after it.
+        let mut tail = if has_valid_batch { next } else { next[..23].to_vec() };
+        tail[20] ^= 1;
+        edit_file(&dir.path(FIRST_SEGMENT), |segment| segment.extend(&tail));
+
+        assert_eq!(dir.recover(0).end_offset(), Offset(20));
+        assert!(fs::read(dir.path(FIRST_SEGMENT)).unwrap() == whole);
+        assert_eq!(dir.files(".kept").len(), usize::from(has_valid_batch));
+    }
+}
+
+#[test]
 fn recovery_ends_the_log_at_a_hole_in_unflushed_data_and_quarantines_the_later_segments() {
     let dir = TestDir::new(|config| config.segment_bytes = 1000);
     append(&mut dir.log(), 12, 1);
