@@ -139,7 +139,7 @@ impl Machine for Process {
             device.lock().slow_fsyncs = 0;
             let deliver_result = job();
             let slow_fsyncs = device.lock().slow_fsyncs;
-            // Each takes as long as the disk needs by then, so that healing the disk shortens the rest of the job.
+            // Each fsync takes the disk's current time, so that healing the disk shortens the rest of the job.
             for _ in 0..slow_fsyncs {
                 let fsync_time = device.lock().fsync_time;
                 tokio::time::sleep(fsync_time).await;

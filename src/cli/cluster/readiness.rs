@@ -60,9 +60,6 @@ impl ReadinessCheck {
         self.wait_until_all_nodes_see(|cluster| cluster.brokers.len() >= self.addresses.len()).await;
         // After the timeout the cluster is reported as ready, so that the user can find out what is wrong with it.
         let _ = timeout(OLD_PARTITIONS_TIMEOUT, self.wait_until_all_nodes_see(is_every_partition_writable)).await;
-        if topics.is_empty() {
-            return Ok(());
-        }
         let client = self.client_for(&self.addresses[0]);
         for topic in topics {
             self.create(&client, topic).await.with_context(|| format!("cannot create the topic {:?}", topic.name))?;
@@ -78,8 +75,8 @@ impl ReadinessCheck {
             created => created?,
         }
         self.wait_until_all_nodes_see(|cluster| cluster.topics.iter().any(|topic| topic.name == wanted.name)).await;
-        let actual = client.fetch_topic_metadata(&wanted.name).await?.partitions.len();
         if let Some(partitions) = wanted.partitions {
+            let actual = client.fetch_topic_metadata(&wanted.name).await?.partitions.len();
             let actual_text = format_count(actual, "partition");
             ensure!(actual == usize::from(partitions), "it exists already, with {actual_text} instead of {partitions}");
         }

@@ -9,7 +9,7 @@ use super::ports::ReservedPorts;
 use crate::cli::print_stderr;
 use crate::cli::settings::{apply_environment, apply_overrides};
 
-/// Where a setting comes from, as an error about it says.
+/// The origin that an error message gives for a setting which this command has set.
 const ORIGIN: &str = "floodmark cluster";
 /// The settings that this command sets for each node, and that the user therefore cannot override. The one exception is
 /// `http.listener=off`.

@@ -21,7 +21,7 @@ const NOT_FOUND: u8 = 127;
 /// The number of the signal that ended the command is added to this.
 const ENDED_BY_SIGNAL: i32 = 128;
 
-/// The user's command has failed, and has had its chance to say why. The process exits with this code.
+/// The user's command has failed. This process exits with the given code, and prints no error of its own.
 #[derive(Debug, thiserror::Error)]
 #[error("the command exited with code {0}")]
 pub struct CommandExit(pub u8);
