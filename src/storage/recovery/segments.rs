@@ -170,6 +170,21 @@ impl SegmentLoader<'_> {
         self.log.quarantine.add_segment(&self.log.folder, segment, end)
     }
 
+    /// Copies the bytes after the segment's last batch into quarantine. Returns false if the disk has no room for them,
+    /// or cannot read them.
+    fn try_quarantine_tail(&mut self, segment: &Segment) -> DiskResult<bool> {
+        let tail = segment.size..segment.log_file.size()?;
+        if tail.is_empty() {
+            return Ok(true);
+        }
+        let end = QuarantinedEnd::unknown(self.log);
+        match self.log.quarantine.add_tail(&self.log.folder, &segment.log_file, tail, segment.end_offset, end) {
+            Ok(()) => Ok(true),
+            Err(error) if (error.is_full() && !error.is_failed_fsync()) || error.is_damage() => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
     fn segment_checker(&self) -> SegmentChecker<'_> {
         SegmentChecker {
             config: &self.log.config,
@@ -183,14 +198,10 @@ impl SegmentLoader<'_> {
     /// Removes the bytes after the last batch of a rolled segment that lacks no offset. A failed write leaves such
     /// bytes, and so does a power loss that undoes the truncation of a torn tail. Other tools could not read past them.
     fn remove_leftover_tail(&mut self, segment: &Segment, last_epoch: Option<LeaderEpoch>) -> DiskResult<()> {
-        if self.segment_checker().find_next_batch(segment, last_epoch)?.is_some() {
-            let tail = segment.size..segment.log_file.size()?;
-            let end = QuarantinedEnd::unknown(self.log);
-            match self.log.quarantine.add_tail(&self.log.folder, &segment.log_file, tail, segment.end_offset, end) {
-                // The tail cannot be copied, so it stays where it is. This broker never reads it.
-                Err(error) if (error.is_full() && !error.is_failed_fsync()) || error.is_damage() => return Ok(()),
-                quarantined => quarantined?,
-            }
+        let has_valid_batch = self.segment_checker().find_next_batch(segment, last_epoch)?.is_some();
+        if has_valid_batch && !self.try_quarantine_tail(segment)? {
+            // The tail stays where it is. This broker never reads it.
+            return Ok(());
         }
         segment.log_file.truncate(segment.size)?;
         // The log's own flushes skip a segment before the recovery point.
@@ -211,26 +222,17 @@ impl SegmentLoader<'_> {
             self.quarantine(&self.log.folder.segment(base))?;
         }
         let Some(last) = self.log.segments.last().cloned() else { return Ok(()) };
-        let tail = last.size..last.log_file.size()?;
         let is_only_torn = last.end_offset >= self.attempt.expected.flushed_end
             && self.segment_checker().find_next_batch(&last, last_epoch)?.is_none();
-        let quarantined = if tail.is_empty() || is_only_torn {
-            Ok(())
+        if is_only_torn || self.try_quarantine_tail(&last)? {
+            last.log_file.truncate(last.size)?;
         } else {
-            let end = QuarantinedEnd::unknown(self.log);
-            self.log.quarantine.add_tail(&self.log.folder, &last.log_file, tail, last.end_offset, end)
-        };
-        match quarantined {
-            Ok(()) => last.log_file.truncate(last.size)?,
             // The tail cannot be copied, so the whole file is quarantined.
-            Err(error) if (error.is_full() && !error.is_failed_fsync()) || error.is_damage() => {
-                self.quarantine(&last)?;
-                self.log.segments.pop();
-                if self.log.segments.is_empty() {
-                    self.log.roll(last.base_offset)?;
-                }
+            self.quarantine(&last)?;
+            self.log.segments.pop();
+            if self.log.segments.is_empty() {
+                self.log.roll(last.base_offset)?;
             }
-            Err(error) => return Err(error),
         }
         let name = &self.log.name;
         let end_offset = self.log.end_offset();

@@ -85,30 +85,16 @@ impl LogStore {
         let has_damaged_list = all_previous.iter().any(|previous| {
             matches!(previous.directory_list, StoredList::Damaged) && previous.may_have_lost_page_cache()
         });
-        let (former_directory, advice) = if has_damaged_list {
-            (
-                format!("it was moved from, which may be missing: the file {FILE_NAME} is damaged"),
-                format!("put every former log directory in log.dirs, and remove the file {FILE_NAME} from each"),
-            )
-        } else if let Some(missing) = self.find_missing_directory(all_previous) {
-            (
-                format!("was at {}, which is missing now", missing.display()),
-                format!(
-                    "start once with that directory mounted and in log.dirs, or if it is lost for good, remove the \
-                     file {FILE_NAME} from the other log directories"
-                ),
-            )
-        } else {
-            return Ok(());
-        };
-        let Some(folder) = all_previous.iter().find_map(|previous| self.find_moved_folder(previous)) else {
-            return Ok(());
-        };
-        let problem = format!(
-            "the broker did not stop cleanly, so the newest records of this partition may be only in the log directory \
-             that {former_directory}"
-        );
-        Err(DiskError::damaged(&folder, problem).with_advice(&advice))
+        let find_moved_folder = || all_previous.iter().find_map(|previous| self.find_moved_folder(previous));
+        if has_damaged_list && let Some(folder) = find_moved_folder() {
+            return Err(damaged_list_error(&folder));
+        }
+        if let Some(missing) = self.find_missing_directory(all_previous)
+            && let Some(folder) = find_moved_folder()
+        {
+            return Err(missing_directory_error(&folder, missing));
+        }
+        Ok(())
     }
 
     /// The former path of a directory that was in use when the page cache was lost, and is now neither here nor known
@@ -135,4 +121,26 @@ impl LogStore {
         let mut folders = previous.unknown_folders().map(|name| previous.directory.path.join(name));
         folders.find(|folder| self.resources.disk.file_id(&folder.join(epochs::FILE_NAME)).is_ok())
     }
+}
+
+fn damaged_list_error(moved_folder: &Path) -> DiskError {
+    let problem = format!(
+        "the broker did not stop cleanly, so the newest records of this partition may be only in the log directory that \
+         it was moved from, which may be missing: the file {FILE_NAME} is damaged"
+    );
+    let advice = format!("put every former log directory in log.dirs, and remove the file {FILE_NAME} from each");
+    DiskError::damaged(moved_folder, problem).with_advice(&advice)
+}
+
+fn missing_directory_error(moved_folder: &Path, missing_directory: &Path) -> DiskError {
+    let problem = format!(
+        "the broker did not stop cleanly, so the newest records of this partition may be only in the log directory that \
+         was at {}, which is missing now",
+        missing_directory.display()
+    );
+    let advice = format!(
+        "start once with that directory mounted and in log.dirs, or if it is lost for good, remove the file \
+         {FILE_NAME} from the other log directories"
+    );
+    DiskError::damaged(moved_folder, problem).with_advice(&advice)
 }
