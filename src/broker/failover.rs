@@ -18,11 +18,16 @@ impl Broker {
     /// seconds away.
     pub async fn wait_for_failover(&self, names_as_leader: impl Fn(&MetadataImage, NodeId) -> bool) {
         // The client may notice a failure before the cluster does: a dying process can close its client connections
-        // first, and a client's timeout can be shorter than the broker session timeout. So ping the leaders. Within the
-        // isolation timeout, either a dead leader is replaced or this broker finds that it is itself isolated.
+        // first, and a client's timeout can be shorter than the broker session timeout. So ping the leaders.
         let image = self.replicas.image();
-        let max_wait = self.timeouts.isolation_timeout();
-        self.replicas.ping_leaders(max_wait, |id| names_as_leader(&image, id)).await;
+        let ping_leaders = |max_wait| self.replicas.ping_leaders(max_wait, |id| names_as_leader(&image, id));
+        // By the end of this wait the voters suspect a leader that is silent to them too. If they do not, only this
+        // broker's link to the leader is cut, and no election is coming.
+        ping_leaders(self.timeouts.suspicion_timeout() + 2 * self.timeouts.tick_interval()).await;
+        if !self.cluster_health.view().hears_controller() {
+            // Within this time either there is a new controller, or this broker finds that it is itself isolated.
+            ping_leaders(self.timeouts.isolation_timeout()).await;
+        }
         self.wait_for_suspected_leaders(names_as_leader).await;
     }
 

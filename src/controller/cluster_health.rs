@@ -1,13 +1,14 @@
 //! How the cluster looks from one node, going by the [`VoterView`]s that come back on its heartbeat connections.
 //!
-//! This is how a node finds the controller, learns of a suspected broker before the metadata says so, and notices that
-//! it is itself isolated.
+//! This is how a node finds the controller, learns of a suspected broker before the metadata says so, finds a way around
+//! a cut link, and notices that it is itself isolated.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{ControlPlane, FailureTimeouts};
 use floodmark_host::{Address, PauseAwareClock, watch};
 use floodmark_metadata::decide::BrokerIdAndEpoch;
+use floodmark_peer::Relays;
 use floodmark_raft::QuorumId;
 use floodmark_wire::NodeId;
 use parking_lot::Mutex;
@@ -41,10 +42,20 @@ struct HealthState {
 struct VoterContact {
     /// When the voter last sent its view or refused a connection. A refusal also shows that the network works.
     last_response_at: Instant,
+    /// Like `last_response_at`, leaving out the views that came through a relay.
+    last_direct_response_at: Instant,
     view: Option<VoterView>,
     is_self: bool,
     /// The quorum in which the voter has its vote, if that is not this node's quorum.
     other_quorum: Option<QuorumId>,
+}
+
+/// What has come back on a heartbeat connection.
+pub(crate) enum VoterResponse {
+    Direct(VoterView),
+    Relayed(VoterView),
+    /// The voter's address has refused the connection.
+    Refused,
 }
 
 /// A summary of the voters' views. It can be ahead of the metadata.
@@ -64,6 +75,12 @@ pub struct HealthView {
     pub suspected_since: BTreeMap<BrokerIdAndEpoch, Instant>,
     /// A metadata version that every live broker has applied.
     pub version_applied_by_all: u64,
+}
+
+impl HealthView {
+    pub fn hears_controller(&self) -> bool {
+        self.controller.is_some()
+    }
 }
 
 impl ClusterHealth {
@@ -114,12 +131,20 @@ impl ClusterHealth {
     }
 
     /// The indirect liveness report: whether some voter, other than this node and `broker` itself, still hears
-    /// `broker`.
+    /// `broker`. Only a voter that could relay between the two counts. A broker that is any farther away would never
+    /// reach this node.
     pub(crate) fn is_reported_alive(&self, broker: BrokerIdAndEpoch) -> bool {
         let state = self.state.lock();
-        let is_third_party = |view: &&VoterView| Some(view.voter) != state.own_voter_id && view.voter != broker.id;
-        let reports_alive = |view: &VoterView| !view.suspected.contains(&broker) && !view.inactive.contains(&broker);
-        state.fresh_views(self.timeouts).map(|(_, view)| view).filter(is_third_party).any(reports_alive)
+        let reports_alive = |view: &VoterView| {
+            view.voter != broker.id
+                && [&view.suspected, &view.inactive, &view.relayed].iter().all(|brokers| !brokers.contains(&broker))
+        };
+        state.direct_views(self.timeouts).any(|(_, view)| reports_alive(view))
+    }
+
+    /// The other voters whose views have recently arrived without a relay.
+    pub(crate) fn voters_heard_directly(&self) -> Vec<Address> {
+        self.state.lock().direct_views(self.timeouts).map(|(address, _)| address.clone()).collect()
     }
 
     /// Counts the nodes that pass `is_voter` and have recently sent a view, including this node if it is a voter.
@@ -139,6 +164,7 @@ impl ClusterHealth {
         for address in &known {
             state.voters.entry(address.clone()).or_insert(VoterContact {
                 last_response_at: Instant::now(),
+                last_direct_response_at: Instant::now(),
                 view: None,
                 is_self: false,
                 other_quorum: None,
@@ -147,8 +173,12 @@ impl ClusterHealth {
         known
     }
 
-    /// Records a view from the voter at `address`. `None` means that the voter has refused a connection.
-    pub(crate) fn record_voter_response(&self, control: &ControlPlane, address: &Address, view: Option<VoterView>) {
+    pub(crate) fn record_voter_response(&self, control: &ControlPlane, address: &Address, response: VoterResponse) {
+        let is_relayed = matches!(response, VoterResponse::Relayed(_));
+        let view = match response {
+            VoterResponse::Direct(view) | VoterResponse::Relayed(view) => Some(view),
+            VoterResponse::Refused => None,
+        };
         let mut state = self.state.lock();
         let now = Instant::now();
         let their_quorum = view.as_ref().filter(|view| view.has_vote).and_then(|view| view.quorum);
@@ -165,7 +195,8 @@ impl ClusterHealth {
         let has_view_changed = contact.view != view;
         let is_newly_foreign = other_quorum.is_some() && contact.other_quorum != other_quorum;
         let is_self = is_self.unwrap_or(contact.is_self);
-        *contact = VoterContact { last_response_at: now, view, is_self, other_quorum };
+        let last_direct_response_at = if is_relayed { contact.last_direct_response_at } else { now };
+        *contact = VoterContact { last_response_at: now, last_direct_response_at, view, is_self, other_quorum };
         drop(state);
         if is_newly_foreign {
             tracing::warn!(
@@ -179,12 +210,14 @@ impl ClusterHealth {
         }
     }
 
-    /// Recomputes the [`HealthView`] from the recent views, and publishes it if it has changed.
+    /// Recomputes the [`HealthView`] and the relays from the recent views, and publishes what has changed.
     pub(crate) fn refresh_view(&self, control: &ControlPlane) {
         let mut state = self.state.lock();
         let now = Instant::now();
         let session_timeout = self.timeouts.session_timeout;
         state.clock.tick(now);
+        let former_relays = control.peers.watch_relays().borrow().clone();
+        control.peers.set_relays(state.choose_relays(&former_relays, self.timeouts));
         let views = || state.fresh_views(self.timeouts).map(|(_, view)| view);
         let version = control.metadata.image().version;
         let has_lost_controller = state.clock.observed_time_since(state.last_controller_response_at) > session_timeout;
@@ -210,13 +243,38 @@ impl ClusterHealth {
 }
 
 impl HealthState {
+    fn is_recent(&self, response_at: Instant, timeouts: FailureTimeouts) -> bool {
+        self.clock.observed_time_since(response_at) <= timeouts.suspicion_timeout()
+    }
+
     /// The views that arrived recently, from nodes that have a vote.
     fn fresh_views(&self, timeouts: FailureTimeouts) -> impl Iterator<Item = (&Address, &VoterView)> {
-        let fresh_for = (timeouts.session_timeout + timeouts.heartbeat_interval) / 2;
-        let fresh = self
-            .voters
-            .iter()
-            .filter(move |(_, contact)| self.clock.observed_time_since(contact.last_response_at) <= fresh_for);
+        let fresh = self.voters.iter().filter(move |(_, contact)| self.is_recent(contact.last_response_at, timeouts));
         fresh.filter_map(|(address, contact)| Some((address, contact.view.as_ref().filter(|view| view.has_vote)?)))
+    }
+
+    /// The fresh views of the other voters that need no relay.
+    fn direct_views(&self, timeouts: FailureTimeouts) -> impl Iterator<Item = (&Address, &VoterView)> {
+        self.fresh_views(timeouts).filter(move |(address, _)| {
+            let contact = &self.voters[*address];
+            !contact.is_self && self.is_recent(contact.last_direct_response_at, timeouts)
+        })
+    }
+
+    /// For each voter that has gone silent, finds another that this node hears and that still hears it. A relay in
+    /// `former` is kept while it will do, since a change breaks the calls in progress.
+    fn choose_relays(&self, former: &Relays, timeouts: FailureTimeouts) -> Relays {
+        let mut relays = Relays::new();
+        for (target, contact) in &self.voters {
+            if contact.is_self || self.is_recent(contact.last_direct_response_at, timeouts) {
+                continue;
+            }
+            let candidates =
+                self.direct_views(timeouts).filter(|(_, view)| view.voters_heard_directly.contains(target));
+            if let Some((relay, _)) = candidates.min_by_key(|&(relay, _)| former.get(target) != Some(relay)) {
+                relays.insert(target.clone(), relay.clone());
+            }
+        }
+        relays
     }
 }

@@ -91,10 +91,11 @@ impl FailureDetector {
     pub fn record_heartbeat(
         &self,
         incarnation: IncarnationId,
-        NodeHeartbeat { applied_version, liveness_check }: NodeHeartbeat,
+        NodeHeartbeat { applied_version, liveness_check, is_relayed }: NodeHeartbeat,
     ) {
         self.liveness.lock().record_liveness_check(incarnation, liveness_check, Instant::now());
         self.liveness.lock().record_heartbeat(incarnation, applied_version, Instant::now());
+        self.liveness.lock().set_relayed(incarnation, is_relayed, Instant::now());
         // A stopping broker may be waiting to learn that everyone has applied a version, so that is published at once.
         // But assessing every broker on each one's heartbeat would be quadratic, so only the last to catch up triggers
         // it.
@@ -146,6 +147,7 @@ impl FailureDetector {
             version: image.version,
             version_applied_by_all: image.version,
             voters: voters.iter().filter_map(address).collect(),
+            voters_heard_directly: health.voters_heard_directly(),
             heartbeat_interval: timeouts.heartbeat_interval,
             ..VoterView::default()
         };
@@ -168,6 +170,9 @@ impl FailureDetector {
                 }
                 (BrokerState::Active, _) => view.suspected.push(broker.id_and_epoch()),
                 _ => view.inactive.push(broker.id_and_epoch()),
+            }
+            if liveness.is_relayed(broker.incarnation) {
+                view.relayed.push(broker.id_and_epoch());
             }
             let state = match (broker.state, status) {
                 (BrokerState::Active, LivenessStatus::Silent) if timeouts.extends_last_follower_session => {

@@ -1,5 +1,8 @@
 //! A node's end of the heartbeat connections. It sends heartbeats to every voter, and passes the views that come back
 //! to its [`ClusterHealth`](crate::ClusterHealth).
+//!
+//! A voter that cannot be reached directly also gets heartbeats through a relay. The attempts to connect directly go on
+//! beside those, and show when the link is back.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -8,10 +11,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use floodmark_host::{Address, Task, watch};
-use floodmark_peer::{Channel, PeerError, message_frame};
+use floodmark_peer::{PeerError, message_frame};
 use floodmark_wire::native;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
+use crate::cluster_health::VoterResponse;
 use crate::protocol::{ControlRequest, HeartbeatHello, NodeHeartbeat, VoterView, agreed_heartbeat_interval};
 use crate::{ControlPlane, ControllerClient, Voter};
 
@@ -52,31 +56,49 @@ impl HeartbeatSender {
             let mut views = voter.failure_detector.view.subscribe();
             loop {
                 let liveness_check = views.borrow().liveness_check;
-                if let Some(heartbeat) = self.next_heartbeat(liveness_check) {
+                if let Some(heartbeat) = self.next_heartbeat(liveness_check, false) {
                     voter.failure_detector.record_heartbeat(self.hello.incarnation, heartbeat);
                 }
                 let view = views.borrow_and_update().clone();
-                health.record_voter_response(&self.control, &address, Some(view));
+                health.record_voter_response(&self.control, &address, VoterResponse::Direct(view));
                 // Go round again when the next heartbeat is due, or as soon as the view changes.
                 let _ = timeout_at(host.next_tick(timeouts.heartbeat_interval), views.next_change()).await;
             }
         }
+        tokio::join!(biased; self.keep_connected(&address, None), self.keep_connected_through_relays(&address));
+    }
+
+    /// Keeps a connection to the voter at `address` through its relay, whenever it has one.
+    async fn keep_connected_through_relays(&self, address: &Address) {
+        let mut relays = self.control.peers.watch_relays();
+        loop {
+            let relay = relays.wait_for(|relays| relays.get(address).cloned()).await;
+            tokio::select! {
+                biased;
+                () = relays.wait_until(|relays| relays.get(address) != Some(&relay)) => {}
+                () = self.keep_connected(address, Some(&relay)) => {}
+            }
+        }
+    }
+
+    async fn keep_connected(&self, address: &Address, relay: Option<&Address>) {
+        let ControlPlane { timeouts, health, .. } = &self.control;
         loop {
             let started = Instant::now();
-            let Err(error) = self.run_connection(&address).await;
-            if error.is_connection_refused() {
-                health.record_voter_response(&self.control, &address, None);
+            let Err(error) = self.run_connection(address, relay).await;
+            if error.is_connection_refused() && relay.is_none() {
+                health.record_voter_response(&self.control, address, VoterResponse::Refused);
             }
             sleep_until(started + timeouts.tick_interval()).await;
         }
     }
 
     /// Sends heartbeats and receives views on one connection, until it fails.
-    async fn run_connection(&self, address: &Address) -> Result<Infallible, PeerError> {
+    async fn run_connection(&self, address: &Address, relay: Option<&Address>) -> Result<Infallible, PeerError> {
         let ControlPlane { timeouts, peers, health, host, .. } = &self.control;
         let session_timeout = timeouts.session_timeout;
         let interval = watch::Sender::new(timeouts.heartbeat_interval);
-        let mut connection = peers.connect_within(address, Channel::Control, session_timeout).await?;
+        let mut connection = peers.connect_to_voter_within(address, relay, session_timeout).await?;
         connection.send(&ControlRequest::Heartbeats(self.hello.clone())).await?;
         let frames = &mut connection.frames;
         let writer = &mut connection.writer;
@@ -87,12 +109,13 @@ impl HeartbeatSender {
                 let view: VoterView = native::decode(&frame)?;
                 interval.send_if_different(agreed_heartbeat_interval(*timeouts, view.heartbeat_interval));
                 liveness_check.store(view.liveness_check, Relaxed);
-                health.record_voter_response(&self.control, address, Some(view));
+                let response = if relay.is_some() { VoterResponse::Relayed(view) } else { VoterResponse::Direct(view) };
+                health.record_voter_response(&self.control, address, response);
             }
         };
         let send_heartbeats = async {
             loop {
-                if let Some(heartbeat) = self.next_heartbeat(liveness_check.load(Relaxed)) {
+                if let Some(heartbeat) = self.next_heartbeat(liveness_check.load(Relaxed), relay.is_some()) {
                     writer.send(message_frame(&heartbeat).finish()).await?;
                 }
                 let mut changes = interval.subscribe();
@@ -110,8 +133,12 @@ impl HeartbeatSender {
 
     /// `None` while this node's disk or data threads are stuck. The node then stays silent, and is fenced as if it were
     /// frozen.
-    fn next_heartbeat(&self, liveness_check: u64) -> Option<NodeHeartbeat> {
+    fn next_heartbeat(&self, liveness_check: u64, is_relayed: bool) -> Option<NodeHeartbeat> {
         let watchdog = &self.control.watchdog;
-        (!watchdog.is_stuck()).then(|| NodeHeartbeat { applied_version: watchdog.applied_version(), liveness_check })
+        (!watchdog.is_stuck()).then(|| NodeHeartbeat {
+            applied_version: watchdog.applied_version(),
+            liveness_check,
+            is_relayed,
+        })
     }
 }

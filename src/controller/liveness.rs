@@ -34,6 +34,8 @@ struct TrackedProcess {
     applied_version: u64,
     /// The newest liveness check that the process has echoed.
     liveness_check: u64,
+    /// Whether the last heartbeat came through another voter.
+    is_relayed: bool,
     /// When the process last had all the metadata that this voter has, or applied a newer version.
     last_progress_at: Instant,
 }
@@ -153,7 +155,7 @@ impl LivenessTracker {
     /// Assesses a process. One that another voter still hears (`is_reported_alive`) may be silent until the extended
     /// session timeout.
     pub fn assess(&mut self, id: IncarnationId, is_reported_alive: bool, now: Instant) -> LivenessStatus {
-        let FailureTimeouts { session_timeout, extended_session_timeout, heartbeat_interval, .. } = self.timeouts;
+        let FailureTimeouts { extended_session_timeout, heartbeat_interval, .. } = self.timeouts;
         let TrackedProcess { last_heartbeat_at, connection, silence_limit: (limit, _), .. } = *self.process(id, now);
         let silence = self.clock.observed_time_since(last_heartbeat_at);
         let is_replaced = connection == HeartbeatConnection::Contested && silence > 3 * heartbeat_interval;
@@ -161,7 +163,7 @@ impl LivenessTracker {
             LivenessStatus::Dead
         } else if silence > limit && !is_reported_alive {
             LivenessStatus::Silent
-        } else if connection == HeartbeatConnection::Closed || silence > (session_timeout + heartbeat_interval) / 2 {
+        } else if connection == HeartbeatConnection::Closed || silence > self.timeouts.suspicion_timeout() {
             LivenessStatus::Suspected
         } else {
             LivenessStatus::Alive
@@ -171,6 +173,15 @@ impl LivenessTracker {
     pub fn record_liveness_check(&mut self, id: IncarnationId, liveness_check: u64, now: Instant) {
         let process = self.process(id, now);
         process.liveness_check = process.liveness_check.max(liveness_check);
+    }
+
+    pub fn set_relayed(&mut self, id: IncarnationId, is_relayed: bool, now: Instant) {
+        self.process(id, now).is_relayed = is_relayed;
+    }
+
+    /// Whether the process's last heartbeat came through another voter.
+    pub fn is_relayed(&self, id: IncarnationId) -> bool {
+        self.processes.get(&id).is_some_and(|process| process.is_relayed)
     }
 
     /// Whether this voter has ever had a connection from the process, or is that process itself.
@@ -229,6 +240,7 @@ impl LivenessTracker {
             silence_limit: limit,
             applied_version: 0,
             liveness_check: 0,
+            is_relayed: false,
             last_progress_at: now,
         })
     }

@@ -134,6 +134,8 @@ pub struct NodeHeartbeat {
     pub applied_version: u64,
     /// The newest [`VoterView::liveness_check`] that the node has received from this voter.
     pub liveness_check: u64,
+    /// Whether the heartbeat comes through another voter.
+    pub is_relayed: bool,
 }
 
 /// One voter's assessment of the brokers, which it sends back on every heartbeat connection.
@@ -152,10 +154,14 @@ pub struct VoterView {
     pub suspected: Vec<BrokerIdAndEpoch>,
     /// The brokers that are not active in the voter's metadata.
     pub inactive: Vec<BrokerIdAndEpoch>,
+    /// The brokers whose heartbeats reach the voter only through another voter.
+    pub relayed: Vec<BrokerIdAndEpoch>,
     /// The lowest metadata version that any active and live broker has applied.
     pub version_applied_by_all: u64,
     /// The addresses of all the voters, so that a node configured with only some of them can do without those.
     pub voters: Vec<Address>,
+    /// The other voters that this one hears without a relay, and to which it can therefore relay.
+    pub voters_heard_directly: Vec<Address>,
     pub heartbeat_interval: Duration,
 }
 

@@ -41,6 +41,11 @@ impl FailureTimeouts {
         (2 * self.session_timeout).clamp(Duration::from_secs(2), Duration::from_secs(10))
     }
 
+    /// How long heartbeats or views may fail to arrive before their sender is suspected.
+    pub fn suspicion_timeout(&self) -> Duration {
+        (self.session_timeout + self.heartbeat_interval) / 2
+    }
+
     /// How long a node may hear from no other before it considers itself isolated. By then the others have replaced it.
     pub fn isolation_timeout(&self) -> Duration {
         self.session_timeout * 3 / 2

@@ -170,8 +170,12 @@ impl Voter {
         authenticated: AuthenticatedConnection,
     ) -> Result<std::convert::Infallible, PeerError> {
         let acls = self.control.metadata.image().access.acls.clone();
-        let (mut connection, _) = self.control.peers.accept(authenticated, &[Channel::Control], &acls).await?;
+        let ControlPlane { peers, health, .. } = &self.control;
+        let (mut connection, channel) = peers.accept(authenticated, &[Channel::Control, Channel::Relay], &acls).await?;
         drop(acls);
+        if channel == Channel::Relay {
+            return peers.serve_relay(connection, |target| health.voters_heard_directly().contains(target)).await;
+        }
         loop {
             let request = connection.receive().await?;
             if let ControlRequest::Heartbeats(node) = request {

@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout};
 /// The first bytes of a hello. Where a Kafka request has its API key, this has -1, which no API will ever have.
 const MAGIC: [u8; 4] = *b"\xff\xffFM";
 /// Raise this whenever a message between nodes changes. Nodes with different versions refuse each other.
-const PROTOCOL_VERSION: u16 = 3;
+const PROTOCOL_VERSION: u16 = 4;
 /// The limit on frames until the handshake has succeeded.
 pub const MAX_HELLO_BYTES: usize = 1024;
 const MISMATCH_LOG_INTERVAL: Duration = Duration::from_secs(60);
@@ -33,6 +33,8 @@ pub enum Channel {
     Transactions,
     /// Queries for the console and the metrics, on the inter-broker listener.
     Inspection,
+    /// Control traffic for another voter, which this one passes on. It is on a controller listener.
+    Relay,
 }
 
 /// The first message on a connection, followed in its frame by the sender's [`PROTOCOL_VERSION`]. Its layout must never
@@ -110,22 +112,27 @@ pub(crate) fn refuse_hello() -> ConnectionRefusal {
 
 impl Peers {
     pub(crate) fn connector(&self, channel: Channel) -> &SecureConnector {
-        if channel == Channel::Control {
+        if matches!(channel, Channel::Control | Channel::Relay) {
             &self.node_authorizer.to_controllers
         } else {
             &self.node_authorizer.to_brokers
         }
     }
 
-    /// Like [`Self::connect`], with a timeout. A secured connection gets three times `plaintext_timeout`, since TLS and
-    /// SASL take about three times as many round trips.
+    /// A secured connection gets three times `plaintext_timeout`, since TLS and SASL take about three times as many
+    /// round trips.
+    pub(crate) fn connect_timeout(&self, channel: Channel, plaintext_timeout: Duration) -> Duration {
+        if self.connector(channel).is_plaintext() { plaintext_timeout } else { 3 * plaintext_timeout }
+    }
+
+    /// Like [`Self::connect`], with a timeout. A secured connection gets longer than `plaintext_timeout`.
     pub async fn connect_within(
         &self,
         address: &Address,
         channel: Channel,
         plaintext_timeout: Duration,
     ) -> Result<PeerConnection, PeerError> {
-        let limit = if self.connector(channel).is_plaintext() { plaintext_timeout } else { 3 * plaintext_timeout };
+        let limit = self.connect_timeout(channel, plaintext_timeout);
         timeout(limit, self.connect(address, channel)).await.map_err(std::io::Error::from)?
     }
 

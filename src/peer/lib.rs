@@ -7,6 +7,7 @@ mod connection;
 mod handshake;
 mod listener;
 mod multiplexed;
+mod relay;
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -25,10 +26,12 @@ pub use connection::{PeerConnection, message_frame};
 pub use handshake::{Channel, FormatLevels, MAX_HELLO_BYTES, is_hello};
 pub use listener::{AcceptOptions, AuthenticatedConnection, SecureListener};
 pub use multiplexed::{MultiplexedClient, serve_multiplexed};
+pub use relay::Relays;
 
 /// The most idle connections that are pooled for one node. Any more are closed.
 const MAX_IDLE_CONNECTIONS: usize = 8;
-const SPARE_CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// The timeout of a connection attempt that no caller on this node waits for.
+const BACKGROUND_CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// One node's connections to the other nodes, and the identity that it presents in each handshake.
 pub struct Peers {
@@ -46,6 +49,7 @@ pub struct Peers {
     /// The latest task started by [`Self::connect_spare`] for each node, with its start time.
     spare_connects: Mutex<BTreeMap<Address, (Instant, Task)>>,
     foreign_cluster_nodes: watch::Sender<BTreeMap<Address, ClusterId>>,
+    relays: watch::Sender<Relays>,
 }
 
 /// Why talking to another node failed. In the messages, "it" is the other node.
@@ -107,6 +111,7 @@ impl Peers {
             format_levels: Mutex::new(FormatLevels { in_use: FormatLevel::default(), newest }),
             idle_connections: Mutex::default(),
             foreign_cluster_nodes: watch::Sender::new(BTreeMap::new()),
+            relays: watch::Sender::new(Relays::new()),
         }
     }
 
@@ -145,12 +150,29 @@ impl Peers {
         address: &Address,
         request: &impl Serialize,
     ) -> Result<T, PeerError> {
+        let mut relays = self.relays.subscribe();
+        let relay = relays.borrow().get(address).cloned();
+        tokio::select! {
+            biased;
+            () = relays.wait_until(|relays| relays.get(address) != relay.as_ref()) => {
+                Err(PeerError::Refused("the path to it has changed".to_owned()))
+            }
+            response = self.call_through(address, relay.as_ref(), request) => response,
+        }
+    }
+
+    async fn call_through<T: DeserializeOwned>(
+        self: &Arc<Self>,
+        address: &Address,
+        relay: Option<&Address>,
+        request: &impl Serialize,
+    ) -> Result<T, PeerError> {
         let pooled = self.idle_connections.lock().get_mut(address).and_then(Vec::pop);
         let mut connection = match pooled {
             Some(connection) => connection,
             None => {
-                self.connect_spare(address);
-                self.connect(address, Channel::Control).await?
+                self.connect_spare(address, relay.cloned());
+                self.connect_to_voter(address, relay).await?
             }
         };
         let response = async {
@@ -173,18 +195,23 @@ impl Peers {
     ///
     /// TLS and SASL take several round trips, which can exceed a heartbeat's timeout. Without an attempt that outlives
     /// its caller, two distant nodes would never get a connection.
-    fn connect_spare(self: &Arc<Self>, address: &Address) {
+    fn connect_spare(self: &Arc<Self>, address: &Address, relay: Option<Address>) {
         let mut spare_connects = self.spare_connects.lock();
         if self.connector(Channel::Control).is_plaintext()
-            || spare_connects.get(address).is_some_and(|(started_at, _)| started_at.elapsed() < SPARE_CONNECT_TIMEOUT)
+            || spare_connects
+                .get(address)
+                .is_some_and(|(started_at, _)| started_at.elapsed() < BACKGROUND_CONNECT_TIMEOUT)
         {
             return;
         }
         let peers = self.clone();
         let target = address.clone();
         let connect = async move {
+            let connected = timeout(BACKGROUND_CONNECT_TIMEOUT, peers.connect_to_voter(&target, relay.as_ref())).await;
             // A failure is not reported here, since the caller's own attempt to connect meets it too.
-            if let Ok(Ok(connection)) = timeout(SPARE_CONNECT_TIMEOUT, peers.connect(&target, Channel::Control)).await {
+            if let Ok(Ok(connection)) = connected
+                && peers.relays.borrow().get(&target) == relay.as_ref()
+            {
                 peers.idle_connections.lock().entry(target).or_default().push(connection);
             }
         };

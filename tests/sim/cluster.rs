@@ -127,6 +127,13 @@ impl Cluster {
         cluster
     }
 
+    /// Like [`Self::started`], but every node is a voter, however many there are.
+    pub async fn started_as_voters(world: &Arc<World>, size: i32) -> Self {
+        let voters = Vec::from_iter((1..=size).map(|id| format!("{id}@{}:{CONTROLLER_PORT}", host_name(id)))).join(",");
+        let listeners = format!("PLAINTEXT://:{BROKER_PORT},CONTROLLER://:{CONTROLLER_PORT}");
+        Self::started(world, size, &[("controller.quorum.voters", &voters), ("listeners", &listeners)]).await
+    }
+
     /// Waits until every node's Metadata response lists every node as a broker.
     pub async fn wait_until_all_active(&self) {
         for &id in self.nodes.keys() {
@@ -338,6 +345,11 @@ impl Cluster {
     /// A new client with these nodes as its bootstrap servers.
     pub fn client_via(&self, ids: &[i32]) -> Client {
         new_client(&self.client_host, ids)
+    }
+
+    /// A new client that gives each request only `request_timeout`.
+    pub fn client_with_timeout(&self, request_timeout: Duration) -> Client {
+        Client::new(self.client_host.clone(), ClientOptions { request_timeout, ..client_options(&self.ids()) })
     }
 
     /// A new `read_committed` client, which skips aborted transactions and does not read past open ones.

@@ -184,6 +184,16 @@ impl Cluster {
         self.change_network(|faults| faults.blocked.insert(Route { from: host_name(from), to: host_name(to), port }));
     }
 
+    /// Drops every packet from one node to another until [`Self::heal`], as a firewall does. Unlike with
+    /// [`Self::block_one_way`], each connection soon stalls in the other direction too.
+    pub fn drop_packets(&self, from: i32, to: i32) {
+        for port in PORTS {
+            self.block_one_way(from, to, port);
+            let route = Route { from: host_name(from), to: host_name(to), port };
+            self.change_network(|faults| faults.without_acknowledgements.insert(route));
+        }
+    }
+
     /// Unblocks `port` between two nodes in both directions. The traffic that was held back is then delivered.
     pub fn unblock(&self, one: i32, other: i32, port: u16) {
         let hosts = [host_name(one), host_name(other)];

@@ -19,6 +19,8 @@ use crate::World;
 
 /// Each message takes a random time below this to arrive, unless a fault adds to it.
 const LATENCY_MS: u64 = 3;
+/// Linux's shortest retransmission timeout. A sender that has had no acknowledgement for this long sends no new data.
+const RETRANSMISSION_TIMEOUT: Duration = Duration::from_millis(200);
 const SOCKET_BUFFER_BYTES: usize = 64 << 10;
 
 /// The traffic in one direction between two hosts, on the connections whose server listens on `port`.
@@ -29,11 +31,19 @@ pub struct Route {
     pub port: u16,
 }
 
+impl Route {
+    fn opposite(&self) -> Self {
+        Self { from: self.to.clone(), to: self.from.clone(), port: self.port }
+    }
+}
+
 /// The network faults that are in effect. Hosts are identified by name.
 #[derive(Default)]
 pub struct NetworkFaults {
     /// The routes on which nothing is delivered.
     pub blocked: BTreeSet<Route>,
+    /// The blocked routes that do not carry TCP's acknowledgements either, so that the opposite route soon stalls too.
+    pub without_acknowledgements: BTreeSet<Route>,
     /// The hosts that have no power. Nothing is delivered to or from them.
     pub powered_off: BTreeSet<String>,
     /// The longest extra delay of a message to or from each host.
@@ -117,8 +127,16 @@ impl SimNetwork {
         let network = self.clone();
         let carried_route = route.clone();
         let carrier = tokio::spawn(async move {
+            let return_route = carried_route.opposite();
+            let is_acknowledged = |faults: &NetworkFaults| !faults.without_acknowledgements.contains(&return_route);
+            let mut unacknowledged_since = None;
             while let Some((due, bytes)) = in_flight.recv().await {
                 sleep_until(due).await;
+                if is_acknowledged(&network.faults.borrow()) {
+                    unacknowledged_since = None;
+                } else if unacknowledged_since.get_or_insert_with(Instant::now).elapsed() > RETRANSMISSION_TIMEOUT {
+                    network.faults.subscribe().wait_until(is_acknowledged).await;
+                }
                 network.wait_until_open(&carried_route).await;
                 network.world.record_in_trace((&carried_route, &bytes));
                 if receive_buffer.write_all(&bytes).await.is_err() {
@@ -169,7 +187,7 @@ impl Network for HostInterface {
 
     async fn connect(&self, address: &Address) -> io::Result<Socket> {
         let outbound = Route { from: self.host.clone(), to: address.host.clone(), port: address.port };
-        let inbound = Route { from: outbound.to.clone(), to: outbound.from.clone(), port: outbound.port };
+        let inbound = outbound.opposite();
         self.network.wait_until_open(&outbound).await;
         sleep(self.network.random_latency(&outbound)).await;
         self.network.wait_until_open(&inbound).await;

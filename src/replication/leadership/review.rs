@@ -155,7 +155,8 @@ impl Leadership {
             .partition(|follower| lags_by(follower, context.limits.when_needed_in_isr));
         for follower in others {
             let shared_lag = self.recent_lag_of_others(follower, context);
-            let LagLimits { when_silent, when_silent_under_load, when_slow, .. } = context.limits;
+            let LagLimits { when_silent_under_load, when_slow, .. } = context.limits;
+            let when_silent = self.silence_limit(follower, context.limits);
             let is_late = context.stalled_for(follower) > when_silent_under_load.min(when_silent + shared_lag)
                 || lags_by(follower, when_slow + shared_lag);
             let min_isr_size =
@@ -167,6 +168,17 @@ impl Leadership {
             }
         }
         leaving.into_iter().map(|follower| follower.id).collect()
+    }
+
+    /// After a handover, writes have already waited for the broken link once. The follower that has yet to fetch, when
+    /// another has, is most likely the former leader behind that link.
+    fn silence_limit(&self, follower: &TrackedFollower, limits: LagLimits) -> Duration {
+        let is_after_handover = self.partition.cause == PartitionChangeCause::NoFollowerResponds;
+        if is_after_handover && follower.progress.is_none() && self.has_had_followers() {
+            limits.when_silent_after_handover
+        } else {
+            limits.when_silent
+        }
     }
 
     /// How far even the fastest of the other in-sync followers has recently lagged. That much of `follower`'s lag is

@@ -82,6 +82,7 @@ fn review_under_load(
         clock: &clock,
         limits: LagLimits {
             when_silent: silent,
+            when_silent_after_handover: silent / 3,
             when_silent_under_load: 5 * silent,
             when_slow: slow,
             when_needed_in_isr: longest,

@@ -141,15 +141,32 @@ fn a_controller_that_was_paused_fences_no_broker() {
 }
 
 #[test]
-fn a_broker_that_only_the_controller_cannot_reach_keeps_leading_at_first_and_learns_when_it_is_replaced() {
-    on_cluster(4, &[], async |cluster| {
-        create_topic(cluster, &[&[4, 2, 3]]).await;
-        let mut client = cluster.connect(4).await;
-        cluster.block(1, 4, CONTROLLER_PORT);
-        sleep(4 * SETTLE_TIME).await;
-        produce_each(&mut client, ACKS_ALL, &["a"]).await;
-        wait_for_leader_and_isr(cluster, 2, 2, &[2, 3]).await;
-        sleep(ms(500)).await;
+fn a_broker_that_only_the_controller_cannot_reach_keeps_leading_and_gets_new_metadata() {
+    for broker in [2, 4] {
+        on_cluster(4, &[], async |cluster| {
+            create_topic(cluster, &[&[broker, 3]]).await;
+            cluster.block(1, broker, CONTROLLER_PORT);
+            sleep(Duration::from_secs(10)).await;
+            create_named_topic(cluster, broker, "later").await;
+            assert_no_failover_during(cluster, sleep(Duration::from_secs(30))).await;
+            produce_each(&mut cluster.connect(broker).await, ACKS_ALL, &["a"]).await;
+            assert_eq!(partition_state(cluster).leader_epoch.0, 0);
+        });
+    }
+}
+
+#[test]
+fn a_broker_that_no_voter_can_relay_to_the_controller_is_fenced_and_turns_its_clients_away() {
+    simulate(1, async |world| {
+        let cluster = &Cluster::started_as_voters(&world, 5).await;
+        create_topic(cluster, &[&[5, 2, 3]]).await;
+        let mut client = cluster.connect(5).await;
+        // Node 5 hears only node 4, which does not hear the controller.
+        for (one, other) in [(1, 5), (2, 5), (3, 5), (1, 4)] {
+            cluster.block(one, other, CONTROLLER_PORT);
+        }
+        sleep(SETTLE_TIME).await;
+        assert_eq!(partition_state(cluster).leader, Some(NodeId(2)));
         assert!(
             client.call(&MetadataRequest::default(), 12).await.is_err(),
             "the replaced leader must close the connection, or it would still name itself as the leader"

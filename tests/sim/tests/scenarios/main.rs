@@ -23,6 +23,7 @@ mod lost_raft_state;
 mod mirror;
 mod name_lookups;
 mod older_directories;
+mod partial_partitions;
 mod produce;
 mod quorum;
 mod quotas;

@@ -106,13 +106,16 @@ fn replicas_that_diverged_within_one_leader_epoch_converge_after_a_restore_and_q
 
 #[test]
 fn diverged_records_are_quarantined_even_if_the_leader_has_compacted_its_own() {
-    on_cluster(3, &[EVERY_BATCH_ROLLS, ("log.cleaner.backoff.ms", "10")], async |cluster| {
+    let settings = [EVERY_BATCH_ROLLS, ("log.cleaner.backoff.ms", "10"), ("log.cleaner.min.cleanable.ratio", "0")];
+    on_cluster(3, &settings, async |cluster| {
         create_topic(cluster, &[&[1, 2, 3]]).await;
         set_topic_setting(cluster, "cleanup.policy", "compact").await;
         write_keyed(cluster, "key", Some("a")).await;
         fork_and_restore(cluster, &["[b]", "[c]", "[d]", "[e]"], &["[x]"]).await;
         for id in [1, 3] {
-            assert_eq!(cluster.stored_records(id, "t-0"), cluster.stored_records(2, "t-0"));
+            // Each replica compacts at its own pace.
+            let has_same_records = || cluster.stored_records(id, "t-0") == cluster.stored_records(2, "t-0");
+            eventually("the follower has the leader's records", async || has_same_records().then_some(())).await;
             assert!(is_quarantined(cluster, id, b"[x]"));
         }
     });
