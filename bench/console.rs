@@ -20,6 +20,6 @@ pub async fn get(address: &str, path: &str) -> Result<String> {
     let mut response = String::new();
     socket.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes()).await?;
     socket.read_to_string(&mut response).await?;
-    ensure!(response.starts_with("HTTP/1.1 200"), "{path} gave {:?}", response.lines().next());
+    ensure!(response.starts_with("HTTP/1.0 200"), "{path} gave {:?}", response.lines().next());
     Ok(response)
 }

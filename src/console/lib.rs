@@ -5,7 +5,8 @@
 //! page repeatedly, and patches in what has changed.
 
 mod access_control;
-mod http_messages;
+pub mod assets;
+pub mod http;
 mod pages;
 mod query;
 mod routes;

@@ -3,106 +3,141 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::extract::{Request, State};
+use axum::http::header::{ALLOW, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
+use axum::middleware::{self, Next};
+use axum::response::{Html, IntoResponse, Response};
+use axum::routing::get;
+use axum::{Extension, Router};
+use bytes::Bytes;
 use floodmark_inspection::{AuthorizedView, Exposition, Inspector};
 use floodmark_security::TlsIdentity;
 use floodmark_wire::{ApiError, ErrorCode};
-use http::StatusCode;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use crate::access_control::HttpAccessControl;
-use crate::http_messages::{HttpRequest, HttpResponse};
-use crate::pages;
+use crate::access_control::{HttpAccessControl, Refusal};
+use crate::http::text_response;
 use crate::query::Query;
+use crate::{assets, pages};
 
 /// How many pages, and separately how many scrapes, are built or sent at a time. Their cost grows with the cluster.
 const MAX_CONCURRENT_RESPONSES: usize = 4;
+/// A response up to this size gives up its permit before it is sent.
+const SMALL_BODY_BYTES: usize = 256 << 10;
 /// The limit for producing one response, including the wait for a permit.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-const HTML: &str = "text/html; charset=utf-8";
 
-/// The request handler that all connections share.
-pub struct Routes {
-    pub access_control: HttpAccessControl,
-    pub inspector: Arc<Inspector>,
+/// The state that all requests share.
+struct Routes {
+    access_control: HttpAccessControl,
+    inspector: Arc<Inspector>,
     page_permits: Arc<Semaphore>,
     scrape_permits: Arc<Semaphore>,
 }
 
+type SharedRoutes = State<Arc<Routes>>;
+type Identity = Extension<Arc<TlsIdentity>>;
+
+/// The probes and the static files need no authentication. The metrics and the pages are served under the caller's ACLs.
+pub fn router(access_control: HttpAccessControl, inspector: Arc<Inspector>) -> Router {
+    let new_semaphore = || Arc::new(Semaphore::new(MAX_CONCURRENT_RESPONSES));
+    let routes =
+        Arc::new(Routes { access_control, inspector, page_permits: new_semaphore(), scrape_permits: new_semaphore() });
+    Router::new()
+        .route("/livez", get(async |routes: SharedRoutes| probe(routes.inspector.check_alive())))
+        .route("/readyz", get(async |routes: SharedRoutes| probe(routes.inspector.check_ready())))
+        .route("/readyz/in-sync", get(async |routes: SharedRoutes| probe(routes.inspector.check_in_sync().await)))
+        .route("/metrics", get(metrics))
+        .route("/elsewhere", get(other_consoles))
+        .with_state(routes.clone())
+        .merge(assets::router())
+        .fallback_service(get(page).with_state(routes.clone()))
+        .layer(middleware::from_fn_with_state(routes, check_request))
+}
+
+/// Refuses all but a GET or HEAD for this node, and limits the time that the response may take.
+async fn check_request(routes: SharedRoutes, request: Request, next: Next) -> Result<Response, Refusal> {
+    // The body of a refused request is not read, so its connection cannot be used again.
+    let close = [(CONNECTION, "close")];
+    if ![Method::GET, Method::HEAD].contains(request.method()) {
+        let problem = "The console is read-only: it accepts only GET and HEAD.";
+        let refusal = text_response(StatusCode::METHOD_NOT_ALLOWED, problem);
+        return Ok((close, [(ALLOW, "GET, HEAD")], refusal).into_response());
+    }
+    let headers = request.headers();
+    if headers.contains_key(TRANSFER_ENCODING) || headers.get(CONTENT_LENGTH).is_some_and(|length| length != "0") {
+        return Ok((close, text_response(StatusCode::BAD_REQUEST, "A request must have no body.")).into_response());
+    }
+    routes.access_control.check_host(headers)?;
+    let too_busy = |_| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "This node is too busy to respond.");
+    timeout(REQUEST_TIMEOUT, next.run(request)).await.map_err(too_busy)
+}
+
+fn probe(outcome: Result<(), &str>) -> Response {
+    match outcome {
+        Ok(()) => text_response(StatusCode::OK, "ok"),
+        Err(reason) => text_response(StatusCode::SERVICE_UNAVAILABLE, reason),
+    }
+}
+
+async fn metrics(routes: SharedRoutes, identity: Identity, headers: HeaderMap) -> Result<Response, Refusal> {
+    let (view, permit) = routes.admit(&identity, &headers, &routes.scrape_permits).await?;
+    let text = view.metrics().await.map_err(|error| Refusal::new(http_status_for(&error), error.to_string()))?;
+    Ok(([(CONTENT_TYPE, Exposition::CONTENT_TYPE)], body_with_permit(text, permit)).into_response())
+}
+
+async fn other_consoles(routes: SharedRoutes, identity: Identity, headers: HeaderMap) -> Result<Response, Refusal> {
+    routes.access_control.check_may_see_console(&identity)?;
+    let (view, _permit) = routes.admit(&identity, &headers, &routes.page_permits).await?;
+    Ok(text_response(StatusCode::OK, &view.other_console_urls().await.join("\n")))
+}
+
+async fn page(routes: SharedRoutes, identity: Identity, headers: HeaderMap, uri: Uri) -> Result<Response, Refusal> {
+    routes.access_control.check_may_see_console(&identity)?;
+    let (view, permit) = routes.admit(&identity, &headers, &routes.page_permits).await?;
+    let query = Query::parse(uri.path(), uri.query().unwrap_or_default());
+    let (status, page) = match pages::render(uri.path(), &query, &view).await {
+        Ok(page) => (StatusCode::OK, page),
+        Err(error) => (http_status_for(&error), pages::Page::for_error(&error)),
+    };
+    let document = page.into_document(&routes.inspector, &view).into_string();
+    Ok((status, Html(body_with_permit(document, permit))).into_response())
+}
+
 impl Routes {
-    pub fn new(access_control: HttpAccessControl, inspector: Arc<Inspector>) -> Self {
-        let new_semaphore = || Arc::new(Semaphore::new(MAX_CONCURRENT_RESPONSES));
-        Self { access_control, inspector, page_permits: new_semaphore(), scrape_permits: new_semaphore() }
+    /// Authenticates the caller, waits for one of `permits`, and returns the cluster as that caller may see it.
+    async fn admit(
+        &self,
+        identity: &TlsIdentity,
+        headers: &HeaderMap,
+        permits: &Arc<Semaphore>,
+    ) -> Result<(AuthorizedView, Option<OwnedSemaphorePermit>), Refusal> {
+        let acls_not_loaded =
+            || Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "This node has yet to load the current users and ACLs.");
+        let access = self.inspector.access().ok_or_else(acls_not_loaded)?;
+        let caller = self.access_control.authenticate(headers, identity, &access).await?;
+        // This fails only if the semaphore is closed, which it never is.
+        let permit = permits.clone().acquire_owned().await.ok();
+        Ok((self.inspector.authorized_view(caller), permit))
     }
+}
 
-    pub async fn respond(&self, request: &HttpRequest, identity: &TlsIdentity) -> HttpResponse {
-        let (path, query) = request.target.split_once('?').unwrap_or((&request.target, ""));
-        let handle = async {
-            self.access_control.check_host(request)?;
-            if let Some(response) = self.respond_to_public_path(path).await {
-                return Ok(response);
-            }
-            if path != "/metrics" {
-                self.access_control.check_may_see_console(identity)?;
-            }
-            let acls_not_loaded = || {
-                HttpResponse::text(
-                    StatusCode::SERVICE_UNAVAILABLE,
-                    "This node has yet to load the current users and ACLs.",
-                )
-            };
-            let access = self.inspector.access().ok_or_else(acls_not_loaded)?;
-            let caller = self.access_control.authenticate(request, identity, &access).await?;
-            let permits = if path == "/metrics" { &self.scrape_permits } else { &self.page_permits };
-            // This fails only if the semaphore is closed, which it never is.
-            let permit = permits.clone().acquire_owned().await.ok();
-            let mut response = self
-                .respond_to_protected_path(path, &Query::parse(path, query), &self.inspector.authorized_view(caller))
-                .await;
-            response.hold_permit_if_large(permit);
-            Ok(response)
-        };
-        match timeout(REQUEST_TIMEOUT, handle).await {
-            Ok(Ok(response) | Err(response)) => response,
-            Err(_) => HttpResponse::text(StatusCode::SERVICE_UNAVAILABLE, "This node is too busy to respond."),
+/// Keeps `permit` until a large body has been sent, which limits how many of those are in memory. A small body costs
+/// little to keep, and a client that does not read it must not block other clients.
+fn body_with_permit(text: String, permit: Option<OwnedSemaphorePermit>) -> Bytes {
+    struct Owner {
+        text: String,
+        _permit: Option<OwnedSemaphorePermit>,
+    }
+    impl AsRef<[u8]> for Owner {
+        fn as_ref(&self) -> &[u8] {
+            self.text.as_bytes()
         }
     }
-
-    /// Serves the probes and the static files, which need no authentication. Returns `None` for any other path.
-    async fn respond_to_public_path(&self, path: &str) -> Option<HttpResponse> {
-        let asset = |content_type, content: &'static str| HttpResponse::new(StatusCode::OK, content_type, content);
-        let probe = |outcome: Result<(), &str>| match outcome {
-            Ok(()) => HttpResponse::text(StatusCode::OK, "ok"),
-            Err(reason) => HttpResponse::text(StatusCode::SERVICE_UNAVAILABLE, reason),
-        };
-        Some(match path {
-            "/livez" => probe(self.inspector.check_alive()),
-            "/readyz" => probe(self.inspector.check_ready()),
-            "/readyz/in-sync" => probe(self.inspector.check_in_sync().await),
-            "/console.css" => asset("text/css; charset=utf-8", include_str!("assets/console.css")),
-            "/console.js" => asset("text/javascript; charset=utf-8", include_str!("assets/console.js")),
-            "/icon.svg" => asset("image/svg+xml", include_str!("assets/icon.svg")),
-            _ => return None,
-        })
-    }
-
-    /// Serves the metrics and the pages, under the caller's ACLs.
-    async fn respond_to_protected_path(&self, path: &str, query: &Query, view: &AuthorizedView) -> HttpResponse {
-        match path {
-            "/metrics" => match view.metrics().await {
-                Ok(text) => HttpResponse::new(StatusCode::OK, Exposition::CONTENT_TYPE, text),
-                Err(error) => HttpResponse::text(http_status_for(&error), &error.to_string()),
-            },
-            "/elsewhere" => HttpResponse::text(StatusCode::OK, &view.other_console_urls().await.join("\n")),
-            _ => {
-                let (status, page) = match pages::render(path, query, view).await {
-                    Ok(page) => (StatusCode::OK, page),
-                    Err(error) => (http_status_for(&error), pages::Page::for_error(&error)),
-                };
-                HttpResponse::new(status, HTML, page.into_document(&self.inspector, view).into_string())
-            }
-        }
-    }
+    let permit = permit.filter(|_| text.len() > SMALL_BODY_BYTES);
+    Bytes::from_owner(Owner { text, _permit: permit })
 }
 
 fn http_status_for(error: &ApiError) -> StatusCode {

@@ -73,7 +73,7 @@ fn long_lists_come_in_pages_and_only_a_well_formed_get_for_a_known_host_is_answe
         let mut response = String::new();
         socket.write_all(request.as_bytes()).unwrap();
         socket.read_to_string(&mut response).unwrap();
-        assert!(response.starts_with(&format!("HTTP/1.1 {status}")), "{request:?}: {response}");
+        assert!(response.split(' ').nth(1) == Some(status), "{request:?}: {response}");
     }
 }
 

@@ -1,5 +1,6 @@
-// Keeps a page live: fetches it repeatedly and patches in what has changed. Patching instead of reloading lets the bars
-// animate, and keeps the focus where it is.
+// Keeps a page live: fetches it repeatedly and patches in what has changed.
+
+import { patch } from "./patch.js";
 
 const FETCH_TIMEOUT_MS = 12_000;
 const OTHER_CONSOLES_INTERVAL_MS = 5_000;
@@ -17,34 +18,6 @@ const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 const get = (path) => fetch(location.origin + path, { signal: AbortSignal.timeout(FETCH_TIMEOUT_MS) });
 
 const currentPath = () => location.pathname + location.search;
-
-/**
- * Changes `old` in place to match `fresh`. Forms are left alone, since somebody may be typing in one.
- * @param {ChildNode} old
- * @param {ChildNode} fresh
- */
-function patch(old, fresh) {
-  if (old.nodeName !== fresh.nodeName) {
-    old.replaceWith(fresh);
-  } else if (!(old instanceof Element && fresh instanceof Element)) {
-    if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
-  } else if (old.nodeName !== "FORM") {
-    for (const name of old.getAttributeNames()) {
-      if (!fresh.hasAttribute(name)) old.removeAttribute(name);
-    }
-    for (const { name, value } of fresh.attributes) {
-      if (old.getAttribute(name) !== value) old.setAttribute(name, value);
-    }
-    // Copy both lists, since `childNodes` is live and the loop moves nodes from one to the other.
-    const oldChildren = [...old.childNodes];
-    const freshChildren = [...fresh.childNodes];
-    for (const [index, child] of freshChildren.entries()) {
-      if (index < oldChildren.length) patch(oldChildren[index], child);
-      else old.append(child);
-    }
-    for (const child of oldChildren.slice(freshChildren.length)) child.remove();
-  }
-}
 
 /**
  * Shows the banner, with links to the same page on the other nodes.
