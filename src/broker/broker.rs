@@ -19,6 +19,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::Loggers;
 use crate::api::FetchSessions;
+use crate::fault_hooks::{BrokerHandle, FaultHooks};
 use crate::topics::find_partition;
 use crate::transactions::{TransactionRequest, TransactionResponse};
 
@@ -53,6 +54,7 @@ pub struct Broker {
     pub rate_limited_log: RateLimitedLog,
     pub fetch_sessions: FetchSessions,
     pub loggers: Arc<Loggers>,
+    pub fault_hooks: Option<Arc<dyn FaultHooks>>,
     /// The source of the console's pages and of the metrics. Handlers record request and traffic metrics in it.
     pub inspector: Arc<Inspector>,
     /// Wakes connections so that they can check whether their user was deleted. It changes only when the users do, so
@@ -90,6 +92,7 @@ impl Broker {
         controller_client: ControllerClient,
         replicas: ReplicaManager,
         loggers: Arc<Loggers>,
+        fault_hooks: Option<Arc<dyn FaultHooks>>,
     ) -> (Arc<Self>, Task) {
         let host = inspector.host.clone();
         let NodeConfig { groups, transactions, ref connections, quota_windows, .. } = *control.config;
@@ -126,9 +129,13 @@ impl Broker {
             controller_client,
             replicas,
             loggers,
+            fault_hooks,
             inspector,
             producer_ids: tokio::sync::Mutex::default(),
         });
+        if let Some(hooks) = &broker.fault_hooks {
+            hooks.on_broker_started(BrokerHandle(broker.clone()));
+        }
         let this = broker.clone();
         let background_work = async move {
             tokio::join!(

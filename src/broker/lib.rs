@@ -8,6 +8,7 @@ mod api;
 mod broker;
 mod connection;
 mod failover;
+pub mod fault_hooks;
 mod loggers;
 mod node;
 mod replication_defaults;

@@ -5,6 +5,7 @@
 
 mod acls;
 mod balance;
+mod chaos;
 mod cluster;
 mod configs;
 mod connect;
@@ -49,6 +50,10 @@ use output::{print, print_json, print_stderr};
 pub enum Cli {
     Serve(serve::ServeCommand),
     Cluster(cluster::ClusterCommand),
+    // What `floodmark cluster` runs for each of its nodes.
+    #[command(hide = true)]
+    ClusterNode(serve::ServeCommand),
+    Chaos(chaos::ChaosCommand),
     Topics(topics::TopicsCommand),
     Produce(produce::ProduceCommand),
     Consume(consume::ConsumeCommand),
@@ -94,6 +99,8 @@ impl Cli {
         match self {
             Self::Serve(serve) => serve.run(),
             Self::Cluster(cluster) => run_on_one_thread(cluster.run()),
+            Self::ClusterNode(serve) => serve.run_as_cluster_node(),
+            Self::Chaos(chaos) => chaos.run(),
             Self::Topics(topics) => run_on_one_thread(topics.run()),
             Self::Produce(produce) => run_on_one_thread(produce.run()),
             Self::Consume(consume) => run_on_one_thread(consume.run()),

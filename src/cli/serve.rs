@@ -1,6 +1,9 @@
 //! `floodmark serve`: runs one node in the foreground.
 
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
@@ -8,6 +11,8 @@ use floodmark_broker::{Node, NodeOptions, ReadyNode};
 use floodmark_config::table::LOGGING_FORMAT;
 use floodmark_config::{NodeConfig, Properties};
 use floodmark_console::Console;
+use floodmark_faults::FaultAgent;
+use floodmark_host::Host;
 use floodmark_host::os::{self, Runtimes};
 use floodmark_raft::SledStore;
 use tokio::sync::oneshot;
@@ -41,16 +46,33 @@ pub struct NodeConfigArgs {
 
 impl ServeCommand {
     pub fn run(self) -> Result<()> {
+        self.run_with_supervisor(None)
+    }
+
+    /// Runs a node into which `floodmark cluster` can inject faults, through the socket on standard input.
+    pub fn run_as_cluster_node(self) -> Result<()> {
+        let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+        socket.peer_addr().context("only `floodmark cluster` can start this command; use `floodmark serve`")?;
+        self.run_with_supervisor(Some(socket))
+    }
+
+    fn run_with_supervisor(self, supervisor: Option<UnixStream>) -> Result<()> {
         let (properties, unused_variables) = self.node.read_properties(self.stop_with.is_none())?;
         let as_json = properties.get(LOGGING_FORMAT.name) == Some("json");
-        match self.run_node(&properties, unused_variables, as_json) {
+        match self.run_node(&properties, unused_variables, as_json, supervisor) {
             // In a JSON log, the final error must be a JSON line too.
             Err(error) if as_json => Err(PreformattedError(logging::json_line("ERROR", &format!("{error:#}"))).into()),
             result => result,
         }
     }
 
-    fn run_node(&self, properties: &Properties, mut no_effect_keys: Vec<String>, as_json: bool) -> Result<()> {
+    fn run_node(
+        &self,
+        properties: &Properties,
+        mut no_effect_keys: Vec<String>,
+        as_json: bool,
+        supervisor: Option<UnixStream>,
+    ) -> Result<()> {
         let loggers = logging::start(as_json)?;
         let config = NodeConfig::new(properties)?;
         for warning in &config.warnings {
@@ -68,10 +90,24 @@ impl ServeCommand {
                     }
                 }
             };
-            let node = Node::new(NodeOptions { loggers, ..NodeOptions::new(host, config, Box::new(SledStore::open)) })?;
-            let console = Console::start(node.inspector.clone()).await.map_err(|problem| anyhow!(problem))?;
-            let on_ready = |ready| log_ready(ready, console.as_ref(), &no_effect_keys);
-            node.run(Box::new(on_ready), Box::pin(stop)).await?;
+            let run_on = async |host: Host, agent: Option<&Arc<FaultAgent>>| {
+                let fault_hooks = agent.map(FaultAgent::broker_hooks);
+                let options = NodeOptions::new(host, config, Box::new(SledStore::open));
+                let node = Node::new(NodeOptions { loggers, fault_hooks, ..options })?;
+                if let Some(agent) = agent {
+                    agent.attach(&node.inspector);
+                }
+                let console = Console::start(node.inspector.clone()).await.map_err(|problem| anyhow!(problem))?;
+                let on_ready = |ready| log_ready(ready, console.as_ref(), &no_effect_keys);
+                anyhow::Ok(node.run(Box::new(on_ready), Box::pin(stop)).await?)
+            };
+            match supervisor {
+                None => run_on(host, None).await?,
+                Some(socket) => {
+                    let agent = FaultAgent::start(host, socket).context("cannot hear from `floodmark cluster`")?;
+                    agent.run_as_node(run_on(agent.host(), Some(&agent))).await?;
+                }
+            }
             tracing::info!("stopped");
             Ok(())
         })

@@ -12,4 +12,5 @@ mod query;
 mod routes;
 mod server;
 
+pub use pages::{render_partition_logs, render_timeline};
 pub use server::Console;

@@ -149,6 +149,11 @@ impl ControllerClient {
         Some(self.0.voter.as_ref()?.quorum.status())
     }
 
+    /// Whether this node has the controller role but no vote yet, as after its disk was wiped.
+    pub fn awaits_vote(&self) -> bool {
+        self.0.voter.as_ref().is_some_and(|voter| !voter.quorum.stable_voters().contains(&voter.quorum.voter()))
+    }
+
     /// Whether this node's `metadata.log.dir` has turned out to be an older copy since the node started.
     pub fn is_voter_state_rolled_back(&self) -> bool {
         self.0.voter.as_ref().is_some_and(|voter| voter.is_state_rolled_back.load(SeqCst))

@@ -188,6 +188,11 @@ impl GroupCoordinator {
         self.run_group_operation(group_id, Group::delete).await
     }
 
+    /// Has every member give up its partitions and be assigned again. Returns false if the group has no members.
+    pub async fn force_rebalance(&self, group_id: &str) -> Result<bool, ErrorCode> {
+        self.run_group_operation(group_id, Group::force_rebalance).await
+    }
+
     /// Returns `None` if the group does not exist.
     pub async fn describe(&self, group_id: &str) -> Result<Option<GroupDescription>, ErrorCode> {
         self.run_group_operation(group_id, |group, _| Ok(group.describe())).await

@@ -168,6 +168,17 @@ impl TransactionCoordinator {
         .await
     }
 
+    /// Aborts the open transaction of `id` as its timeout would, and waits for the markers. Returns false if none is open.
+    pub async fn time_out(&self, id: &str) -> Result<bool, ErrorCode> {
+        let confirm = ConfirmLeadership::Always;
+        let was_open = self
+            .run_operation(id, confirm, async { None }, |transaction, _, step| Ok(transaction.time_out(step)?))
+            .await?;
+        self.run_operation(id, confirm, async { None }, |transaction, _, _| transaction.require_markers_written())
+            .await?;
+        Ok(was_open)
+    }
+
     pub async fn describe(&self, id: &str) -> Result<TransactionMetadata, ErrorCode> {
         let not_found = ErrorCode::TransactionalIdNotFound;
         self.run_operation(id, ConfirmLeadership::Always, async { None }, |transaction, _, _| {

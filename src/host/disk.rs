@@ -5,6 +5,7 @@
 use std::any::Any;
 use std::fmt;
 use std::io::{self, IoSlice};
+use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -81,7 +82,7 @@ pub struct FileId {
 }
 
 /// An open file. Reads and writes name their position, so threads can share one handle.
-pub trait File: Any + Send + Sync {
+pub trait File: Send + Sync {
     fn id(&self) -> io::Result<FileId>;
     fn size(&self) -> io::Result<u64>;
     fn read_exact_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
@@ -94,6 +95,10 @@ pub trait File: Any + Send + Sync {
     fn reserve(&self, size: u64) -> io::Result<()>;
     /// Evicts the file's clean pages from the page cache, so that the next read shows what the device really holds.
     fn drop_cache(&self) -> io::Result<()>;
+    /// The descriptor that sendfile can read from, if the file has one.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
 }
 
 /// Whether [`Disk::open`] creates or empties the file.

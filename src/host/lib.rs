@@ -101,6 +101,10 @@ impl Host {
         Self { disk, network, machine, plane: Plane::Data, first_tick: Arc::default(), resolver: Arc::default() }
     }
 
+    pub fn machine(&self) -> &Arc<dyn Machine> {
+        &self.machine
+    }
+
     /// Returns a handle to this machine that spawns onto `plane`.
     pub fn on_plane(&self, plane: Plane) -> Self {
         Self { plane, ..self.clone() }

@@ -35,6 +35,8 @@ pub struct Inspector {
     pub request_metrics: Arc<RequestMetrics>,
     /// The URL of this node's console, if it has one.
     pub console_url: OnceLock<String>,
+    /// The URL of the page with the chaos controls, if this is a node of a test cluster.
+    pub chaos_url: OnceLock<String>,
     /// Set once the node has finished starting.
     pub(crate) started_node: OnceLock<StartedNode>,
     /// Set once the broker role has started. It stays empty on a node that is only a controller.
@@ -75,6 +77,7 @@ impl Inspector {
             traffic: Traffic::new(host.clone(), control.metadata.clone()),
             request_metrics: Arc::default(),
             console_url: OnceLock::new(),
+            chaos_url: OnceLock::new(),
             started_node: OnceLock::new(),
             broker: OnceLock::new(),
             peer_client: MultiplexedClient::new(

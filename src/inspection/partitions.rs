@@ -74,11 +74,16 @@ impl PartitionView {
 
 impl AuthorizedView {
     pub async fn partition(&self, name: &str, index: i32) -> Result<PartitionView, ApiError> {
-        let topic = self.topic(name)?;
-        let mut views = [self.partition_view_from_metadata(&topic, index, self.partition_record(&topic, index)?)];
+        let mut views = [self.partition_without_offsets(name, index)?];
         self.fill_in_log_offsets(&mut views).await;
         let [view] = views;
         Ok(view)
+    }
+
+    /// Like [`Self::partition`], without asking the replicas for their offsets.
+    pub fn partition_without_offsets(&self, name: &str, index: i32) -> Result<PartitionView, ApiError> {
+        let topic = self.topic(name)?;
+        Ok(self.partition_view_from_metadata(&topic, index, self.partition_record(&topic, index)?))
     }
 
     /// One page of a topic's partitions, starting at the index `first`. `only_troubled` leaves out the healthy ones.

@@ -45,6 +45,11 @@ impl FrameReader {
         Self { socket, buffer: BytesMut::new(), max_frame_bytes, budget: None, reservation: None }
     }
 
+    /// Goes on reading from whatever `wrap` makes of the socket.
+    pub fn map_socket(self, wrap: impl FnOnce(SocketReader) -> SocketReader) -> Self {
+        Self { socket: wrap(self.socket), ..self }
+    }
+
     /// Sets the budget that large frames are charged to. With a budget, the caller must call [`Self::take_reservation`]
     /// after each frame.
     pub fn set_budget(&mut self, budget: Option<Arc<MemoryBudget>>) {

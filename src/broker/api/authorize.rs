@@ -9,6 +9,7 @@ use floodmark_security::{Named, Operation, Permissions, Resource, TopicViewer};
 use floodmark_wire::{ApiError, ErrorCode};
 
 use super::RequestContext;
+use crate::fault_hooks::has_error_only_in_topics;
 use crate::topics::TopicRef;
 
 const AUTHORIZED_OPERATIONS_OMITTED: i32 = i32::MIN;
@@ -27,6 +28,7 @@ impl RequestContext<'_> {
 
     /// Like [`Self::authorize`], for a response that has an error message field.
     pub fn authorize_with_reason(&self, operation: Operation, resource: Resource<'_>) -> Result<(), ApiError> {
+        self.check_injected_error(resource)?;
         if self.is_allowed(operation, resource) {
             return Ok(());
         }
@@ -39,6 +41,20 @@ impl RequestContext<'_> {
         );
         warn_rate_limited!(self.broker.rate_limited_log, "{reason}");
         Err(ApiError::new(resource.authorization_error(), reason))
+    }
+
+    /// Fails if a test cluster has injected an error into this request, and it belongs to `resource`.
+    pub fn check_injected_error(&self, resource: Resource<'_>) -> Result<(), ApiError> {
+        let Some(injected) = self.injected_error else { return Ok(()) };
+        let applies = match resource {
+            Resource::Topic(name) => injected.topic.as_ref().is_none_or(|topic| topic == name),
+            _ => !has_error_only_in_topics(self.header.api_key),
+        };
+        if applies {
+            Err(ApiError::new(injected.code(), "This error was injected by floodmark chaos."))
+        } else {
+            Ok(())
+        }
     }
 
     /// Finds a topic, by name or by id, and checks that the caller may do `operation` on it. An unknown id fails before
@@ -66,6 +82,7 @@ impl RequestContext<'_> {
 
     /// Creating a topic needs the Create permission on either the cluster or the topic.
     pub fn authorize_topic_creation(&self, topic: &str) -> Result<(), ApiError> {
+        self.check_injected_error(Resource::Topic(topic))?;
         if self.is_allowed(Operation::Create, Resource::Cluster) {
             return Ok(());
         }

@@ -16,7 +16,7 @@ impl Handler for InitProducerIdRequest {
         let permission = match &self.transactional_id {
             Some(id) => context.authorize(Operation::Write, Resource::TransactionalId(id)),
             None if context.with_permissions(|permissions| permissions.allows_on_some_topic(Operation::Write)) => {
-                Ok(())
+                context.check_injected_error(Resource::Cluster).map_err(|error| error.code())
             }
             None => context.authorize(Operation::IdempotentWrite, Resource::Cluster),
         };

@@ -76,6 +76,7 @@ pub use produce::{RefusedBatches, serve as produce};
 
 use crate::broker::Broker;
 use crate::connection::{ClientInfo, ClientQuotaTracker};
+use crate::fault_hooks::InjectedError;
 
 /// Builds the entry of [`APIS`] for a request type that implements [`Handler`].
 ///
@@ -183,6 +184,8 @@ pub struct RequestContext<'a> {
     pub client: &'a ClientInfo,
     pub quotas: &'a ClientQuotaTracker,
     pub header: RequestHead,
+    /// Always `None` outside a test cluster.
+    pub injected_error: Option<&'a InjectedError>,
 }
 
 impl RequestContext<'_> {

@@ -91,7 +91,7 @@ async fn authenticate_and_serve(
 async fn serve_authenticated(
     broker: &Broker,
     secure_listener: &SecureListener,
-    connection: AuthenticatedConnection,
+    mut connection: AuthenticatedConnection,
     mut permit: ConnectionPermit,
     delay: Duration,
 ) {
@@ -109,6 +109,11 @@ async fn serve_authenticated(
     }
     if !delay.is_zero() {
         sleep(delay).await;
+    }
+    if let Some(hooks) = &broker.fault_hooks {
+        hooks.admit_client().await;
+        connection.frames = connection.frames.map_socket(|reader| hooks.wrap_client_reader(reader));
+        connection.writer = hooks.wrap_client_writer(connection.writer);
     }
     ClientConnection::run(broker, secure_listener, permit.number(), connection).await;
 }

@@ -3,6 +3,7 @@
 //! Produce requests are pipelined: later ones are appended while earlier ones wait for the high watermark. Responses
 //! keep their order, and any other request waits for all the requests before it.
 
+mod faults;
 mod listener;
 mod pipeline;
 mod quota_tracker;
@@ -27,6 +28,7 @@ pub use quota_tracker::ClientQuotaTracker;
 
 use crate::api::{self, Dispatch, RefusedBatches, RequestContext};
 use crate::broker::Broker;
+use crate::fault_hooks::InjectedError;
 use crate::request_log::LoggedRequest;
 
 /// How long a request is still served after the client has closed its sending side. Such a client may still want the
@@ -172,15 +174,34 @@ impl<'a> ClientConnection<'a> {
         }
         let size = frame.len();
         let header = RequestHead::take(&mut frame)?;
+        match self.broker.fault_hooks.as_deref() {
+            None => self.dispatch(header, frame, size, None).await,
+            Some(hooks) => Box::pin(self.dispatch_with_faults(hooks, header, frame, size)).await,
+        }
+    }
+
+    /// Passes a request to its handler. `size` is that of the whole request, with its header.
+    async fn dispatch(
+        &mut self,
+        header: RequestHead,
+        body: Bytes,
+        size: usize,
+        injected_error: Option<&InjectedError>,
+    ) -> Result<(), CloseReason> {
         let log_entry = LoggedRequest::begin(&self.client, &header, size);
         self.quotas.begin_request(self.broker, &self.client.caller, &header.client_id);
         let dispatch = api::route(&header)?;
         let timer = self.broker.inspector.request_metrics.start_timer(header.api_key);
         match dispatch {
             Dispatch::Produce => {
-                let context =
-                    RequestContext { broker: self.broker, client: &self.client, quotas: &self.quotas, header };
-                let response = self.quotas.charge_request_time(api::produce(context, frame, &mut self.refused)).await?;
+                let context = RequestContext {
+                    broker: self.broker,
+                    client: &self.client,
+                    quotas: &self.quotas,
+                    header,
+                    injected_error,
+                };
+                let response = self.quotas.charge_request_time(api::produce(context, body, &mut self.refused)).await?;
                 self.muted_until = self.quotas.muted_until();
                 if let Some(mut response) = response {
                     if log_entry.is_some() {
@@ -196,12 +217,17 @@ impl<'a> ClientConnection<'a> {
                 if size > LARGE_MESSAGE_BYTES || !api::has_small_response(&header) {
                     self.broker.response_memory.wait_until_within_limit().await;
                 }
-                let context =
-                    RequestContext { broker: self.broker, client: &self.client, quotas: &self.quotas, header };
+                let context = RequestContext {
+                    broker: self.broker,
+                    client: &self.client,
+                    quotas: &self.quotas,
+                    header,
+                    injected_error,
+                };
                 let abandoned = self.frames.closed().then(|()| sleep(HALF_CLOSED_GRACE));
                 let response = tokio::select! {
                     biased;
-                    response = self.quotas.charge_request_time(serve(context, frame)) => response?,
+                    response = self.quotas.charge_request_time(serve(context, body)) => response?,
                     () = abandoned => return Err(FrameError::Closed.into()),
                 };
                 drop(timer);

@@ -22,6 +22,7 @@ use super::losses::{assess_losses, missing_logs, report_lost_logs};
 use super::older_copies::OlderCopies;
 use super::{BoundListener, NodeError, advertised_endpoints};
 use crate::broker::Broker;
+use crate::fault_hooks::FaultHooks;
 use crate::{Loggers, connection};
 
 /// How long a broker keeps serving after it has given up its leaderships, so that clients that are still writing to it
@@ -94,6 +95,7 @@ impl BrokerRole {
         listeners: Vec<BoundListener>,
         loggers: Arc<Loggers>,
         inspector: Arc<Inspector>,
+        fault_hooks: Option<Arc<dyn FaultHooks>>,
     ) -> Result<(), NodeError> {
         // The newest image has every partition that the previous incarnation can have known of.
         let newest = self.controller_client.newest_image(self.control.metadata.watch_image());
@@ -171,7 +173,7 @@ impl BrokerRole {
         log_while_waiting(activated, || self.controller_client.describe_controller_search()).await;
 
         let (broker, background_task) =
-            Broker::start(&self.control, inspector, id, self.controller_client.clone(), replicas, loggers);
+            Broker::start(&self.control, inspector, id, self.controller_client.clone(), replicas, loggers, fault_hooks);
         for bound in listeners {
             self.serving_tasks.push(connection::listen(&broker, bound.secure_listener, bound.listener));
         }

@@ -30,6 +30,7 @@ use position_file::MetadataPositionFiles;
 pub use restore::restore;
 
 use crate::Loggers;
+use crate::fault_hooks::FaultHooks;
 
 /// Everything that a node is built from.
 pub struct NodeOptions {
@@ -39,11 +40,20 @@ pub struct NodeOptions {
     pub loggers: Loggers,
     /// The highest format level that the node supports: [`FormatLevel::NEWEST`], except in tests of mixed releases.
     pub newest_format: FormatLevel,
+    /// Set only for the nodes of a test cluster.
+    pub fault_hooks: Option<Arc<dyn FaultHooks>>,
 }
 
 impl NodeOptions {
     pub fn new(host: Host, config: NodeConfig, open_store: OpenStore) -> Self {
-        Self { host, config, open_store, loggers: Loggers::default(), newest_format: FormatLevel::NEWEST }
+        Self {
+            host,
+            config,
+            open_store,
+            loggers: Loggers::default(),
+            newest_format: FormatLevel::NEWEST,
+            fault_hooks: None,
+        }
     }
 }
 
@@ -94,15 +104,16 @@ pub struct Node {
     control: ControlPlane,
     open_store: OpenStore,
     loggers: Loggers,
+    fault_hooks: Option<Arc<dyn FaultHooks>>,
 }
 
 impl Node {
     pub fn new(
-        NodeOptions { host, config, open_store, loggers, newest_format }: NodeOptions,
+        NodeOptions { host, config, open_store, loggers, newest_format, fault_hooks }: NodeOptions,
     ) -> Result<Self, NodeError> {
         let node_authorizer = NodeAuthorizer::open(&config).map_err(NodeError::Fatal)?;
         let control = ControlPlane::new(&host, config, node_authorizer, newest_format);
-        Ok(Self { inspector: Inspector::new(&host, &control), control, open_store, loggers })
+        Ok(Self { inspector: Inspector::new(&host, &control), control, open_store, loggers, fault_hooks })
     }
 
     /// Starts the node, calls `on_ready` once it is serving, and runs until `stop` completes. Then it shuts down in
@@ -115,7 +126,7 @@ impl Node {
     }
 
     async fn run_until_stopped(self, on_ready: OnReady<'_>, mut stop: BoxFuture<'_, ()>) -> Result<(), NodeError> {
-        let Self { inspector, control, open_store, loggers } = self;
+        let Self { inspector, control, open_store, loggers, fault_hooks } = self;
         let host = inspector.host.clone();
         let config = &control.config;
         let _control_ticks =
@@ -163,7 +174,9 @@ impl Node {
             }
             let serve = async {
                 if let Some(broker) = &mut broker {
-                    broker.start(id, &identity, broker_listeners, Arc::new(loggers), inspector.clone()).await?;
+                    broker
+                        .start(id, &identity, broker_listeners, Arc::new(loggers), inspector.clone(), fault_hooks)
+                        .await?;
                 }
                 inspector.mark_ready(id, controller_client.clone());
                 on_ready(ReadyNode {

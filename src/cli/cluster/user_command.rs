@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::process::ExitStatusExt;
 
 use anyhow::{Context, Result};
+use floodmark_testing::Supervisor;
 use rustix::process::{Pid, Signal, getpgid, getpgrp, kill_process};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
@@ -12,8 +13,8 @@ use tokio::process::{Child, Command};
 use tokio::sync::mpsc;
 
 use crate::cli::connect::BOOTSTRAP_SERVERS_VARIABLE;
-use crate::cli::print_stderr;
 use crate::cli::signals::is_hangup_ignored;
+use crate::cli::{chaos, print_stderr};
 
 // The exit codes are those of a shell.
 const CANNOT_EXECUTE: u8 = 126;
@@ -40,12 +41,15 @@ struct CaughtSignal {
 }
 
 impl UserCommand {
-    pub fn start(program: &OsStr, arguments: &[OsString], bootstrap_servers: &str) -> Result<Self> {
+    pub fn start(program: &OsStr, arguments: &[OsString], supervisor: &Supervisor) -> Result<Self> {
+        let bootstrap_servers = &supervisor.cluster.bootstrap_servers();
         let signals = listen_for_signals().context("cannot listen for signals")?;
         let started = Command::new(program)
             .args(arguments)
             .env("KAFKA_BOOTSTRAP_SERVERS", bootstrap_servers)
             .env(BOOTSTRAP_SERVERS_VARIABLE, bootstrap_servers)
+            .env(chaos::URL_VARIABLE, &supervisor.control.url)
+            .env(chaos::TOKEN_VARIABLE, &supervisor.control.token)
             .spawn();
         match started {
             Ok(process) => Ok(Self { process, signals }),

@@ -20,6 +20,8 @@ use maud::{DOCTYPE, Markup, html};
 
 use crate::query::Query;
 use formatting::escape_invisible;
+pub use partition::render_partition_logs;
+pub use timeline::event_list as render_timeline;
 
 /// The path and label of each link in the navigation bar.
 const SECTIONS: [(&str, &str); 5] = [
@@ -86,6 +88,7 @@ impl Page {
                             @for (path, name) in SECTIONS {
                                 a href=(path) aria-current=[(path == self.section).then_some("page")] { (name) }
                             }
+                            @if let Some(url) = inspector.chaos_url.get() { a href=(url) { "Chaos" } }
                         }
                         span.who {
                             @if let Some(id) = inspector.node_id() { "node " (id) }

@@ -1,8 +1,8 @@
 //! The page of one partition: its leader and ISR, the log of each replica, and its timeline.
 
-use floodmark_inspection::{AuthorizedView, TimelineScope};
+use floodmark_inspection::{AuthorizedView, PartitionView, TimelineScope};
 use floodmark_wire::ApiError;
-use maud::html;
+use maud::{Markup, html};
 
 use super::components::{Tone, health_chip, key_figure, partition_query, topic_link};
 use super::formatting::{format_brokers, format_list, format_number};
@@ -20,12 +20,24 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
     let rows = view.timeline(TimelineScope::Partition(topic.to_owned(), index), TIMELINE_ROWS);
     let (partition, rows) = tokio::join!(biased; view.partition(topic, index), rows);
     let partition = partition?;
-    let high_watermark = partition.leader_offsets().map(|log| format_number(log.high_watermark));
     let body = html! {
         h1 {
             (topic_link(topic)) "-" (index) " " (health_chip(&partition.counts))
             a.action href=(partition_query("/records", topic, index).href()) { "Browse records" }
         }
+        (render_partition_logs(&partition))
+        section.card #timeline {
+            h2 { "Timeline " small { "last changed because " (partition.cause.to_string()) } }
+            (timeline::event_list(&rows))
+        }
+    };
+    Ok(Page { refresh_ms: Some(REFRESH_MS), ..Page::new(&format!("{topic}-{index}"), "/topics", body) })
+}
+
+/// The partition's key figures, and the bars of its replicas' logs.
+pub fn render_partition_logs(partition: &PartitionView) -> Markup {
+    let high_watermark = partition.leader_offsets().map(|log| format_number(log.high_watermark));
+    html! {
         dl.figures.card {
             @match partition.leader {
                 Some(leader) => (key_figure("Leader", Tone::Plain, format!("Broker {leader}"))),
@@ -55,21 +67,16 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
         }
         section.card #logs {
             h2 { "Each replica's log" }
-            @match OffsetScale::whole(&partition) {
-                Some(scale) => (log_bars::chart(&partition, &scale)),
+            @match OffsetScale::whole(partition) {
+                Some(scale) => (log_bars::chart(partition, &scale)),
                 None => p.empty { "No replica answers." },
             }
             div {
-                @if let Some(scale) = OffsetScale::tail(&partition) {
-                    h2 { "Their ends, close up" } (log_bars::chart(&partition, &scale))
+                @if let Some(scale) = OffsetScale::tail(partition) {
+                    h2 { "Their ends, close up" } (log_bars::chart(partition, &scale))
                 }
             }
             (log_bars::legend())
         }
-        section.card #timeline {
-            h2 { "Timeline " small { "last changed because " (partition.cause.to_string()) } }
-            (timeline::event_list(&rows))
-        }
-    };
-    Ok(Page { refresh_ms: Some(REFRESH_MS), ..Page::new(&format!("{topic}-{index}"), "/topics", body) })
+    }
 }

@@ -25,6 +25,8 @@ pub struct ConsumerMember {
     /// When the member is removed unless it has revoked its partitions or, if it is classic, has sent the JoinGroup or
     /// SyncGroup that it owes.
     pub rebalance_deadline: Option<Instant>,
+    /// Whether a forced rebalance has yet to take the member's partitions away.
+    pub must_revoke_all: bool,
 }
 
 /// What a member has said about itself in its heartbeats.
@@ -124,13 +126,14 @@ impl ConsumerMember {
             ConsumerMemberState::UnrevokedPartitions if !old.revoking.is_empty() && owns_any(&old.revoking) => return,
             _ => {}
         }
-        let kept = &old.assigned & &self.target;
-        let revoking = &old.assigned - &self.target;
+        let must_revoke_all = std::mem::take(&mut self.must_revoke_all);
+        let kept = if must_revoke_all { PartitionSet::new() } else { &old.assigned & &self.target };
+        let revoking = &old.assigned - &kept;
         let new = if !revoking.is_empty() && owns_any(&revoking) {
             CurrentAssignment { state: ConsumerMemberState::UnrevokedPartitions, assigned: kept, revoking, ..*old }
         } else {
             let is_free = |partition: &&PartitionId| {
-                kept.contains(partition) || old.revoking.contains(partition) || !is_held(**partition)
+                old.assigned.contains(partition) || old.revoking.contains(partition) || !is_held(**partition)
             };
             let assigned = PartitionSet::from_iter(self.target.iter().filter(is_free).copied());
             let state = if assigned.len() < self.target.len() {

@@ -151,6 +151,15 @@ impl ConsumerGroup {
         self.remove_members(&expired, step.image);
     }
 
+    /// Has every member revoke all its partitions before it gets its target. A new epoch alone would move nothing, and
+    /// the members would not notice it.
+    pub fn force_rebalance(&mut self, image: &MetadataImage) {
+        for member in self.members.values_mut() {
+            member.must_revoke_all = true;
+        }
+        self.maybe_bump_group_epoch(true, image);
+    }
+
     /// Checks that `requester` may commit offsets for `partitions`. A member may use an earlier epoch of its own for
     /// partitions that it has held ever since that epoch (KIP-1251).
     pub fn validate_offset_commit(

@@ -144,6 +144,20 @@ impl Group {
         })
     }
 
+    /// Returns false if the group has no members.
+    pub fn force_rebalance(&mut self, step: &mut StepContext<'_>) -> Result<bool, ErrorCode> {
+        if !self.consumer.is_empty() {
+            return self.change_consumer_group(step, |group, step| {
+                group.consumer.force_rebalance(step.image);
+                Ok(true)
+            });
+        }
+        if !self.classic.is_empty() {
+            self.classic.begin_rebalance(step.now);
+        }
+        Ok(!self.classic.is_empty())
+    }
+
     /// Deletes the group's offsets and records. The group must have no members.
     pub fn delete(&mut self, step: &mut StepContext<'_>) -> Result<(), ErrorCode> {
         if !self.exists() {

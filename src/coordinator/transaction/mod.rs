@@ -312,7 +312,7 @@ impl Transaction {
         } else if metadata.state == TransactionalIdState::Ongoing {
             let id = self.id.clone();
             let timeout_ms = metadata.timeout_ms;
-            let aborted = self.prepare_end(TransactionResult::Abort, true, Some(metadata.producer), step);
+            let aborted = self.time_out(step).map(drop);
             if aborted.is_ok() {
                 tracing::info!("the transaction of {id:?} has been open for {timeout_ms} ms, and is aborted");
             }
@@ -328,6 +328,22 @@ impl Transaction {
         };
         if outcome.is_err() {
             self.deadline = Some(step.now + EXPIRY_RETRY_BACKOFF);
+        }
+    }
+
+    /// Aborts the open transaction as its timeout would. Returns false if none is open.
+    pub fn time_out(&mut self, step: &mut StepContext<'_>) -> Result<bool, ErrorCode> {
+        let open = self.metadata.as_ref().filter(|metadata| metadata.state == TransactionalIdState::Ongoing);
+        let Some(producer) = open.map(|metadata| metadata.producer) else { return Ok(false) };
+        self.prepare_end(TransactionResult::Abort, true, Some(producer), step)?;
+        Ok(true)
+    }
+
+    /// Blocks the operation while markers are being written.
+    pub fn require_markers_written(&mut self) -> Result<(), OperationBlocked> {
+        match self.metadata.as_ref().map(|metadata| metadata.state) {
+            Some(TransactionalIdState::Prepare(_)) => Err(self.wait_for_markers()),
+            _ => Ok(()),
         }
     }
 
@@ -408,9 +424,8 @@ impl Transaction {
         &mut self,
         producer: ProducerIdAndEpoch,
     ) -> Result<&TransactionMetadata, OperationBlocked> {
-        if matches!(self.validate_producer(producer)?.state, TransactionalIdState::Prepare(_)) {
-            return Err(self.wait_for_markers());
-        }
+        self.validate_producer(producer)?;
+        self.require_markers_written()?;
         Ok(self.validate_producer(producer)?)
     }
 

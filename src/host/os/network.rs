@@ -123,8 +123,7 @@ impl OsWriter {
 
     #[cfg(target_os = "linux")]
     async fn send_file(&mut self, range: &FileRange) -> io::Result<()> {
-        let file: &dyn std::any::Any = &*range.file;
-        let super::disk::OsFile(file) = file.downcast_ref().ok_or(io::ErrorKind::Unsupported)?;
+        let file = range.file.descriptor().ok_or(io::ErrorKind::Unsupported)?;
         let stream: &TcpStream = self.0.as_ref();
         let mut position = range.position;
         let mut left = range.len;

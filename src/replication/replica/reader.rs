@@ -184,6 +184,11 @@ impl ReplicaReader<'_> {
         self.0.inspect_log(|log| log.producers().map(|(id, producer)| (id, producer.clone())).collect())
     }
 
+    /// The leader epoch in which the record at `offset` was written.
+    pub fn epoch_at(self, offset: Offset) -> Option<LeaderEpoch> {
+        self.0.inspect(|state| state.local.log.epoch_at(offset))
+    }
+
     pub fn log_start(self) -> Offset {
         self.0.inspect_log(Log::start_offset)
     }

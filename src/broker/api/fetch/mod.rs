@@ -58,6 +58,9 @@ pub fn serve(context: RequestContext<'_>, body: Bytes) -> PendingResponse<'_> {
             Ok(session) => session,
             Err(error) => return Ok(encoder.encode(Err(error), Vec::new())),
         };
+        if context.injected_error.is_some() {
+            session.enqueue_all();
+        }
         let Some(allowance) = context.quotas.fetch_allowance() else {
             return Ok(encoder.encode(Ok(sessions.check_in_throttled(session, &context)), Vec::new()));
         };

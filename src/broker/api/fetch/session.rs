@@ -3,7 +3,7 @@
 //!
 //! A fetch without a session is treated as a session that lasts for a single request.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -148,6 +148,15 @@ impl FetchSessions {
         Ok(session)
     }
 
+    /// The topics of the cached session that `request` continues, if it continues one.
+    pub fn topics_continued_by(&self, request: &FetchRequest) -> BTreeSet<TopicRef> {
+        let slots = self.slots.lock();
+        let slot = slots.get(&request.session_id).filter(|_| request.session_epoch > INITIAL_EPOCH);
+        let keys =
+            slot.and_then(|slot| slot.session.as_ref()).into_iter().flat_map(|session| session.partitions.keys());
+        keys.map(|key| key.topic.clone()).collect()
+    }
+
     /// Checks in a session whose response a quota has left empty. A new session is dropped, because clients do not
     /// adopt a session id from such a response.
     pub(super) fn check_in_throttled(&self, session: FetchSession, context: &RequestContext<'_>) -> i32 {
@@ -193,6 +202,13 @@ impl FetchSessions {
 impl FetchSession {
     pub(super) fn is_empty(&self) -> bool {
         self.partitions.is_empty()
+    }
+
+    /// Has every partition read, whether or not it has changed.
+    pub(super) fn enqueue_all(&mut self) {
+        for key in Vec::from_iter(self.partitions.keys().cloned()) {
+            self.enqueue(key);
+        }
     }
 
     /// Queues the partitions that have changed, and returns everything in the queue, in order.

@@ -2,6 +2,7 @@
 
 use floodmark_metadata::is_internal_topic;
 use floodmark_replication::{AppendOptions, AppendResult, VerificationGuard, Waiter};
+use floodmark_storage::AppendInfo;
 use floodmark_wire::records::{
     BatchRejection, Codec, TimestampType, ValidationBudget, validate, validate_mirrored_batches,
 };
@@ -10,6 +11,7 @@ use kafka_protocol::messages::produce_response::{BatchIndexAndErrorMessage, Part
 
 use super::{PartitionWrite, RefusedBatches};
 use crate::api::RequestContext;
+use crate::fault_hooks::AcknowledgedWrite;
 use crate::transactions::VerificationGuards;
 
 const ACKS_ALL: i16 = -1;
@@ -41,6 +43,8 @@ pub(super) struct AppendOutcome {
     /// The partition's response. Its error code is filled in later, from `result`.
     pub response: PartitionProduceResponse,
     pub result: Result<Waiter, ErrorCode>,
+    /// What to tell a test cluster's hooks, if they track writes and the batch is acknowledged.
+    pub tracked_write: Option<Box<AcknowledgedWrite>>,
 }
 
 impl BatchAppender<'_> {
@@ -50,6 +54,7 @@ impl BatchAppender<'_> {
         let producer = write.header.and_then(|header| header.producer);
         let guard = self.verification_guards.as_ref().and_then(|guards| guards.get(&partition)).copied().transpose();
         let mut response = PartitionProduceResponse::default().with_index(partition.index).with_base_offset(-1);
+        let mut tracked_write = None;
         let result = match self.try_append(&write, guard) {
             Ok((AppendResult { written, is_retry, log_start, commit }, has_log_append_time)) => {
                 response.base_offset = written.base_offset.0;
@@ -60,6 +65,9 @@ impl BatchAppender<'_> {
                     broker.inspector.traffic.record_produced(partition.topic, records, write.records.len());
                 }
                 self.refused.record_accepted(&write.topic_ref, partition.index, producer);
+                if broker.fault_hooks.as_ref().is_some_and(|hooks| hooks.tracks_writes()) {
+                    tracked_write = self.describe_write(&write, written).map(Box::new);
+                }
                 Ok(commit)
             }
             Err(BatchRejection { error, record_errors }) => {
@@ -72,7 +80,20 @@ impl BatchAppender<'_> {
                 Err(self.refused.record_refused(&write.topic_ref, partition.index, producer, error.code()))
             }
         };
-        AppendOutcome { partition, response, result }
+        AppendOutcome { partition, response, result, tracked_write }
+    }
+
+    fn describe_write(&self, write: &PartitionWrite, written: AppendInfo) -> Option<AcknowledgedWrite> {
+        let AppendInfo { base_offset, end_offset, .. } = written;
+        Some(AcknowledgedWrite {
+            client_id: self.context.header.client_id.to_string(),
+            acks: self.acks,
+            is_idempotent: write.header?.producer.is_some(),
+            partition: write.partition,
+            leader_epoch: self.context.broker.replicas.get(write.partition)?.reader().epoch_at(base_offset)?,
+            base_offset,
+            end_offset,
+        })
     }
 
     /// Validates and appends one batch. The flag in the result says whether the topic uses LogAppendTime timestamps.

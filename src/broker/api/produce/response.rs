@@ -12,6 +12,7 @@ use super::append::AppendOutcome;
 use crate::api::common::endpoints::{BrokerEndpoint, leader_hint};
 use crate::api::{PendingResponse, RequestContext};
 use crate::connection::CloseReason;
+use crate::fault_hooks::{AcknowledgedWrite, FaultHooks};
 
 /// Collects the outcome of each append, and turns them into the response.
 pub(super) struct ProduceResponseBuilder {
@@ -37,7 +38,10 @@ impl ProduceResponseBuilder {
 
     /// Ends a request with acks=0. If any append failed, the connection is closed, because that is the only way to tell
     /// such a client that its metadata is stale.
-    pub fn finish_without_response(self, context: &RequestContext<'_>) -> Result<(), CloseReason> {
+    pub fn finish_without_response(mut self, context: &RequestContext<'_>) -> Result<(), CloseReason> {
+        for (_, outcome) in &mut self.outcomes {
+            report_to_hooks(context.broker.fault_hooks.as_deref(), outcome.tracked_write.take());
+        }
         let Some(error) = self.outcomes.into_iter().find_map(|(_, outcome)| outcome.result.err()) else {
             return Ok(());
         };
@@ -54,8 +58,10 @@ impl ProduceResponseBuilder {
         let replicas = context.broker.replicas.clone();
         let listener = context.client.listener.clone();
         let request_metrics = context.broker.inspector.request_metrics.clone();
+        let fault_hooks = context.broker.fault_hooks.clone();
         Box::pin(async move {
-            for (topic_position, AppendOutcome { partition, response: mut partition_response, result }) in outcomes {
+            for (topic_position, outcome) in outcomes {
+                let AppendOutcome { partition, response: mut partition_response, result, tracked_write } = outcome;
                 let result = match result {
                     Ok(commit) => timeout_at(deadline, commit.wait()).await.unwrap_or(Err(ErrorCode::RequestTimedOut)),
                     // A deposed leader has not seen the batches that its successor accepted, and clients treat this
@@ -78,11 +84,19 @@ impl ProduceResponseBuilder {
                         partition_response.current_leader =
                             add_leader_hint(leader, epoch, &mut response.node_endpoints);
                     }
+                } else {
+                    report_to_hooks(fault_hooks.as_deref(), tracked_write);
                 }
                 response.responses[topic_position].partition_responses.push(partition_response);
             }
             encode_response(&response, version, correlation_id)
         })
+    }
+}
+
+fn report_to_hooks(hooks: Option<&dyn FaultHooks>, write: Option<Box<AcknowledgedWrite>>) {
+    if let Some((hooks, write)) = hooks.zip(write) {
+        hooks.on_write_acknowledged(*write);
     }
 }
 

@@ -8,6 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 const LOCK_FILE: &str = "cluster.lock";
+/// The file that a node locks in its data directory.
+const NODE_LOCK_FILE: &str = ".lock";
+const CHAOS_DIRECTORY: &str = ".floodmark-chaos";
 const TEMPORARY_PREFIX: &str = "floodmark-cluster-";
 /// The file that marks a directory as temporary. It holds the directory's path, so a copy of the directory is not
 /// marked.
@@ -52,7 +55,7 @@ impl ClusterDirectory {
         Ok(directory)
     }
 
-    /// Creates a directory that only this user can enter, and that [`Self::close`] removes. Also removes the directories
+    /// Creates a directory that only this user can enter, and that is removed at the end. Also removes the directories
     /// of earlier temporary clusters that were killed before they could do so.
     pub fn create_temporary() -> Result<Self> {
         let mut parent = std::env::temp_dir();
@@ -78,12 +81,23 @@ impl ClusterDirectory {
         create().with_context(cannot_create)
     }
 
-    /// Releases the directory, and removes it if it is temporary. The nodes must have stopped.
-    pub fn close(self) -> Result<()> {
-        if self.is_temporary {
-            fs::remove_dir_all(&self.path).with_context(|| format!("cannot remove {}", self.path.display()))?;
-        }
-        Ok(())
+    /// Removes a temporary directory, and from any other what only a running cluster needs. The nodes must have stopped.
+    pub fn clean_up(&self) -> Result<()> {
+        if self.is_temporary { remove_if_exists(&self.path) } else { self.remove_chaos_directory() }
+    }
+
+    pub fn remove_chaos_directory(&self) -> Result<()> {
+        remove_if_exists(&chaos_directory(&self.path))
+    }
+
+    /// Deletes all the data of a node that is down.
+    pub fn wipe_data_directory(&self, id: u16) -> Result<()> {
+        let path = self.data_directory(id);
+        // The lock is held until the data is gone.
+        let lock = File::open(path.join(NODE_LOCK_FILE));
+        let is_in_use = lock.as_ref().is_ok_and(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock)));
+        ensure!(!is_in_use, "{} is in use by a node that was started by hand; stop that first", path.display());
+        remove_if_exists(&path)
     }
 
     pub fn path(&self) -> &Path {
@@ -110,6 +124,28 @@ impl ClusterDirectory {
     /// A node's `log.dirs`.
     pub fn data_directory(&self, id: u16) -> PathBuf {
         self.path.join(format!("node-{id}"))
+    }
+}
+
+impl Drop for ClusterDirectory {
+    /// This covers a cluster that fails before it has started.
+    fn drop(&mut self) {
+        if self.is_temporary {
+            // The error that is being reported matters more. The next temporary cluster removes what is left.
+            let _ = self.clean_up();
+        }
+    }
+}
+
+/// The directory for the chaos controls' secret and counters, within a cluster's directory.
+pub fn chaos_directory(cluster_directory: &Path) -> PathBuf {
+    cluster_directory.join(CHAOS_DIRECTORY)
+}
+
+fn remove_if_exists(directory: &Path) -> Result<()> {
+    match fs::remove_dir_all(directory) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed.with_context(|| format!("cannot remove {}", directory.display())),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Waiting until a local cluster takes writes, and creating the topics that `--topic` asks for.
+//! Waiting until a local cluster takes writes, and creating the topics that it should start with.
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -13,18 +13,16 @@ use floodmark_wire::ErrorCode;
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
-use crate::cli::output::format_count;
-
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// How long to wait for the partitions of an earlier run. Some may never become writable, as when their data was lost.
 const OLD_PARTITIONS_TIMEOUT: Duration = Duration::from_secs(6);
 
-/// A topic that `--topic` asks for.
+/// A topic that must exist before the cluster counts as ready.
 #[derive(Clone)]
 pub struct WantedTopic {
-    name: String,
+    pub name: String,
     /// `None` stands for the brokers' `num.partitions`, or for however many the topic has if it exists.
-    partitions: Option<u16>,
+    pub partitions: Option<u16>,
 }
 
 impl FromStr for WantedTopic {
@@ -77,7 +75,7 @@ impl ReadinessCheck {
         self.wait_until_all_nodes_see(|cluster| cluster.topics.iter().any(|topic| topic.name == wanted.name)).await;
         if let Some(partitions) = wanted.partitions {
             let actual = client.fetch_topic_metadata(&wanted.name).await?.partitions.len();
-            let actual_text = format_count(actual, "partition");
+            let actual_text = if actual == 1 { "1 partition".to_owned() } else { format!("{actual} partitions") };
             ensure!(actual == usize::from(partitions), "it exists already, with {actual_text} instead of {partitions}");
         }
         Ok(())
@@ -95,8 +93,12 @@ impl ReadinessCheck {
 
     /// Returns a new client, whose first request goes to `address`. It may send later requests to any broker.
     fn client_for(&self, address: &Address) -> Client {
-        let options = ClientOptions { connector: self.connector.clone(), ..ClientOptions::new(vec![address.clone()]) };
-        Client::new(os::current(), options)
+        Client::new(os::current(), ClientOptions { bootstrap: vec![address.clone()], ..self.client_options() })
+    }
+
+    /// The options for a client of this cluster that has the rights of a broker.
+    pub fn client_options(&self) -> ClientOptions {
+        ClientOptions { connector: self.connector.clone(), ..ClientOptions::new(self.addresses.clone()) }
     }
 }
 
