@@ -3,11 +3,12 @@
 //! Each kind of line is a [`HistoryEvent`] type, defined beside the code that records it, so a new workload brings its
 //! own kinds.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::ops::{Deref, RangeInclusive};
 use std::path::{Path, PathBuf};
+use std::thread::{self, ThreadId};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -51,20 +52,65 @@ pub struct HistoryRecorder {
     path: PathBuf,
     /// The open file, or the first write error, which [`Self::flush`] then reports.
     file: Mutex<io::Result<BufWriter<File>>>,
+    /// The kind and the fields of each operation that has begun and not ended, by its key.
+    unfinished_operations: Mutex<BTreeMap<u64, (&'static str, serde_json::Value)>>,
+    ignored_threads: Mutex<Vec<ThreadId>>,
 }
 
 impl HistoryRecorder {
     pub fn create(path: &Path) -> Result<Self> {
         let file = File::create_new(path).with_context(|| format!("cannot create {}", path.display()))?;
-        Ok(Self { start: Instant::now(), path: path.to_owned(), file: Mutex::new(Ok(BufWriter::new(file))) })
+        Ok(Self {
+            start: Instant::now(),
+            path: path.to_owned(),
+            file: Mutex::new(Ok(BufWriter::new(file))),
+            unfinished_operations: Mutex::default(),
+            ignored_threads: Mutex::default(),
+        })
     }
 
     pub fn now(&self) -> Micros {
         self.start.elapsed().as_micros() as Micros
     }
 
-    /// Appends `event`. The timestamp is taken under the lock, so that the lines are in order of time.
     pub fn record<E: HistoryEvent>(&self, event: &E) {
+        if !self.is_thread_ignored() {
+            self.append(E::KIND, event);
+        }
+    }
+
+    /// Call this before a client library is given an operation. If [`Self::end`] never follows, `unknown` is recorded at
+    /// the end of the run. `key` must be unique in the run.
+    pub fn begin<E: HistoryEvent>(&self, key: u64, unknown: &E) {
+        self.unfinished_operations.lock().insert(key, (E::KIND, serde_json::json!(unknown)));
+    }
+
+    /// Records how the operation `key` has ended.
+    pub fn end<E: HistoryEvent>(&self, key: u64, event: &E) {
+        let mut unfinished = self.unfinished_operations.lock();
+        if !self.is_thread_ignored() {
+            unfinished.remove(&key);
+            self.append(E::KIND, event);
+        }
+    }
+
+    pub fn record_unfinished_operations(&self) {
+        for (kind, event) in std::mem::take(&mut *self.unfinished_operations.lock()).into_values() {
+            self.append(kind, &event);
+        }
+    }
+
+    /// Drops whatever `thread` records from now on.
+    pub fn ignore_thread(&self, thread: ThreadId) {
+        self.ignored_threads.lock().push(thread);
+    }
+
+    fn is_thread_ignored(&self) -> bool {
+        self.ignored_threads.lock().contains(&thread::current().id())
+    }
+
+    /// The timestamp is taken under the lock, so that the lines are in order of time.
+    fn append(&self, kind: &'static str, event: &impl Serialize) {
         #[derive(Serialize)]
         struct Stamped<'a, E> {
             at_us: Micros,
@@ -74,7 +120,7 @@ impl HistoryRecorder {
         }
         let mut file = self.file.lock();
         let Ok(writer) = &mut *file else { return };
-        let line = serde_json::to_string(&Stamped { at_us: self.now(), kind: E::KIND, event }).map_err(io::Error::from);
+        let line = serde_json::to_string(&Stamped { at_us: self.now(), kind, event }).map_err(io::Error::from);
         // Write the line in one piece, so that the file of an interrupted run ends with a whole line.
         if let Err(error) = line.and_then(|line| writer.write_all((line + "\n").as_bytes())) {
             *file = Err(error);

@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle, sleep};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use crate::clients::threads::ClientThreads;
 use crate::clients::{admin, consumer};
 use crate::cluster::{Cluster, network, segments};
 use crate::history::{self, HistoryEvent, HistoryRecorder, seconds};
@@ -76,7 +77,7 @@ pub struct Run {
     /// The value that [`Self::next_value`] last returned.
     last_value: AtomicU64,
     is_load_over: AtomicBool,
-    clients: Mutex<Vec<JoinHandle<()>>>,
+    clients: ClientThreads,
     /// The first thing that went wrong in the harness itself.
     failure: Mutex<Option<anyhow::Error>>,
 }
@@ -93,7 +94,7 @@ pub fn record(plan: &str) -> Result<()> {
         observed: Mutex::default(),
         last_value: AtomicU64::new(0),
         is_load_over: AtomicBool::new(false),
-        clients: Mutex::default(),
+        clients: ClientThreads::default(),
         failure: Mutex::default(),
     });
     let script = run.spawn(|run| {
@@ -144,9 +145,10 @@ impl Run {
         let all_nodes = Vec::from_iter(self.setup.node_ids());
         wait_until(self.setup.recovery_timeout(), || self.is_served_since(healed_at, &all_nodes));
         self.is_load_over.store(true, Relaxed);
-        let have_ended = || self.clients.lock().iter().all(JoinHandle::is_finished);
-        ensure!(wait_until(4 * self.setup.recovery_timeout(), have_ended), "a client did not stop in time");
-        ensure!(self.clients.lock().drain(..).all(|client| client.join().is_ok()), "a client has panicked");
+        self.clients.join_or_abandon(4 * self.setup.recovery_timeout(), &self.history)?;
+        for workload in self.setup.chosen_workloads() {
+            (workload.settle)(self);
+        }
         consumer::read_everything(self)?;
         for workload in self.setup.chosen_workloads() {
             (workload.finish)(self)?;
@@ -156,9 +158,15 @@ impl Run {
     }
 
     /// Starts a client, which must end soon after [`Self::is_under_load`] becomes false.
-    pub(crate) fn spawn_client(self: &Arc<Self>, work: impl FnOnce(&Arc<Self>) -> Result<()> + Send + 'static) {
-        let client = self.spawn(work);
-        self.clients.lock().push(client);
+    pub(crate) fn spawn_client(
+        self: &Arc<Self>,
+        name: &str,
+        work: impl FnOnce(&Arc<Self>) -> Result<()> + Send + 'static,
+    ) {
+        match thread::Builder::new().name(name.to_owned()).spawn(self.fail_on_error(work)) {
+            Ok(client) => self.clients.add(client),
+            Err(error) => self.fail(anyhow!("cannot start the client {name}: {error}")),
+        }
     }
 
     /// Runs `work` on a new thread. An error from it ends the whole run.
@@ -166,12 +174,20 @@ impl Run {
         self: &Arc<Self>,
         work: impl FnOnce(&Arc<Self>) -> Result<()> + Send + 'static,
     ) -> JoinHandle<()> {
+        thread::spawn(self.fail_on_error(work))
+    }
+
+    fn fail_on_error<F: FnOnce(&Arc<Self>) -> Result<()>>(self: &Arc<Self>, work: F) -> impl FnOnce() + use<F> {
         let run = self.clone();
-        thread::spawn(move || {
+        move || {
             if let Err(error) = work(&run) {
-                run.failure.lock().get_or_insert(error);
+                run.fail(error);
             }
-        })
+        }
+    }
+
+    fn fail(&self, error: anyhow::Error) {
+        self.failure.lock().get_or_insert(error);
     }
 
     /// Waits for `script` to end or for any thread of the harness to fail. The first failure ends the run, since

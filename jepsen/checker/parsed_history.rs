@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::Node;
 use crate::clients::retrier::Retry;
+use crate::clients::threads::StuckClient;
 use crate::clients::{Poll, ReadMode, Sent, TransactionEnd};
 use crate::history::{History, HistoryEntry, Micros, OperationOutcome};
 use crate::nemesis::{InjectedFault, RoundEnd};
@@ -29,6 +30,7 @@ pub struct ParsedHistory {
     pub(crate) faults: Vec<HistoryEntry<InjectedFault>>,
     pub(crate) rounds: Vec<HistoryEntry<RoundEnd>>,
     pub(crate) leader_changes: Vec<HistoryEntry<LeaderChange>>,
+    pub(crate) stuck_clients: Vec<HistoryEntry<StuckClient>>,
     /// The replicas of each workload partition.
     pub(crate) placements: BTreeMap<String, Vec<Node>>,
     /// The index in `sends` of the send of each value.
@@ -61,6 +63,7 @@ impl ParsedHistory {
             polls: history.entries()?,
             rounds: history.entries()?,
             leader_changes: history.entries()?,
+            stuck_clients: history.entries()?,
             placements: history
                 .entries::<Placement>()?
                 .iter()

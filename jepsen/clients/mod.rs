@@ -9,6 +9,7 @@ pub mod probe;
 pub mod producer;
 pub mod retrier;
 pub mod socket;
+pub mod threads;
 
 use rdkafka::ClientConfig;
 use serde::{Deserialize, Serialize};

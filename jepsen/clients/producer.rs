@@ -40,7 +40,7 @@ impl ProducerContext for SendRecorder {
 
 /// Writes a finished send to the history, and tells the observer if it was acknowledged.
 pub(super) fn record_send(run: &Run, sent: &Sent) {
-    run.history.record(sent);
+    run.history.end(sent.value, sent);
     if sent.outcome == OperationOutcome::Ok {
         run.observed.lock().record_acknowledgement(&sent.partition, sent.began_us);
     }
@@ -111,6 +111,7 @@ pub fn abandon<C: ProducerContext>(run: &Run, producer: &BaseProducer<C>) -> Res
 pub fn send(producer: &BaseProducer<SendRecorder>, sent: Sent, topic: &WorkloadTopic, index: i32) {
     let run = &producer.context().0;
     let payload = sent.value.to_string();
+    run.history.begin(sent.value, &sent);
     let sent = Box::new(sent);
     let record = BaseRecord::<(), _, _>::with_opaque_to(topic.name, sent).partition(index).payload(&payload);
     if let Err((error, record)) = producer.send(record) {

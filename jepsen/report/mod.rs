@@ -21,6 +21,10 @@ pub fn summary(parsed: &ParsedHistory, result: &CheckResult) -> String {
             lines.push(format!("      allowed: {exemption}"));
         }
     }
+    for stuck in &parsed.stuck_clients {
+        lines.push(format!("  the client {} did not end, and the run went on without it; it was at", stuck.client));
+        lines.extend(stuck.stack.lines().map(|frame| format!("  {frame}")));
+    }
     lines.extend(result.inconclusive_reasons.iter().map(|reason| format!("  {reason}")));
     lines.push(format!("{}: {}.", result.verdict, result.verdict.meaning()));
     lines.iter().map(|line| printable(line) + "\n").collect()

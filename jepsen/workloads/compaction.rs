@@ -24,7 +24,7 @@ use crate::run::Run;
 use crate::setup::Acks;
 
 /// [`TOPIC`] is not listed in `topics`, since the common checks expect every record to stay.
-pub const WORKLOAD: Workload = Workload { name: "compaction", topics: &[], start, finish, check };
+pub const WORKLOAD: Workload = Workload { name: "compaction", topics: &[], start, settle: |_| (), finish, check };
 const TOPIC: WorkloadTopic = WorkloadTopic {
     name: "table",
     partitions: 1,
@@ -94,16 +94,16 @@ impl ProducerContext for UpdateRecorder {
     type DeliveryOpaque = Box<KeyUpdate>;
 
     fn delivery(&self, result: &DeliveryResult<'_>, update: Box<KeyUpdate>) {
-        self.0.history.record(&KeyUpdate { offset: result.as_ref().ok().map(Message::offset), ..*update });
+        self.0.history.end(update.number, &KeyUpdate { offset: result.as_ref().ok().map(Message::offset), ..*update });
     }
 }
 
 fn start(run: &Arc<Run>) {
-    run.spawn_client(|run| {
+    run.spawn_client("updater", |run| {
         admin::create_topic(run, &TOPIC)?;
         update_keys(run)
     });
-    run.spawn_client(|run| {
+    run.spawn_client("table-reader", |run| {
         for node in run.setup.node_ids().cycle().take_while(|_| run.is_under_load()) {
             record_table(run, node);
             sleep(Duration::from_millis(300));
@@ -136,10 +136,11 @@ fn update_keys(run: &Arc<Run>) -> Result<()> {
             let number = run.next_value();
             let is_tombstone = fastrand::u8(..3) == 0;
             let update = Box::new(KeyUpdate { key, number, is_tombstone, began_us: run.history.now(), offset: None });
+            run.history.begin(number, &*update);
             let key = key.to_string();
             let value = number.to_string();
             let record = BaseRecord::with_opaque_to(TOPIC.name, update).key(&key);
-            // An update that the client library refuses was never sent, so it needs no line in the history.
+            // An update that the client library refuses never ends, and so is recorded with an unknown outcome.
             let _ = client.send(if is_tombstone { record } else { record.payload(&value) });
             client.poll(Duration::from_millis(20));
         }

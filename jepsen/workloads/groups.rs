@@ -23,7 +23,7 @@ use crate::history::{HistoryEntry, HistoryEvent, Micros, OperationOutcome};
 use crate::observer::COORDINATOR;
 use crate::run::{Run, wait_until};
 
-pub const WORKLOAD: Workload = Workload { name: "groups", topics: &[TOPIC], start, finish, check };
+pub const WORKLOAD: Workload = Workload { name: "groups", topics: &[TOPIC], start, settle: |_| (), finish, check };
 const TOPIC: WorkloadTopic = WorkloadTopic { name: "groups", partitions: 3, settings: &[] };
 const MIN_COMMITS: usize = 20;
 
@@ -81,9 +81,9 @@ impl HistoryEvent for FetchedOffset {
 }
 
 fn start(run: &Arc<Run>) {
-    run.spawn_client(|run| producer::write(run, "feeder", &TOPIC));
-    run.spawn_client(|run| consume(run, "resident", || true));
-    run.spawn_client(|run| {
+    run.spawn_client("feeder", |run| producer::write(run, "feeder", &TOPIC));
+    run.spawn_client("resident", |run| consume(run, "resident", || true));
+    run.spawn_client("visitor", |run| {
         // A series of short-lived members causes rebalances.
         for number in (1..).take_while(|_| run.is_under_load()) {
             let leaves_at = Instant::now() + Duration::from_millis(fastrand::u64(3000..12_000));
@@ -92,7 +92,7 @@ fn start(run: &Arc<Run>) {
         Ok(())
     });
     for node in run.setup.node_ids() {
-        run.spawn_client(move |run| {
+        run.spawn_client(&format!("commit-probe-{node}"), move |run| {
             let mut socket = NodeSocket::to(run, node);
             while run.is_under_load() {
                 fetch_offsets(run, &mut socket, node, false);
@@ -115,12 +115,22 @@ fn consume(run: &Run, name: &str, stays: impl Fn() -> bool) -> Result<()> {
         let Some((index, offset)) = fastrand::choice(positions) else { continue };
         offsets.add_partition_offset(TOPIC.name, index, Offset::Offset(offset))?;
         let began_us = run.history.now();
-        let error = member.consumer.commit(&offsets, CommitMode::Sync).err().map(|error| error.to_string());
-        let outcome = if error.is_none() { OperationOutcome::Ok } else { OperationOutcome::Unknown };
-        let client = name.to_owned();
-        let partition = TOPIC.partition_name(index);
-        run.history.record(&CommitAttempt { client, partition, offset, began_us, outcome, error });
-        if outcome == OperationOutcome::Ok {
+        let mut attempt = CommitAttempt {
+            client: name.to_owned(),
+            partition: TOPIC.partition_name(index),
+            offset,
+            began_us,
+            outcome: OperationOutcome::Unknown,
+            error: None,
+        };
+        let key = run.next_value();
+        run.history.begin(key, &attempt);
+        match member.consumer.commit(&offsets, CommitMode::Sync) {
+            Ok(()) => attempt.outcome = OperationOutcome::Ok,
+            Err(error) => attempt.error = Some(error.to_string()),
+        }
+        run.history.end(key, &attempt);
+        if attempt.outcome == OperationOutcome::Ok {
             run.observed.lock().record_acknowledgement(COORDINATOR, began_us);
         }
     }

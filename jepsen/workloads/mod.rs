@@ -25,6 +25,8 @@ pub struct Workload {
     pub(crate) topics: &'static [WorkloadTopic],
     /// Spawns the workload's clients.
     pub(crate) start: fn(&Arc<Run>),
+    /// Waits for what the clients have left behind to end, before the final read.
+    pub(crate) settle: fn(&Run),
     /// Records the workload's final state, once the cluster has healed and the clients have ended.
     pub(crate) finish: fn(&Run) -> Result<()>,
     /// Checks the workload's own kinds of history line.

@@ -15,7 +15,8 @@ use crate::history::Micros;
 use crate::run::Run;
 use crate::setup::Acks;
 
-pub const WORKLOAD: Workload = Workload { name: "queue", topics: &[TOPIC], start, finish: |_| Ok(()), check };
+pub const WORKLOAD: Workload =
+    Workload { name: "queue", topics: &[TOPIC], start, settle: |_| (), finish: |_| Ok(()), check };
 const TOPIC: WorkloadTopic = WorkloadTopic { name: "queue", partitions: 6, settings: &[] };
 
 const MIN_READS: usize = 50;
@@ -29,16 +30,18 @@ const STALE_LATEST: Anomaly = Anomaly {
 };
 
 fn start(run: &Arc<Run>) {
-    run.spawn_client(|run| producer::write(run, "writer-1", &TOPIC));
-    run.spawn_client(|run| producer::write(run, "writer-2", &TOPIC));
-    run.spawn_client(|run| consume_continuously(run));
-    run.spawn_client(|run| reread_old_records(run));
+    run.spawn_client("writer-1", |run| producer::write(run, "writer-1", &TOPIC));
+    run.spawn_client("writer-2", |run| producer::write(run, "writer-2", &TOPIC));
+    run.spawn_client("reader", |run| consume_continuously(run));
+    run.spawn_client("rereader", |run| reread_old_records(run));
     if run.setup.acks == Acks::All {
-        run.spawn_client(|run| retrier::retry_after_elections(run, &TOPIC));
+        run.spawn_client("retrier", |run| retrier::retry_after_elections(run, &TOPIC));
     }
     for node in run.setup.node_ids() {
-        run.spawn_client(move |run| Probe::new(run, node, &TOPIC).repeat(Probe::write));
-        run.spawn_client(move |run| Probe::new(run, node, &TOPIC).repeat(Probe::record_latest_offset));
+        run.spawn_client(&format!("probe-{node}"), move |run| Probe::new(run, node, &TOPIC).repeat(Probe::write));
+        run.spawn_client(&format!("offset-probe-{node}"), move |run| {
+            Probe::new(run, node, &TOPIC).repeat(Probe::record_latest_offset)
+        });
     }
 }
 

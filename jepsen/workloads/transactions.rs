@@ -19,7 +19,8 @@ use crate::clients::{ReadMode, Sent, TransactionEnd};
 use crate::history::{HistoryEvent, OperationOutcome};
 use crate::run::{Run, wait_until};
 
-pub const WORKLOAD: Workload = Workload { name: "transactions", topics: &[TOPIC], start, finish: |_| Ok(()), check };
+pub const WORKLOAD: Workload =
+    Workload { name: "transactions", topics: &[TOPIC], start, settle, finish: |_| Ok(()), check };
 pub(super) const TOPIC: WorkloadTopic = WorkloadTopic { name: "transactions", partitions: 3, settings: &[] };
 
 const TIMEOUT_MS: &str = "4000";
@@ -45,20 +46,19 @@ impl HistoryEvent for FinalStableOffset {
 }
 
 fn start(run: &Arc<Run>) {
-    run.spawn_client(|run| {
-        std::thread::scope(|scope| {
-            let other = scope.spawn(|| run_transactions(run, "transactor-2"));
-            let own_result = run_transactions(run, "transactor-1");
-            let other_result = other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            own_result.and(other_result)
-        })?;
-        for index in 0..TOPIC.partitions {
-            wait_for_open_transactions(run, index);
-        }
-        Ok(())
-    });
+    for name in ["transactor-1", "transactor-2"] {
+        run.spawn_client(name, move |run| run_transactions(run, name));
+    }
     for node in run.setup.node_ids() {
-        run.spawn_client(move |run| Probe::new(run, node, &TOPIC).repeat(Probe::write_outside_transaction));
+        run.spawn_client(&format!("transaction-probe-{node}"), move |run| {
+            Probe::new(run, node, &TOPIC).repeat(Probe::write_outside_transaction)
+        });
+    }
+}
+
+fn settle(run: &Run) {
+    for index in 0..TOPIC.partitions {
+        wait_for_open_transactions(run, index);
     }
 }
 

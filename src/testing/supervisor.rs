@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use floodmark_host::{Address, Task, os};
 use tokio::sync::mpsc;
 
-use crate::chaos::{Chaos, ProducerRisk, TimelineEntry, run_schedule};
+use crate::chaos::{AppliedFault, Chaos, Fault, ProducerRisk, TimelineEntry, run_schedule};
 use crate::cluster::{ClusterOptions, LocalCluster, NodeExit, WantedTopic};
 use crate::control::{self, ControlEndpoint};
 
@@ -55,6 +55,11 @@ impl Supervisor {
             // The cluster holds a sender.
             None => std::future::pending().await,
         }
+    }
+
+    /// Returns once `fault` is in effect.
+    pub async fn apply(&self, fault: Fault) -> Result<AppliedFault> {
+        self.chaos.apply(fault).await
     }
 
     /// Injects the faults that `seed` chooses, one at a time, until the future is dropped.

@@ -1,6 +1,6 @@
 //! Tests the console in headless Chromium, and leaves screenshots in `target/tmp/console`.
 
-use crate::harness::{Cluster, Process};
+use crate::harness::{Cluster, Process, floodmark};
 use crate::numbered_lines;
 use crate::secured::SecuredCluster;
 use crate::tour::node_script;
@@ -46,4 +46,14 @@ fn every_page_asks_for_a_login_fits_any_screen_and_keeps_text_as_text() {
     secured.cluster.kill_node(1);
     Process::start(node_script("console-pages").args([&secured.cluster.console_url(3), SCREENSHOTS, MARKUP]))
         .output_of_long_job();
+}
+
+#[test]
+#[ignore = "needs Chromium and Node"]
+fn clicks_cause_a_failover_a_truncation_and_an_unclean_election_and_the_page_shows_each() {
+    let cluster = Cluster::start(3, &["auto.leader.rebalance.enable=false"]);
+    let link =
+        Process::start(floodmark().args(["chaos", "console", "--data-dir"]).arg(cluster.directory.path())).output();
+    let (url, token) = link.trim().split_once("/#").unwrap();
+    Process::start(node_script("chaos-page").args([url, SCREENSHOTS, token])).output_of_long_job();
 }

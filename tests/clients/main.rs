@@ -13,6 +13,7 @@ mod harness;
 mod browser;
 mod connect;
 mod containers;
+mod examples;
 #[path = "../harness/http.rs"]
 mod http;
 #[path = "../harness/kafka.rs"]

@@ -21,7 +21,7 @@ const CLIENTS_DIRECTORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clie
 const EVERY_CODEC: &[&str] = &["none", "gzip", "snappy", "lz4", "zstd"];
 
 /// Where `tests/clients/install` has put the Go, Python and Node clients. The first use runs that script.
-static INSTALL_DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| {
+pub static INSTALL_DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| {
     let install = Command::new(format!("{CLIENTS_DIRECTORY}/install")).output().unwrap();
     assert!(install.status.success(), "{}", String::from_utf8_lossy(&install.stderr));
     String::from_utf8(install.stdout).unwrap().trim().into()

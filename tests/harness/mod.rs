@@ -64,7 +64,7 @@ pub fn command_with_clean_env(program: &str) -> Command {
     for name in variable_names.filter(|name| name.to_str().is_some_and(floodmark_config::Properties::reads_variable)) {
         command.env_remove(name);
     }
-    command.env_remove("RUST_LOG").env_remove("FLOODMARK_BOOTSTRAP_SERVERS");
+    command.env_remove("RUST_LOG").env_remove("FLOODMARK_BOOTSTRAP_SERVERS").env_remove("FLOODMARK_CHAOS_URL");
     command
 }
 

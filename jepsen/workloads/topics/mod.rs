@@ -22,7 +22,8 @@ use crate::history::{HistoryEvent, Micros, OperationOutcome};
 use crate::observer::{CONTROLLER, ObservedTopic};
 use crate::run::{Run, wait_until};
 
-pub const WORKLOAD: Workload = Workload { name: "topics", topics: &[], start, finish, check: checks::check };
+pub const WORKLOAD: Workload =
+    Workload { name: "topics", topics: &[], start, settle: |_| (), finish, check: checks::check };
 const PREFIX: &str = "passing.";
 /// The changes that are made to each topic name. There are few, since the checker must allow for any that timed out to
 /// take effect later, in any order.
@@ -100,12 +101,12 @@ impl HistoryEvent for TopicsShownAtEnd {
 }
 
 fn start(run: &Arc<Run>) {
-    run.spawn_client(|run| change_topics(run));
-    run.spawn_client(|run| {
+    run.spawn_client("topic-changer", |run| change_topics(run));
+    run.spawn_client("minority-creator", |run| {
         create_topics_on_isolated_nodes(run);
         Ok(())
     });
-    run.spawn_client(|run| {
+    run.spawn_client("topic-watcher", |run| {
         record_what_is_shown(run);
         Ok(())
     });
@@ -120,6 +121,18 @@ fn change_topics(run: &Run) -> Result<()> {
     for (number, change) in steps.take_while(|_| run.is_under_load()) {
         let topic = format!("{PREFIX}{number}");
         let began_us = run.history.now();
+        let key = run.next_value();
+        let outcome = OperationOutcome::Unknown;
+        let attempt = TopicChangeAttempt {
+            topic: topic.clone(),
+            change,
+            began_us,
+            outcome,
+            exists: None,
+            error: None,
+            via: None,
+        };
+        run.history.begin(key, &attempt);
         let result = match change {
             TopicChange::Create(partitions) => admin.create(&topic, partitions as i32, &[]),
             TopicChange::Grow(partitions) => admin.grow(&topic, partitions as i32),
@@ -136,7 +149,7 @@ fn change_topics(run: &Run) -> Result<()> {
             Ok(()) => (OperationOutcome::Ok, None),
             Err(code) => (OperationOutcome::Unknown, Some(code.to_string())),
         };
-        run.history.record(&TopicChangeAttempt { topic, change, began_us, outcome, exists, error, via: None });
+        run.history.end(key, &TopicChangeAttempt { outcome, exists, error, ..attempt });
         if outcome == OperationOutcome::Ok {
             run.observed.lock().record_acknowledgement(CONTROLLER, began_us);
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use floodmark_faults::protocol::{NodeStatus, Query};
 use floodmark_wire::NodeId;
 use futures_util::future::join_all;
@@ -29,12 +29,9 @@ pub struct Observation {
 
 impl Observation {
     pub async fn take(cluster: &LocalCluster) -> Self {
-        let ask = async |(id, node): (u16, Arc<Incarnation>)| {
-            let status = timeout(STATUS_TIMEOUT, node.connection.query(Query::Status)).await;
-            let status = status.unwrap_or_else(|_| Err(anyhow!("it does not answer")));
-            (id, (node, status.map_err(|error| error.to_string())))
-        };
-        Self { nodes: join_all(cluster.running().into_iter().map(ask)).await.into_iter().collect() }
+        let running = cluster.running();
+        let statuses = join_all(running.iter().map(|(_, node)| ask_status(node))).await;
+        Self { nodes: running.into_iter().zip(statuses).map(|((id, node), status)| (id, (node, status))).collect() }
     }
 
     /// The node with the newest view of the cluster, among those that pass `is_usable`.
@@ -72,6 +69,11 @@ impl Observation {
         }
         self.controller().map(drop).ok_or_else(|| "there is no controller".to_owned())
     }
+}
+
+async fn ask_status(node: &Incarnation) -> Result<NodeStatus, String> {
+    let status = timeout(STATUS_TIMEOUT, node.connection.query(Query::Status)).await;
+    status.map_err(|_| "it does not answer".to_owned())?.map_err(|error| error.to_string())
 }
 
 /// Finds the node that `target` names. If the node with that role is down, this waits for its successor.

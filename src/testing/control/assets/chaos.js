@@ -1,6 +1,6 @@
 // Keeps the page of the chaos controls live, and sends the fault of whatever is clicked.
 
-import { patch } from "/patch.js";
+import { patch } from "./patch.js";
 
 const TOKEN_KEY = "floodmark-chaos-token";
 
