@@ -223,6 +223,13 @@ impl SocketWriter for FaultyWriter {
         }
         Ok(())
     }
+
+    /// On a link with a fault, the connection ends with an ordinary close, which the carrier holds back as it must.
+    fn reset(mut self: Box<Self>) {
+        if let Some(socket) = self.socket.take_if(|_| !self.link.has_faults()) {
+            socket.reset();
+        }
+    }
 }
 
 impl Drop for FaultyWriter {

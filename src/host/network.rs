@@ -45,6 +45,10 @@ pub trait SocketWriter: Send + Sync {
     /// Sends all of `payload`. After an error or a cancellation, part of it may have been sent, so the socket must not
     /// be used again.
     async fn send(&mut self, payload: Payload) -> io::Result<()>;
+
+    /// Makes the connection end with a TCP reset, once its reader has been dropped too. Data that is still unsent is
+    /// discarded. A socket that is not real TCP just closes.
+    fn reset(self: Box<Self>) {}
 }
 
 impl Host {

@@ -122,10 +122,12 @@ impl<'a> ClientConnection<'a> {
             close_reason
         };
         // An isolated broker closes its connections, since that is the only signal that makes every client look for
-        // another broker.
+        // another broker. It resets them, because franz-go takes an orderly close before the first response for a sign
+        // of wrong security settings, and fails the records instead of retrying.
         let close_reason = tokio::select! {
             biased;
             () = isolation.wait_until(|&is_isolated| is_isolated) => {
+                this.writer.reset();
                 CloseReason::Routine("this broker is isolated".to_owned())
             }
             close_reason = serve => close_reason,

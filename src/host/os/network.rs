@@ -108,6 +108,13 @@ impl SocketWriter for OsWriter {
         }
         self.send_slices(&mut gathered).await
     }
+
+    fn reset(self: Box<Self>) {
+        // This fails only on a connection that is already dead.
+        let _ = self.0.as_ref().set_zero_linger();
+        // Dropping this half would send a FIN ahead of the reset.
+        self.0.forget();
+    }
 }
 
 impl OsWriter {

@@ -159,6 +159,10 @@ impl SocketWriter for TlsWriter {
         }
         self.send_piece(piece).await
     }
+
+    fn reset(self: Box<Self>) {
+        self.socket.reset();
+    }
 }
 
 impl TlsWriter {

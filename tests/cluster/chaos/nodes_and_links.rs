@@ -1,10 +1,13 @@
 //! Faults of nodes, disks and links, in a cluster in this process.
 
+use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use floodmark_testing::{NodeState, TestCluster};
 use kafka_protocol::messages::{ApiVersionsRequest, CreateTopicsRequest, create_topics_request::CreatableTopic};
 use serde_json::json;
+use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 
 use super::*;
@@ -52,6 +55,22 @@ fn a_node_that_starts_behind_a_cut_link_stays_cut_off() {
         apply(&cluster, json!({"fault": "reconnect", "from": 3, "to": 2})).await;
         let is_ready = async || (cluster.status().await.unwrap().nodes[2].state == NodeState::Ready).then_some(());
         eventually("node 3 has joined through node 2", is_ready).await;
+    });
+}
+
+#[test]
+fn an_isolated_broker_resets_a_new_connection_so_that_the_client_tries_again() {
+    TestCluster::new().topic("t", 3).run(async |cluster| {
+        apply(&cluster, json!({"fault": "isolate", "node": 3})).await;
+        let address = addresses(&cluster).remove(2);
+        let metadata_request = [0, 0, 0, 14, 0, 3, 0, 1, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0];
+        let unanswered = eventually("node 3 stops answering", async || {
+            let mut socket = os::current().connect(&address).await.unwrap();
+            socket.writer.send(Bytes::copy_from_slice(&metadata_request).into()).await.unwrap();
+            let read = socket.reader.read_u8().await;
+            read.err()
+        });
+        assert_eq!(unanswered.await.kind(), ErrorKind::ConnectionReset);
     });
 }
 
