@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -152,5 +153,8 @@ pub fn read_to_end(
             last_progress = Instant::now();
         }
     }
-    Ok(reader.finished_partitions.len() == partitions.len())
+    let RecordingConsumer { consumer, finished_partitions, .. } = reader;
+    // Closing a consumer has no timeout, and the run must not wait for one whose reading is done.
+    thread::spawn(move || drop(consumer));
+    Ok(finished_partitions.len() == partitions.len())
 }
