@@ -7,8 +7,6 @@ mod cli;
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::process::ExitCode;
 
-use clap::Parser;
-
 /// jemalloc returns memory to the system soon after a burst of load, which the system allocator does not.
 #[global_allocator]
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
@@ -33,7 +31,7 @@ fn main() -> ExitCode {
         std::process::abort();
     }));
 
-    let (code, reason) = match cli::Cli::parse().run() {
+    let (code, reason) = match cli::Cli::from_arguments().run() {
         Ok(()) => (ExitCode::SUCCESS, None),
         Err(error) => describe_failure(&error),
     };

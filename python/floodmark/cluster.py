@@ -38,7 +38,12 @@ class Cluster:
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._messages, start_new_session=True
         )
         assert self._process.stdout is not None
-        line = self._process.stdout.readline()
+        try:
+            line = self._process.stdout.readline()
+        except BaseException:
+            # Ctrl-C or a test's timeout has ended the wait, and nobody else could close the cluster.
+            self.close()
+            raise
         if not line:
             self._process.wait()
             problem = self.messages()

@@ -5,11 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_config::NodeConfig;
-use floodmark_controller::{ClusterHealth, ControlPlane, ControllerClient, FailureTimeouts, MetadataPublisher};
+use floodmark_controller::{
+    ClusterHealth, ControlPlane, ControllerClient, EventReporter, FailureTimeouts, MetadataPublisher,
+};
 use floodmark_coordinator::{GroupCoordinator, TransactionCoordinator};
 use floodmark_host::{Host, RateLimitedLog, Task, watch};
 use floodmark_inspection::Inspector;
 use floodmark_metadata::decide::{AllocateProducerIds, Decision};
+use floodmark_metadata::timeline::Actor;
 use floodmark_metadata::{MetadataImage, Topic};
 use floodmark_peer::{Channel, MultiplexedClient, Peers};
 use floodmark_replication::{Replica, ReplicaManager};
@@ -39,6 +42,7 @@ pub struct Broker {
     /// only after the local replicas have acted on it.
     pub metadata_publisher: Arc<MetadataPublisher>,
     pub cluster_health: Arc<ClusterHealth>,
+    pub event_reporter: Arc<EventReporter>,
     pub replicas: ReplicaManager,
     pub group_coordinator: Arc<GroupCoordinator>,
     pub transaction_coordinator: TransactionCoordinator,
@@ -125,6 +129,7 @@ impl Broker {
             peers: control.peers.clone(),
             metadata_publisher: control.metadata.clone(),
             cluster_health: control.health.clone(),
+            event_reporter: control.event_reporter.clone(),
             users: watch::Sender::new(replicas.image().access.clone()),
             controller_client,
             replicas,
@@ -175,13 +180,15 @@ impl Broker {
     }
 
     /// Submits `decision` to the controller, then waits until this broker's metadata includes the result, so that the
-    /// client can read its own write.
+    /// client can read its own write. `actor` is that client, unless the decision is the broker's own.
     pub async fn forward_to_controller<D: Decision<Response: Send + 'static>>(
         &self,
+        actor: Option<Actor>,
         decision: D,
         deadline: Instant,
     ) -> Result<D::Response, ApiError> {
-        let (response, version) = with_controller_deadline(deadline, self.controller_client.submit(decision)).await?;
+        let submit = self.controller_client.submit_for(actor, decision);
+        let (response, version) = with_controller_deadline(deadline, submit).await?;
         // The decision is already committed, so a timeout here must not turn it into an error.
         let _ = timeout_at(deadline, self.replicas.watch_image().wait_until(|image| image.version >= version)).await;
         Ok(response)

@@ -62,7 +62,8 @@ impl Broker {
                 images.next_change().await;
             }
             for growth in due {
-                if let Err(error) = self.forward_to_controller(growth, Instant::now() + CONTROLLER_TIMEOUT).await {
+                if let Err(error) = self.forward_to_controller(None, growth, Instant::now() + CONTROLLER_TIMEOUT).await
+                {
                     tracing::debug!("could not add replicas to a topic, and will retry: {error}");
                     break;
                 }

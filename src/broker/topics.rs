@@ -6,6 +6,7 @@ use floodmark_config::table::{CLEANUP_POLICY, COMPRESSION_TYPE, MIN_INSYNC_REPLI
 use floodmark_config::{NodeConfig, Overridable, Overrides, default_min_isr};
 use floodmark_host::warn_rate_limited;
 use floodmark_metadata::decide::{CreateTopic, TopicLayout};
+use floodmark_metadata::timeline::Actor;
 use floodmark_metadata::{MetadataImage, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic};
 use floodmark_wire::{ErrorCode, PartitionId, TopicId};
 use tokio::time::{Instant, timeout_at};
@@ -44,25 +45,27 @@ pub fn find_partition(topic: &Topic, index: i32) -> Result<PartitionId, ErrorCod
 impl Broker {
     /// Creates the topics in `names` with default settings, unless they exist. Failures are only logged: the caller
     /// checks the metadata image to see which topics exist afterwards.
-    pub async fn auto_create_topics(&self, names: &[&str]) {
+    pub async fn auto_create_topics(&self, actor: Option<Actor>, names: &[&str]) {
         let deadline = Instant::now() + CONTROLLER_TIMEOUT;
-        let create =
-            async |name: &str| match self.forward_to_controller(self.default_topic_creation(name), deadline).await {
-                Err(error) if error.code() == ErrorCode::TopicAlreadyExists => {
-                    // Another client created it first. Wait to see it here; after a timeout the caller finds it
-                    // missing.
-                    let mut images = self.replicas.watch_image();
-                    let _ = timeout_at(deadline, images.wait_until(|image| image.topic_named(name).is_some())).await;
-                }
-                Err(error) => warn_rate_limited!(self.rate_limited_log, "cannot create the topic {name}: {error}"),
-                Ok(_) => {}
-            };
+        let create = async |name: &str| match self
+            .forward_to_controller(actor.clone(), self.default_topic_creation(name), deadline)
+            .await
+        {
+            Err(error) if error.code() == ErrorCode::TopicAlreadyExists => {
+                // Another client created it first. Wait to see it here; after a timeout the caller finds it
+                // missing.
+                let mut images = self.replicas.watch_image();
+                let _ = timeout_at(deadline, images.wait_until(|image| image.topic_named(name).is_some())).await;
+            }
+            Err(error) => warn_rate_limited!(self.rate_limited_log, "cannot create the topic {name}: {error}"),
+            Ok(_) => {}
+        };
         crate::api::run_concurrently(names.iter().map(|name| create(name)).collect()).await;
     }
 
     pub async fn create_topic_if_missing(&self, name: &str) {
         if self.replicas.image().topic_named(name).is_none() {
-            self.auto_create_topics(&[name]).await;
+            self.auto_create_topics(None, &[name]).await;
         }
     }
 

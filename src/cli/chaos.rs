@@ -128,7 +128,9 @@ fn format_status(status: &ChaosStatus) -> String {
     });
     let mut lines = vec![format_table(["NODE", "ADDRESS", "ROLE", "STATE"], rows)];
     for link in &status.links {
-        let fault = if link.is_cut { "cut".to_owned() } else { format!("delayed by {} ms", link.delay_ms) };
+        let cut = link.is_cut.then(|| "cut".to_owned());
+        let delay = (link.delay_ms > 0).then(|| format!("delayed by {} ms", link.delay_ms));
+        let fault = Vec::from_iter(cut.into_iter().chain(delay)).join(", ");
         lines.push(format!("link {} -> {}: {fault}", link.from, link.to));
     }
     for rule in &status.requests {

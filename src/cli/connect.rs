@@ -99,6 +99,13 @@ pub fn client_options(servers: &[Address], file: Option<&Path>) -> Result<Client
     Ok(options)
 }
 
+/// Applies an `--isolation-level` flag, which overrides the properties file.
+pub fn set_isolation_level(options: &mut ClientOptions, level: Option<&str>) {
+    if let Some(level) = level {
+        options.reads_committed = level == READ_COMMITTED;
+    }
+}
+
 fn default_servers() -> Result<Vec<Address>> {
     let Some(value) = std::env::var_os(BOOTSTRAP_SERVERS_VARIABLE).filter(|value| !value.is_empty()) else {
         return Ok(vec![Address::new("localhost", 9092)]);

@@ -13,8 +13,8 @@ use floodmark_metadata::{MetadataImage, OverridesOwner, Partition, Topic};
 use floodmark_wire::records::{Batch, BatchHeader, HEADER_BYTES};
 use serde_json::{Value, json};
 
-use super::consume;
 use super::output::print_or_fail_if_closed;
+use super::records::json::record_to_json;
 
 /// Print a segment or the metadata straight from the disk. This needs no running node, and changes nothing.
 #[derive(Args)]
@@ -87,7 +87,7 @@ impl DumpCommand {
             if with_records && !header.is_control() {
                 // The partition number is not printed, so any will do.
                 let records = ConsumerRecord::decode_batch(&batch, 0).with_context(|| location(position))?;
-                for record in records.iter().map(consume::record_to_json) {
+                for record in records.iter().map(record_to_json) {
                     self.print_line(
                         "record",
                         &["offset", "timestamp", "key", "value", "headers"].map(|name| (name, record[name].clone())),

@@ -6,7 +6,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
 /// Bounds the memory used for input that has no line endings.
 const MAX_LINE_BYTES: usize = 128 << 20;
 const BUFFER_BYTES: usize = 1 << 20;
-const UTF_8_BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+pub const UTF_8_BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 const UTF_16_BYTE_ORDER_MARKS: [&[u8]; 2] = [b"\xff\xfe", b"\xfe\xff"];
 
 /// Splits a stream of bytes into lines. The lines need not be UTF-8.

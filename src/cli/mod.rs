@@ -14,27 +14,33 @@ mod coordinators;
 mod drain;
 mod dump;
 mod elect;
+mod events;
 mod groups;
 mod health;
 mod line_queue;
 mod line_reader;
 mod logging;
 mod mirror;
+mod operator_query;
 mod output;
 mod produce;
+mod progress_line;
 mod quorum;
 mod quotas;
 mod reassign;
 mod reassignment;
+mod records;
 mod serve;
 mod settings;
 mod signals;
 mod snapshot;
 mod time;
+mod top;
 mod topics;
 mod transactions;
 mod users;
 
+use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Context, Result, ensure};
@@ -64,6 +70,8 @@ pub enum Cli {
     Users(users::UsersCommand),
     Quotas(quotas::QuotasCommand),
     Health(health::HealthCommand),
+    Events(events::EventsCommand),
+    Top(top::TopCommand),
     Balance(balance::BalanceCommand),
     Drain(drain::DrainCommand),
     Reassign(reassign::ReassignCommand),
@@ -95,6 +103,11 @@ impl NegativeAnswer {
 pub struct PreformattedError(String);
 
 impl Cli {
+    /// Parses the process's arguments, or exits with a usage error.
+    pub fn from_arguments() -> Self {
+        Self::parse_from(move_subcommand_first(std::env::args_os().collect()))
+    }
+
     pub fn run(self) -> Result<()> {
         match self {
             Self::Serve(serve) => serve.run(),
@@ -111,6 +124,8 @@ impl Cli {
             Self::Users(users) => run_on_one_thread(users.run()),
             Self::Quotas(quotas) => run_on_one_thread(quotas.run()),
             Self::Health(health) => run_on_one_thread(health.run()),
+            Self::Events(events) => run_on_one_thread(events.run()),
+            Self::Top(top) => run_on_one_thread(top.run()),
             Self::Balance(balance) => run_on_one_thread(balance.run()),
             Self::Drain(drain) => run_on_one_thread(drain.run()),
             Self::Reassign(reassign) => run_on_one_thread(reassign.run()),
@@ -125,6 +140,24 @@ impl Cli {
             }
         }
     }
+}
+
+/// Lets the flags of a connection come before the subcommand. They are not global flags, because the commands that
+/// connect to nothing must refuse them.
+fn move_subcommand_first(mut arguments: Vec<OsString>) -> Vec<OsString> {
+    const FLAGS_WITH_VALUES: [&str; 3] = ["--bootstrap-server", "-b", "--command-config"];
+    let mut position = 1;
+    while let Some(argument) = arguments.get(position).map(|argument| argument.to_string_lossy()) {
+        if FLAGS_WITH_VALUES.contains(&&*argument) {
+            position += 2;
+        } else if argument == "--json" || FLAGS_WITH_VALUES.iter().any(|flag| argument.starts_with(flag)) {
+            position += 1;
+        } else {
+            arguments[1..=position].rotate_right(1);
+            break;
+        }
+    }
+    arguments
 }
 
 /// Runs a command on a single-threaded runtime.

@@ -1,6 +1,6 @@
 //! `floodmark produce`: writes records from the arguments or from standard input to a topic.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use floodmark_client::{Acks, Client, Partitioner, Producer, ProducerOptions, ProducerRecord};
 use floodmark_config::table::MAX_MESSAGE_BYTES;
@@ -12,13 +12,11 @@ use super::line_reader::LineReader;
 use super::settings::{KeyValue, parse_key_value};
 use super::{print_json, print_stderr};
 
-/// An upper bound on the bytes that a record takes in a batch, besides its key, value and headers.
-const RECORD_OVERHEAD_BYTES: usize = 24;
-
 /// Write records to a topic: the given values, or else one for each line of standard input.
 #[derive(Args)]
 #[command(after_help = "Example:\n  \
-        printf 'ann:paid\\nbob:sent\\n' | floodmark produce orders --key-separator : --header source=shop")]
+        printf 'ann:paid\\nbob:sent\\n' | floodmark produce orders --key-separator : --header source=shop\n  \
+        floodmark produce customers --key ann --tombstone")]
 pub struct ProduceCommand {
     /// The topic to write to
     topic: String,
@@ -30,6 +28,12 @@ pub struct ProduceCommand {
     /// Split each line into key and value at the first occurrence of this text
     #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     key_separator: Option<String>,
+    /// Write a record with a null value for --key. Without --key, each argument or line is such a record's key
+    #[arg(long, conflicts_with_all = ["key_separator", "null_marker"])]
+    tombstone: bool,
+    /// Write a key or value that equals this text as null
+    #[arg(long, value_name = "TEXT")]
+    null_marker: Option<String>,
     /// A header for every record. May be repeated
     #[arg(long = "header", short = 'H', value_name = "NAME=VALUE", value_parser = parse_key_value)]
     headers: Vec<KeyValue>,
@@ -73,10 +77,12 @@ enum AcksArg {
     All,
 }
 
+type NullableBytes<'a> = Option<&'a [u8]>;
+
 /// Turns lines into records, and flushes the producer whenever enough bytes are pending.
 struct RecordWriter<'a> {
     command: &'a ProduceCommand,
-    headers: Vec<(&'a [u8], Option<&'a [u8]>)>,
+    headers: Vec<(&'a [u8], NullableBytes<'a>)>,
     producer: Producer,
     max_pending_bytes: usize,
     pending_bytes: usize,
@@ -86,6 +92,8 @@ struct RecordWriter<'a> {
 
 impl ProduceCommand {
     pub async fn run(self) -> Result<()> {
+        let has_unused_values = self.tombstone && self.key.is_some() && !self.values.is_empty();
+        ensure!(!has_unused_values, "a tombstone has no value, so give either --key or the keys as arguments");
         let client = self.connection.connect().await?;
         let lookup = client.fetch_metadata(Some(&[&self.topic]), false).await;
         let was_missing = lookup.is_err_and(|error| error.code() == Some(ErrorCode::UnknownTopicOrPartition));
@@ -147,8 +155,11 @@ impl ProduceCommand {
     }
 }
 
-impl RecordWriter<'_> {
+impl<'a> RecordWriter<'a> {
     async fn write_all(&mut self) -> Result<()> {
+        if let Some(key) = self.command.key.as_ref().filter(|_| self.command.tombstone) {
+            return self.write_line(key.as_bytes()).await;
+        }
         for value in &self.command.values {
             self.write_line(value.as_bytes()).await?;
         }
@@ -167,8 +178,27 @@ impl RecordWriter<'_> {
 
     async fn write_line(&mut self, line: &[u8]) -> Result<()> {
         self.lines_read += 1;
-        let (key, value) = match &self.command.key_separator {
-            None => (self.command.key.as_deref().map(str::as_bytes), line),
+        let (key, value) = self.split_line(line)?;
+        let size = ProducerRecord { key, value, headers: &self.headers }.max_size();
+        if self.command.one_at_a_time || self.pending_bytes + size > self.max_pending_bytes {
+            self.flush().await?;
+        }
+        self.pending_bytes += size;
+        self.producer.push(ProducerRecord { key, value, headers: &self.headers });
+        Ok(())
+    }
+
+    /// Returns the key and the value that a line stands for.
+    fn split_line<'l>(&self, line: &'l [u8]) -> Result<(NullableBytes<'l>, NullableBytes<'l>)>
+    where
+        'a: 'l,
+    {
+        let command = self.command;
+        if command.tombstone {
+            return Ok((Some(line), None));
+        }
+        let (key, value) = match &command.key_separator {
+            None => (command.key.as_deref().map(str::as_bytes), line),
             Some(separator) => {
                 let position = line.windows(separator.len()).position(|window| window == separator.as_bytes());
                 let position =
@@ -176,14 +206,8 @@ impl RecordWriter<'_> {
                 (Some(&line[..position]), &line[position + separator.len()..])
             }
         };
-        let header_bytes: usize = self.command.headers.iter().map(|(name, value)| name.len() + value.len() + 6).sum();
-        let size = key.map_or(0, <[u8]>::len) + value.len() + header_bytes + RECORD_OVERHEAD_BYTES;
-        if self.command.one_at_a_time || self.pending_bytes + size > self.max_pending_bytes {
-            self.flush().await?;
-        }
-        self.pending_bytes += size;
-        self.producer.push(ProducerRecord { key, value: Some(value), headers: &self.headers });
-        Ok(())
+        let is_present = |field: &&[u8]| command.null_marker.as_ref().is_none_or(|marker| marker.as_bytes() != *field);
+        Ok((key.filter(is_present), Some(value).filter(is_present)))
     }
 
     async fn flush(&mut self) -> Result<()> {

@@ -9,10 +9,11 @@ use floodmark_client::{Client, QuorumReplica};
 use floodmark_controller::MetadataBackup;
 use floodmark_host::os::{self, OsDisk};
 use floodmark_raft::{OpenStore, SledStore};
-use floodmark_wire::NodeId;
+use floodmark_wire::{NodeId, printable};
 use serde_json::json;
 
 use super::connect::ConnectionArgs;
+use super::operator_query::fetch_releases;
 use super::output::{format_count, format_list, format_table};
 use super::serve::NodeConfigArgs;
 use super::{Confirmation, parse_node_id};
@@ -29,7 +30,7 @@ pub struct QuorumCommand {
 
 #[derive(Subcommand)]
 enum QuorumAction {
-    /// Show the voters and observers, and how far behind each is
+    /// Show the voters and observers, how far behind each is, and its version
     #[command(after_help = "Example:\n  floodmark quorum describe --json")]
     Describe,
     /// Make a running node a voter. It must have the controller role
@@ -154,6 +155,7 @@ impl QuorumCommand {
 async fn describe(connection: &ConnectionArgs, client: &Client) -> Result<()> {
     let quorum = client.describe_quorum().await?;
     let level = client.fetch_format_levels().await?.map(|(in_use, _)| in_use);
+    let releases = fetch_releases(client).await;
     let role = |voter: &QuorumReplica| if voter.node == quorum.leader { "leader" } else { "voter" };
     let voters = quorum.voters.iter().map(|voter| (voter, role(voter)));
     let observers = quorum.observers.iter().map(|observer| (observer, "observer"));
@@ -166,18 +168,24 @@ async fn describe(connection: &ConnectionArgs, client: &Client) -> Result<()> {
             member.directory_id.to_string(),
             format_list(lag(member)),
             format_list(member.silence_ms),
+            format_list(releases.get(&member.node).map(|release| printable(release))),
         ]
     });
     let text = format!(
         "Term {}  format level {}\n{}",
         quorum.leader_epoch,
         format_list(level),
-        format_table(["NODE", "ROLE", "DIRECTORY", "LAG", "SILENT MS"], rows)
+        format_table(["NODE", "ROLE", "DIRECTORY", "LAG", "SILENT MS", "VERSION"], rows)
     );
     let members = members.iter().map(|(member, role)| {
-        let directory = member.directory_id.to_string();
-        let lag = lag(member);
-        json!({ "node": member.node, "role": role, "directory": directory, "lag": lag, "silent_ms": member.silence_ms })
+        json!({
+            "node": member.node,
+            "role": role,
+            "directory": member.directory_id.to_string(),
+            "lag": lag(member),
+            "silent_ms": member.silence_ms,
+            "version": releases.get(&member.node),
+        })
     });
     let members = Vec::from_iter(members);
     let term = quorum.leader_epoch;

@@ -15,6 +15,7 @@ use floodmark_faults::FaultAgent;
 use floodmark_host::Host;
 use floodmark_host::os::{self, Runtimes};
 use floodmark_raft::SledStore;
+use floodmark_wire::RELEASE;
 use tokio::sync::oneshot;
 
 use super::settings::{KeyValue, apply_environment, apply_overrides, parse_key_value, read_properties};
@@ -75,6 +76,7 @@ impl ServeCommand {
     ) -> Result<()> {
         let loggers = logging::start(as_json)?;
         let config = NodeConfig::new(properties)?;
+        tracing::info!("starting Floodmark {RELEASE}");
         for warning in &config.warnings {
             tracing::warn!("{warning}");
         }

@@ -1,44 +1,33 @@
-//! Parsing and displaying the points in time that users pass to commands.
+//! The points in time that users pass to commands, and how times are printed.
 
-use jiff::{SignedDuration, Timestamp, Zoned, civil, tz};
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
 
-const EXPECTED_FORMATS: &str =
-    "expected a time such as 2026-03-01T09:30:00Z, Unix seconds or milliseconds, or a span such as 15m";
-
-/// Parses a timestamp, a local date and time, a Unix time, or a duration before now. Returns Unix milliseconds.
+/// Returns Unix milliseconds. A time without a zone is local.
 pub fn parse(text: &str) -> Result<i64, String> {
-    let text = text.trim();
-    if let Ok(number) = text.parse::<i64>() {
-        return unix_number_to_millis(number);
-    }
-    // Check for a time zone in brackets first. Such a time would also parse as a local one, with its zone ignored.
-    let time = if text.ends_with(']') {
-        text.parse::<Zoned>().map_err(|error| error.to_string())?.timestamp()
-    } else if let Ok(exact) = text.parse::<Timestamp>() {
-        exact
-    } else if let Ok(local) = text.parse::<civil::DateTime>() {
-        let time = tz::TimeZone::system().to_ambiguous_timestamp(local).unambiguous();
-        time.map_err(|_| "the clocks change then, so give the offset too, as in 2026-03-29T02:30+01:00")?
-    } else {
-        let span = text.parse::<SignedDuration>().map_err(|_| EXPECTED_FORMATS)?;
-        Timestamp::now().checked_sub(span.abs()).map_err(|error| error.to_string())?
-    };
-    Ok(time.as_millisecond())
-}
-
-/// Accepts Unix seconds or milliseconds. Every time from 2001 to 2286 has 10 digits in seconds, and 13 in milliseconds.
-/// Any other number except 0 is more likely to be a date without its dashes, an offset, or in another unit, so it is
-/// rejected.
-fn unix_number_to_millis(number: i64) -> Result<i64, String> {
-    match number {
-        0 | 1_000_000_000_000..10_000_000_000_000 => Ok(number),
-        1_000_000_000..10_000_000_000 => Ok(number * 1000),
-        _ => Err(format!("a Unix time has 10 digits in seconds, or 13 in milliseconds; otherwise {EXPECTED_FORMATS}")),
-    }
+    floodmark_inspection::time::parse(text, &TimeZone::system(), Timestamp::now().as_millisecond())
 }
 
 /// Formats a parsed time, so that the user can see how it was understood.
 pub fn describe(unix_ms: i64) -> String {
     let Ok(time) = Timestamp::from_millisecond(unix_ms) else { return format!("Unix millisecond {unix_ms}") };
     if time > Timestamp::now() { format!("{time}, which is in the future") } else { time.to_string() }
+}
+
+/// Formats a time in UTC, with milliseconds. A record can carry any timestamp, so one out of range stays a number.
+pub fn format(unix_ms: i64) -> String {
+    Timestamp::from_millisecond(unix_ms).map_or_else(|_| unix_ms.to_string(), |time| format!("{time:.3}"))
+}
+
+/// Refuses a range that can hold nothing. Durations count backwards, so its two ends are easily swapped.
+pub fn require_in_order(from_ms: Option<i64>, to_ms: Option<i64>) -> anyhow::Result<()> {
+    if let Some((from_ms, to_ms)) = from_ms.zip(to_ms) {
+        anyhow::ensure!(
+            from_ms <= to_ms,
+            "--from-time is {}, which is after --to-time, {}",
+            format(from_ms),
+            format(to_ms)
+        );
+    }
+    Ok(())
 }

@@ -1,7 +1,8 @@
 //! Administering brokers: listing and unregistering them, and inspecting their log directories and moving replicas
 //! between those.
 
-use floodmark_wire::{ApiError, ErrorCode, FINDINGS_TAG, NodeId, StorageFinding, native, text};
+use bytes::Bytes;
+use floodmark_wire::{ApiError, ErrorCode, NodeId, OPERATOR_QUERY_TAG, text};
 use kafka_protocol::messages::alter_replica_log_dirs_request::{AlterReplicaLogDir, AlterReplicaLogDirTopic};
 use kafka_protocol::messages::{
     AlterReplicaLogDirsRequest, BrokerId, DescribeClusterRequest, DescribeLogDirsRequest, UnregisterBrokerRequest,
@@ -87,16 +88,16 @@ impl Client {
         Ok(directories.collect())
     }
 
-    /// Asks a broker which problems it has found in its stored data. An Apache Kafka broker ignores the tagged field
-    /// that asks for this, so its result is empty.
-    pub async fn fetch_storage_findings(&self, broker: NodeId) -> Result<Vec<StorageFinding>> {
-        let request = DescribeLogDirsRequest::default()
-            .with_topics(Some(Vec::new()))
-            .with_unknown_tagged_field(FINDINGS_TAG, Default::default());
-        let response = self.call(&self.find_broker_address(broker).await?, &request, 2..=4).await?;
-        check_error_code(response.error_code)?;
-        let findings = response.unknown_tagged_fields.get(&FINDINGS_TAG).map(|findings| native::decode(findings));
-        Ok(findings.transpose()?.unwrap_or_default())
+    /// Sends an operator query to `broker`, or to any broker, and returns the encoded answer. That is `None` from Apache
+    /// Kafka, which ignores the tagged field that carries the query.
+    pub async fn send_operator_query(&self, broker: Option<NodeId>, query: Bytes) -> Result<Option<Bytes>> {
+        let request = DescribeClusterRequest::default().with_unknown_tagged_field(OPERATOR_QUERY_TAG, query);
+        let mut response = match broker {
+            Some(broker) => self.call(&self.find_broker_address(broker).await?, &request, 0..=2).await?,
+            None => self.call_any_broker(&request, 0..=2).await?,
+        };
+        check_error_with_message(response.error_code, &response.error_message)?;
+        Ok(response.unknown_tagged_fields.remove(&OPERATOR_QUERY_TAG))
     }
 
     /// Moves a broker's replica to the log directory `path`. If the broker has no such replica yet, it will create it

@@ -86,6 +86,8 @@ pub struct Consumer {
     next_metadata_refresh: Instant,
     /// The size limit of one fetch response. A single batch that is larger is still returned.
     pub max_fetch_bytes: i32,
+    /// A partition is no longer fetched once its position reaches its offset here. The last fetch may go past that.
+    pub end_offsets: BTreeMap<i32, i64>,
 }
 
 impl Consumer {
@@ -101,6 +103,12 @@ impl Consumer {
         consumer.read_epochs.clear();
         consumer.refresh_metadata().await?;
         Ok(consumer)
+    }
+
+    /// Creates a consumer of the partitions in `offsets`, each of which is read from its offset.
+    pub async fn at_offsets(client: Client, topic: &str, offsets: BTreeMap<i32, i64>) -> Result<Self> {
+        let metadata = client.fetch_topic_metadata(topic).await?;
+        Ok(Self::from_positions(client, metadata, offsets))
     }
 
     /// Creates a consumer that starts at `positions`.
@@ -122,6 +130,7 @@ impl Consumer {
             reads_all_partitions: false,
             next_metadata_refresh: Instant::now() + METADATA_REFRESH_INTERVAL,
             max_fetch_bytes: i32::MAX,
+            end_offsets: BTreeMap::new(),
         };
         consumer.assume_current_epochs();
         consumer
@@ -279,7 +288,8 @@ impl Consumer {
     fn start_fetches(&mut self) -> Result<()> {
         let mut by_leader: BTreeMap<Option<NodeId>, ConsumerPositions> = BTreeMap::new();
         for (&partition, &offset) in &self.positions {
-            if self.partitions_in_flight.insert(partition) {
+            let is_finished = self.end_offsets.get(&partition).is_some_and(|&end| offset >= end);
+            if !is_finished && self.partitions_in_flight.insert(partition) {
                 by_leader.entry(self.topic.partition(partition)?.leader).or_default().insert(partition, offset);
             }
         }

@@ -1,4 +1,4 @@
-//! Describing a topic in detail, including the log end offset and high watermark of every replica.
+//! Describing a topic in detail, including the offsets of every replica.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -42,12 +42,15 @@ pub struct PartitionDescription {
     pub logs: Vec<ReplicaDescription>,
 }
 
-/// The offsets of one replica. They are `None` if its broker did not respond.
+/// The offsets and the size of one replica. They are `None` if its broker did not report them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct ReplicaDescription {
     pub broker: NodeId,
+    pub log_start: Option<i64>,
     pub log_end: Option<i64>,
     pub high_watermark: Option<i64>,
+    /// [`Client::describe_topic`] leaves this out, because a broker reports the sizes of all topics at once.
+    pub bytes: Option<u64>,
 }
 
 impl Client {
@@ -63,7 +66,13 @@ impl Client {
             awaited => awaited?,
         };
         let partitions = topic.partitions.iter().map(|(&partition, info)| {
-            let unknown = |broker| ReplicaDescription { broker, log_end: None, high_watermark: None };
+            let unknown = |broker| ReplicaDescription {
+                broker,
+                log_start: None,
+                log_end: None,
+                high_watermark: None,
+                bytes: None,
+            };
             let log_of = |&broker| {
                 offsets.get(&broker).and_then(|logs| logs.get(&partition)).copied().unwrap_or(unknown(broker))
             };
@@ -105,7 +114,7 @@ impl Client {
         Ok(awaited)
     }
 
-    /// Fetches the log end offset and high watermark of each replica of `topic` on `broker`.
+    /// Fetches the offsets of each replica of `topic` on `broker`.
     async fn fetch_replica_offsets(
         &self,
         broker: NodeId,
@@ -125,16 +134,16 @@ impl Client {
                 response.topics.into_iter().flat_map(|topic| topic.partitions).filter(|result| result.error_code == 0);
             Ok(results.map(|result| (result.partition_index, result.offset)).collect())
         };
-        // A fetch at the end of a replica's log returns no records, but reports the high watermark.
+        // A fetch at the end of a replica's log returns no records, but reports the start and the high watermark.
         let fetch_request = basic_fetch_request(&topic.name, &fetch_log_ends().await?, 0);
         let fetched = self.call(&address, &fetch_request, 11..=12).await?;
         let results =
             fetched.responses.into_iter().flat_map(|topic| topic.partitions).filter(|result| result.error_code == 0);
-        let high_watermarks: BTreeMap<_, _> =
-            results.map(|result| (result.partition_index, result.high_watermark)).collect();
+        let results = BTreeMap::from_iter(results.map(|result| (result.partition_index, result)));
         let describe = |(index, log_end)| {
-            let high_watermark = high_watermarks.get(&index).copied();
-            (index, ReplicaDescription { broker, log_end: Some(log_end), high_watermark })
+            let log_start = results.get(&index).map(|result| result.log_start_offset);
+            let high_watermark = results.get(&index).map(|result| result.high_watermark);
+            (index, ReplicaDescription { broker, log_start, log_end: Some(log_end), high_watermark, bytes: None })
         };
         // Fetch the log ends again, so that a busy log is never shown with its high watermark past its end.
         Ok(fetch_log_ends().await?.into_iter().map(describe).collect())

@@ -41,7 +41,7 @@ pub use gap::ConsumerGap;
 pub use group_admin::{GroupListing, OffsetAndMetadata};
 pub use group_consumer::GroupConsumer;
 use kafka_protocol::protocol::StrBytes;
-pub use partitioner::Partitioner;
+pub use partitioner::{KeyHash, Partitioner};
 pub use producer::{Acks, DeliveredBatch, Producer, ProducerOptions, ProducerRecord};
 pub use quorum::{QuorumDescription, QuorumReplica};
 pub use quotas::QuotaDescription;

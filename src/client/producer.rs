@@ -12,9 +12,8 @@ use kafka_protocol::messages::{ApiVersionsRequest, InitProducerIdRequest, Produc
 use serde::Serialize;
 use tokio::time::timeout;
 
-use crate::partitioner::partition_for_key;
 use crate::{
-    BrokerConnection, Client, ClientError, ConsumerRecord, Partitioner, Result, TopicInfo, check_error_code,
+    BrokerConnection, Client, ClientError, ConsumerRecord, KeyHash, Partitioner, Result, TopicInfo, check_error_code,
     check_error_with_message, single_entry, sleep_for_throttle,
 };
 
@@ -38,12 +37,23 @@ pub struct ProducerOptions {
     pub partitioner: Partitioner,
 }
 
-/// A record to write. The producer sets its timestamp.
+/// A record to write.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ProducerRecord<'a> {
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub headers: &'a [(&'a [u8], Option<&'a [u8]>)],
+}
+
+impl ProducerRecord<'_> {
+    /// An upper bound on the bytes that the record takes in a batch.
+    pub fn max_size(&self) -> usize {
+        const RECORD_OVERHEAD_BYTES: usize = 32;
+        const HEADER_OVERHEAD_BYTES: usize = 8;
+        let length = |field: Option<&[u8]>| field.map_or(0, <[u8]>::len);
+        let headers = self.headers.iter().map(|&(name, value)| name.len() + length(value) + HEADER_OVERHEAD_BYTES);
+        length(self.key) + length(self.value) + headers.sum::<usize>() + RECORD_OVERHEAD_BYTES
+    }
 }
 
 /// One batch that was written.
@@ -101,19 +111,29 @@ impl Producer {
 
     /// Adds a record to its partition's batch, to be sent by the next [`Self::flush`].
     pub fn push(&mut self, record: ProducerRecord<'_>) {
+        let partition = self.choose_partition(record.key);
+        self.push_to(partition, self.client.host.wall_clock_ms(), record);
+    }
+
+    /// Like [`Self::push`], with a given timestamp and partition. The partition must exist.
+    pub fn push_to(&mut self, partition: i32, timestamp: i64, record: ProducerRecord<'_>) {
+        let batch = self.open_batches.entry(partition).or_default();
+        batch.push_with_headers(timestamp, record.key, record.value, record.headers);
+    }
+
+    /// The partitioner's choice for the next record.
+    pub fn choose_partition(&mut self, key: Option<&[u8]>) -> i32 {
         let count = self.topic.partitions.len() as u64;
-        let partition = match (self.options.partitioner, record.key) {
+        let partition = match (self.options.partitioner, key) {
             (Partitioner::Fixed(index), _) => index as u64,
-            (Partitioner::Key, Some(key)) => partition_for_key(key, count as u32).into(),
+            (Partitioner::Key, Some(key)) => KeyHash::Murmur2.partition_for(key, count as u32).into(),
             (Partitioner::Key | Partitioner::RoundRobin, _) => self.partition_cursor % count,
             (Partitioner::Random, _) => self.client.host.random() % count,
         };
         if self.options.partitioner == Partitioner::RoundRobin {
             self.partition_cursor += 1;
         }
-        let now_ms = self.client.host.wall_clock_ms();
-        let batch = self.open_batches.entry(partition as i32).or_default();
-        batch.push_with_headers(now_ms, record.key, record.value, record.headers);
+        partition as i32
     }
 
     /// Sends all pushed records, and returns the batches that were written.

@@ -1,7 +1,7 @@
 //! Administering the metadata quorum: describing it, changing its voters, and raising the cluster's format level. These
 //! requests can be sent to any broker.
 
-use floodmark_wire::{ApiError, DirectoryId, FormatLevel, NodeId, text};
+use floodmark_wire::{ApiError, DirectoryId, FormatLevel, NodeId, RELEASE, text};
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
 use kafka_protocol::messages::describe_quorum_response::ReplicaState;
 use kafka_protocol::messages::update_features_request::FeatureUpdateKey;
@@ -77,7 +77,7 @@ impl Client {
     pub async fn fetch_format_levels(&self) -> Result<Option<(FormatLevel, FormatLevel)>> {
         let request = ApiVersionsRequest::default()
             .with_client_software_name(text("floodmark"))
-            .with_client_software_version(text("1"));
+            .with_client_software_version(text(RELEASE));
         let response = self.call_any_broker(&request, 3..=4).await?;
         let in_use = response.finalized_features.iter().find(|feature| feature.name.as_str() == FormatLevel::FEATURE);
         let newest = response.supported_features.iter().find(|feature| feature.name.as_str() == FormatLevel::FEATURE);

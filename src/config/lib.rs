@@ -38,7 +38,7 @@ pub use replication_defaults::{FULL_REPLICATION_FACTOR, default_min_isr, default
 pub use secret::Secret;
 pub use security::*;
 pub use setting::{Setting, SettingKind, Support, split_list};
-pub use throttle::{ThrottleRates, ThrottledReplicas};
+pub use throttle::*;
 pub use topic::{CompactionRules, InternalTopicConfig, RetentionLimits, TopicConfig};
 pub use transaction::TransactionConfig;
 pub use values::ConfigValues;

@@ -8,10 +8,11 @@ pub const JAVASCRIPT: &str = "text/javascript; charset=utf-8";
 pub const CSS: &str = "text/css; charset=utf-8";
 
 /// Each file's path, content type and content.
-const ASSETS: [(&str, &str, &str); 4] = [
+const ASSETS: [(&str, &str, &str); 5] = [
     ("/console.css", CSS, include_str!("assets/console.css")),
     ("/console.js", JAVASCRIPT, include_str!("assets/console.js")),
     ("/patch.js", JAVASCRIPT, include_str!("assets/patch.js")),
+    ("/search.js", JAVASCRIPT, include_str!("assets/search.js")),
     ("/icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
 ];
 

@@ -4,7 +4,12 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use floodmark_wire::{ApiError, ErrorCode};
+use floodmark_inspection::{LogPosition, time};
+use floodmark_wire::{ApiError, ErrorCode, Offset};
+use jiff::tz::TimeZone;
+
+/// An entry of a menu: its value, its name in the query string, and its label.
+pub type Choice<T> = (T, &'static str, &'static str);
 
 /// A path with its query parameters.
 #[derive(Clone)]
@@ -31,6 +36,16 @@ impl Query {
         self.optional(name).unwrap_or_default()
     }
 
+    /// The value of a form's field, unless it was left empty.
+    pub fn filled(&self, name: &str) -> Option<&str> {
+        self.optional(name).filter(|text| !text.is_empty())
+    }
+
+    /// Like [`Self::filled`], for a name, around which space does not count.
+    pub fn filled_name(&self, name: &str) -> Option<String> {
+        self.optional(name).map(str::trim).filter(|text| !text.is_empty()).map(str::to_owned)
+    }
+
     /// Whether a parameter is present and not empty, as for a ticked checkbox.
     pub fn flag(&self, name: &str) -> bool {
         !self.text(name).is_empty()
@@ -44,6 +59,45 @@ impl Query {
                 .parse()
                 .map_err(|_| invalid_request(format!("{name} must be a whole number in range, not {text:?}."))),
         }
+    }
+
+    pub fn optional_number<T: FromStr + Default>(&self, name: &str) -> Result<Option<T>, ApiError> {
+        self.filled_name(name).map(|_| self.number(name)).transpose()
+    }
+
+    /// Parses a time. One without a zone is in UTC, like the times on the pages.
+    pub fn time(&self, name: &str, now_ms: i64) -> Result<Option<i64>, ApiError> {
+        let parse = |text: String| {
+            time::parse(&text, &TimeZone::UTC, now_ms)
+                .map_err(|problem| invalid_request(format!("{text:?} is not a time: {problem}.")))
+        };
+        self.filled_name(name).map(parse).transpose()
+    }
+
+    /// Parses an offset or a time. Thirteen digits are Unix milliseconds, so an offset that large needs its commas.
+    pub fn log_position(&self, name: &str, now_ms: i64) -> Result<Option<LogPosition>, ApiError> {
+        const UNIX_MS_DIGITS: usize = 13;
+        let text = self.text(name).trim();
+        match text.replace(',', "").parse() {
+            Ok(offset @ 0..) if text.len() != UNIX_MS_DIGITS || text.contains(',') => {
+                Ok(Some(LogPosition::Offset(Offset(offset))))
+            }
+            _ => {
+                let neither =
+                    |_| invalid_request(format!("{text:?} is neither an offset nor a time such as 2026-01-31 09:30."));
+                Ok(self.time(name, now_ms).map_err(neither)?.map(LogPosition::Time))
+            }
+        }
+    }
+
+    /// Finds the choice that a parameter names. A missing or empty one is the first.
+    pub fn choice<T: Copy>(&self, name: &str, choices: &[Choice<T>]) -> Result<T, ApiError> {
+        let text = self.text(name);
+        let found = choices.iter().find(|&&(_, known, _)| text.is_empty() || known == text);
+        found.map(|&(value, ..)| value).ok_or_else(|| {
+            let names = Vec::from_iter(choices.iter().map(|&(_, known, _)| known));
+            invalid_request(format!("{name} must be one of {}, not {text:?}.", names.join(", ")))
+        })
     }
 
     #[must_use]

@@ -13,7 +13,7 @@ use axum::{Extension, Router};
 use bytes::Bytes;
 use floodmark_inspection::{AuthorizedView, Exposition, Inspector};
 use floodmark_security::TlsIdentity;
-use floodmark_wire::{ApiError, ErrorCode};
+use floodmark_wire::ErrorCode;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
@@ -84,7 +84,7 @@ fn probe(outcome: Result<(), &str>) -> Response {
 
 async fn metrics(routes: SharedRoutes, identity: Identity, headers: HeaderMap) -> Result<Response, Refusal> {
     let (view, permit) = routes.admit(&identity, &headers, &routes.scrape_permits).await?;
-    let text = view.metrics().await.map_err(|error| Refusal::new(http_status_for(&error), error.to_string()))?;
+    let text = view.metrics().await.map_err(|error| Refusal::new(http_status_for(error.code()), error.to_string()))?;
     Ok(([(CONTENT_TYPE, Exposition::CONTENT_TYPE)], body_with_permit(text, permit)).into_response())
 }
 
@@ -97,11 +97,10 @@ async fn other_consoles(routes: SharedRoutes, identity: Identity, headers: Heade
 async fn page(routes: SharedRoutes, identity: Identity, headers: HeaderMap, uri: Uri) -> Result<Response, Refusal> {
     routes.access_control.check_may_see_console(&identity)?;
     let (view, permit) = routes.admit(&identity, &headers, &routes.page_permits).await?;
+    let view = view.with_observed_liveness().await;
     let query = Query::parse(uri.path(), uri.query().unwrap_or_default());
-    let (status, page) = match pages::render(uri.path(), &query, &view).await {
-        Ok(page) => (StatusCode::OK, page),
-        Err(error) => (http_status_for(&error), pages::Page::for_error(&error)),
-    };
+    let page = pages::render(uri.path(), &query, &view).await.unwrap_or_else(|error| pages::Page::for_error(&error));
+    let status = page.error.map_or(StatusCode::OK, http_status_for);
     let document = page.into_document(&routes.inspector, &view).into_string();
     Ok((status, Html(body_with_permit(document, permit))).into_response())
 }
@@ -140,9 +139,9 @@ fn body_with_permit(text: String, permit: Option<OwnedSemaphorePermit>) -> Bytes
     Bytes::from_owner(Owner { text, _permit: permit })
 }
 
-fn http_status_for(error: &ApiError) -> StatusCode {
+fn http_status_for(code: ErrorCode) -> StatusCode {
     use ErrorCode::*;
-    match error.code() {
+    match code {
         TopicAuthorizationFailed | GroupAuthorizationFailed | ClusterAuthorizationFailed => StatusCode::FORBIDDEN,
         UnknownTopicOrPartition | GroupIdNotFound | ResourceNotFound => StatusCode::NOT_FOUND,
         InvalidRequest => StatusCode::BAD_REQUEST,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use floodmark_config::{ConfigSources, TopicConfig};
 use floodmark_metadata::decide::{self, Command, Decision, DraftBatch, LogReports};
+use floodmark_metadata::timeline::{Actor, Event, EventDetail};
 use floodmark_metadata::{ClusterSettings, MetadataChange, MetadataImage, MetadataRecord};
 use floodmark_raft::{ChangeBatch, Quorum, QuorumError, QuorumStatus};
 use floodmark_wire::{ClusterId, NodeId};
@@ -23,7 +24,11 @@ const DELAYS_AFTER_HANDOVER: u32 = 10;
 
 /// A command, and where to send its response. If this node is not, or stops being, the active controller, the sender is
 /// dropped with no response.
-pub type QueuedCommand = (Command, oneshot::Sender<ControlResponse>);
+pub struct QueuedCommand {
+    pub command: Command,
+    pub actor: Option<Actor>,
+    pub response_sender: oneshot::Sender<ControlResponse>,
+}
 
 /// Acts as the controller whenever this node leads the quorum.
 pub async fn run(
@@ -50,6 +55,7 @@ pub async fn run(
             epoch_id: control.host.random(),
             log_reports: LogReports::default(),
             stable_since: BTreeMap::new(),
+            own_election: None,
         };
         tokio::select! {
             biased;
@@ -75,6 +81,9 @@ struct ActiveController<'a> {
     /// The time from which each active broker counts as stable, as far as this controller has seen. A broker gets back
     /// its preferred leaderships only once it has been stable for a while.
     stable_since: BTreeMap<NodeId, Instant>,
+    /// The event of this controller's election, and when it is due. Until then it only joins a batch that has other
+    /// changes, since a commit of its own would hold up the failover that usually follows.
+    own_election: Option<(Event, Instant)>,
 }
 
 impl ActiveController<'_> {
@@ -83,6 +92,10 @@ impl ActiveController<'_> {
     async fn lead(mut self, term: u64, queue: &mut mpsc::Receiver<QueuedCommand>) -> Result<(), QuorumError> {
         self.quorum.catch_up_as_leader().await?;
         tracing::info!("node {} is the active controller, in term {term}", self.quorum.voter());
+        let ControlPlane { host, timeouts, .. } = self.control;
+        let detail = EventDetail::NewController { node: NodeId(self.quorum.voter().node), term };
+        let election_event_due = Instant::now() + timeouts.session_timeout;
+        self.own_election = Some((Event { at_ms: host.wall_clock_ms(), detail }, election_event_due));
         let mut fencing_proposals = self.failure_detector.fencing_proposals.subscribe();
         let mut next_command = None;
         let preferred_leader_delay = self.control.config.preferred_leader_delay;
@@ -100,6 +113,7 @@ impl ActiveController<'_> {
                 () = std::future::ready(()), if self.control.metadata.image().needs_reconciliation() => None,
                 () = fencing_proposals.next_change() => None,
                 () = sleep_until(next_preferred_election), if preferred_leader_delay.is_some() => None,
+                () = sleep_until(election_event_due), if self.own_election.is_some() => None,
             };
         }
     }
@@ -140,9 +154,10 @@ impl ActiveController<'_> {
             // This fails only if the broker has registered again, and then its old incarnation needs no fencing.
             let _ = proposal.decide(&mut draft);
         }
+        let now_ms = host.wall_clock_ms();
         let mut responses = Vec::new();
         while !draft.is_full()
-            && let Some((command, response_sender)) = queued.next()
+            && let Some(QueuedCommand { command, actor, response_sender }) = queued.next()
         {
             if let Command::AlterIsr(change) = &command
                 && let Some(delay) = config.preferred_leader_delay
@@ -152,7 +167,7 @@ impl ActiveController<'_> {
             }
             // A command whose caller has given up is skipped.
             if !response_sender.is_closed() {
-                responses.push((response_sender, command.decide(&mut draft)));
+                responses.push((response_sender, command.decide_and_record(actor.as_ref(), now_ms, &mut draft)));
             }
         }
         decide::reconcile_partitions(&mut draft);
@@ -160,6 +175,11 @@ impl ActiveController<'_> {
             let is_stable = |id| self.stable_since.get(&id).is_some_and(|since| since.elapsed() >= delay);
             decide::elect_preferred_leaders(&mut draft, is_stable);
         }
+        let has_changes = draft.has_changes();
+        if let Some((event, _)) = self.own_election.take_if(|(_, due)| has_changes || *due <= Instant::now()) {
+            draft.record_event_once(event);
+        }
+        draft.record_cluster_events(&image, now_ms);
 
         let mut changes = draft.into_changes();
         let mut version = image.version;

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use floodmark_host::{Address, Task, watch};
 use floodmark_metadata::MetadataImage;
 use floodmark_metadata::decide::{BrokerIdAndEpoch, Decision};
+use floodmark_metadata::timeline::Actor;
 use floodmark_raft::{QuorumId, QuorumStatus};
 use floodmark_wire::{ApiError, ErrorCode, NodeId, native};
 use futures_util::future::OptionFuture;
@@ -64,7 +65,16 @@ impl ControllerClient {
         &self,
         decision: D,
     ) -> Result<(D::Response, u64), ApiError> {
-        self.request(ControllerRequest::Decide(decision.into())).await
+        self.submit_for(None, decision).await
+    }
+
+    /// Like [`Self::submit`], on behalf of a client.
+    pub async fn submit_for<D: Decision<Response: Send + 'static>>(
+        &self,
+        actor: Option<Actor>,
+        decision: D,
+    ) -> Result<(D::Response, u64), ApiError> {
+        self.request(ControllerRequest::Decide(decision.into(), actor)).await
     }
 
     /// Waits for the first of `images` that holds everything which was committed before this call.

@@ -17,6 +17,7 @@ impl Voter {
             address: if *voter == me { Some(self.address.clone()) } else { self.control.address_of(*voter, address) },
             log_end: log_ends.get(voter).copied(),
             silence: if *voter == me { Some(Default::default()) } else { time_since_response.get(voter).copied() },
+            release: self.releases.lock().get(&NodeId(voter.node)).cloned(),
         };
         let voters = self.quorum.stable_voters();
         let (voting, learners): (Vec<_>, Vec<_>) = addresses.iter().partition(|(id, _)| voters.contains(id));
@@ -27,7 +28,7 @@ impl Voter {
             let (version, silence) = self.failure_detector.last_heartbeat(broker.incarnation).unzip();
             let log_end = version.map(|version| committed_end.saturating_sub(image.version.saturating_sub(version)));
             let directory = broker.directories.first().copied().unwrap_or_default();
-            QuorumMember { id: broker.id, directory, address: None, log_end, silence }
+            QuorumMember { id: broker.id, directory, address: None, log_end, silence, release: None }
         });
         let voters = voting.into_iter().map(member).collect();
         let observers = learners.into_iter().map(member).chain(non_members).collect();

@@ -22,7 +22,6 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use crate::ControlPlane;
 use crate::liveness::{LivenessStatus, LivenessTracker, ProcessPresence};
 use crate::protocol::{HeartbeatHello, NodeHeartbeat, VoterView, agreed_heartbeat_interval};
-use crate::timeline::TimelineEvent;
 
 /// A proxy accepts connections for a dead process and then closes them, so this many failed handshakes in a row count
 /// as a refused connection.
@@ -71,20 +70,8 @@ impl FailureDetector {
                 is_modified
             });
             self.assess_brokers();
-            if timeout_at(self.control.host.next_tick(tick), status.next_change()).await.is_ok() {
-                self.record_controller_event(&status.borrow());
-            }
-        }
-    }
-
-    fn record_controller_event(&self, &QuorumStatus { leader, term, .. }: &QuorumStatus) {
-        if let Some(leader) = leader {
-            let ControlPlane { timeline, metadata, .. } = &self.control;
-            timeline.record(
-                metadata.image().version,
-                None,
-                TimelineEvent::Controller { node: NodeId(leader.node), term },
-            );
+            // A timeout is the next tick.
+            let _ = timeout_at(self.control.host.next_tick(tick), status.next_change()).await;
         }
     }
 

@@ -26,6 +26,8 @@ mod change_logging;
 mod client;
 mod cluster_health;
 mod describe;
+mod event_observer;
+mod event_reporter;
 mod failure_detector;
 mod formation;
 mod heartbeat_sender;
@@ -35,7 +37,6 @@ mod metadata_publisher;
 pub mod protocol;
 mod stall_watchdog;
 mod tasks;
-pub mod timeline;
 mod timeouts;
 mod transport;
 mod voter;
@@ -53,11 +54,12 @@ use floodmark_wire::FormatLevel;
 pub use backup::MetadataBackup;
 pub use client::ControllerClient;
 pub use cluster_health::{ClusterHealth, HealthView};
+pub use event_observer::{EventObserver, EventTotals};
+pub use event_reporter::EventReporter;
 pub use heartbeat_sender::HeartbeatSender;
 pub use metadata_publisher::{MetadataPublisher, MetadataUpdate};
 pub use protocol::{HeartbeatHello, QuorumMember, QuorumReport, VoterSelector};
 pub use stall_watchdog::StallWatchdog;
-use timeline::Timeline;
 pub use timeouts::FailureTimeouts;
 pub use voter::{Voter, VoterOptions};
 pub use waiting::log_while_waiting;
@@ -75,7 +77,8 @@ pub struct ControlPlane {
     /// What the voters' heartbeat responses say about the cluster, ahead of the metadata.
     pub health: Arc<ClusterHealth>,
     pub watchdog: Arc<StallWatchdog>,
-    pub timeline: Arc<Timeline>,
+    pub event_observer: Arc<EventObserver>,
+    pub event_reporter: Arc<EventReporter>,
     /// How long each batch took to commit, while this node was the active controller.
     pub commit_times: Arc<Histogram>,
     /// Raising this stops the node.
@@ -87,11 +90,12 @@ impl ControlPlane {
         let host = host.on_plane(Plane::Control);
         let fatal = FatalSignal::default();
         let peers = Arc::new(Peers::new(host.clone(), node_authorizer, newest_format, fatal.clone()));
-        let timeline = Arc::new(Timeline::new(host.clone()));
+        let event_observer = Arc::new(EventObserver::default());
         let timeouts = FailureTimeouts::new(config.session);
         Self {
-            metadata: Arc::new(MetadataPublisher::new(host.clone(), peers.clone(), timeline.clone())),
-            timeline,
+            metadata: Arc::new(MetadataPublisher::new(host.clone(), peers.clone(), event_observer.clone())),
+            event_observer,
+            event_reporter: Arc::new(EventReporter::new(host.clone())),
             commit_times: Arc::default(),
             peers,
             health: Arc::new(ClusterHealth::new(timeouts)),

@@ -12,8 +12,8 @@ use floodmark_raft::{self as raft, ChangeBatch, MapSubscriber};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
+use crate::EventObserver;
 use crate::protocol::MetadataDelta;
-use crate::timeline::Timeline;
 
 /// How much of the most recent batches is kept. A node outside the quorum that falls further behind is sent a snapshot.
 const MAX_RECENT_BYTES: usize = 2 << 20;
@@ -23,7 +23,7 @@ const BATCH_OVERHEAD_BYTES: usize = 128;
 pub struct MetadataPublisher {
     host: Host,
     peers: Arc<Peers>,
-    timeline: Arc<Timeline>,
+    event_observer: Arc<EventObserver>,
     image: watch::Sender<Arc<MetadataImage>>,
     state: Mutex<PublisherState>,
 }
@@ -52,8 +52,8 @@ pub struct MetadataUpdate {
 }
 
 impl MetadataPublisher {
-    pub(crate) fn new(host: Host, peers: Arc<Peers>, timeline: Arc<Timeline>) -> Self {
-        Self { host, peers, timeline, image: watch::Sender::new(Arc::default()), state: Mutex::default() }
+    pub(crate) fn new(host: Host, peers: Arc<Peers>, event_observer: Arc<EventObserver>) -> Self {
+        Self { host, peers, event_observer, image: watch::Sender::new(Arc::default()), state: Mutex::default() }
     }
 
     pub fn image(&self) -> Arc<MetadataImage> {
@@ -156,7 +156,7 @@ impl MapSubscriber for MetadataPublisher {
             return Err(format!("metadata for version {} arrived at version {}", batch.base_version, image.version));
         }
         for change in changes.iter() {
-            self.timeline.record_change(&image, change);
+            self.event_observer.observe(&image, change);
             image.apply(change);
         }
         image.version += 1;

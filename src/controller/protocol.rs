@@ -8,6 +8,7 @@ use bytes::Bytes;
 use floodmark_host::Address;
 use floodmark_metadata::AppliedMetadata;
 use floodmark_metadata::decide::{BrokerIdAndEpoch, Command};
+use floodmark_metadata::timeline::Actor;
 use floodmark_peer::Channel;
 use floodmark_raft::{ChangeBatch, KeyChange, QuorumId, VoterId};
 use floodmark_wire::{ApiError, DirectoryId, FormatLevel, IncarnationId, NodeId, native};
@@ -41,8 +42,8 @@ pub enum ControllerRequest {
     Join(VoterId, Address),
     /// Says that a fenced broker is alive and ready to serve.
     Activate(BrokerIdAndEpoch),
-    /// Runs a decision, and responds once its changes are committed.
-    Decide(Command),
+    /// Runs a decision, and responds once its changes are committed. The timeline attributes them to the actor.
+    Decide(Command, Option<Actor>),
     /// Asks for the [`QuorumId`] and a [`MetadataDelta`] from this version. The response is held for a while if there
     /// is nothing newer.
     FetchMetadata(u64),
@@ -125,6 +126,8 @@ pub struct HeartbeatHello {
     pub address: Address,
     pub channel: Channel,
     pub heartbeat_interval: Duration,
+    /// The version of Floodmark that the node runs.
+    pub release: String,
 }
 
 /// The message that a node sends to each voter at every heartbeat interval.
@@ -194,4 +197,6 @@ pub struct QuorumMember {
     pub log_end: Option<u64>,
     /// The time since the leader last heard from this member.
     pub silence: Option<Duration>,
+    /// The version of Floodmark that the member last ran, if it has the controller role and the leader has heard of it.
+    pub release: Option<String>,
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use floodmark_host::Task;
 use floodmark_metadata::decide::BrokerIdAndEpoch;
 use floodmark_raft::QuorumError;
+use floodmark_wire::NodeId;
 
 use crate::{ControlPlane, ControllerClient, HeartbeatSender, Voter, VoterOptions};
 
@@ -40,6 +41,12 @@ impl ControlPlane {
     /// Keeps sending heartbeats to every voter.
     pub fn send_heartbeats(&self, sender: HeartbeatSender) -> Task {
         self.host.spawn(sender.run())
+    }
+
+    /// Keeps sending the controller this node's events. `voter` is the node's id, if it has the controller role.
+    pub fn report_events(&self, client: ControllerClient, voter: Option<NodeId>) -> Task {
+        let control = self.clone();
+        self.host.spawn(async move { control.event_reporter.run(&control, &client, voter).await })
     }
 
     /// Keeps asking the controller to activate `broker` whenever it is fenced.

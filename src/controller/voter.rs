@@ -1,5 +1,6 @@
 //! A node with the controller role: starting its member of the Raft quorum, and serving the controller listener.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,11 +10,13 @@ use std::time::Duration;
 use floodmark_bugs::Bug;
 use floodmark_host::{Address, Listener, Socket, Task};
 use floodmark_metadata::decide::{Command, RaiseFormat, Register, SetBrokerState};
+use floodmark_metadata::timeline::Actor;
 use floodmark_metadata::{AppliedMetadata, BrokerState};
 use floodmark_peer::{AcceptOptions, AuthenticatedConnection, Channel, MAX_HELLO_BYTES, PeerError, SecureListener};
 use floodmark_raft::{OpenStore, Quorum, QuorumError, QuorumOptions, VoterId};
 use floodmark_security::ConnectionPermit;
-use floodmark_wire::{ApiError, DirectoryId, ErrorCode, NodeId};
+use floodmark_wire::{ApiError, DirectoryId, ErrorCode, NodeId, RELEASE};
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
@@ -50,6 +53,8 @@ pub struct Voter {
     /// Whether another voter has shown that this one's journal, and its own record of that journal's length, are older
     /// copies.
     pub(crate) is_state_rolled_back: AtomicBool,
+    /// The version of Floodmark that each node with the controller role has last said it runs.
+    pub(crate) releases: Mutex<BTreeMap<NodeId, String>>,
     commands: mpsc::Sender<QueuedCommand>,
     _tasks: [Task; 3],
 }
@@ -94,6 +99,7 @@ impl Voter {
             address: options.address,
             failure_detector,
             is_state_rolled_back: false.into(),
+            releases: Mutex::new([(options.node, RELEASE.to_owned())].into()),
             commands,
             _tasks: tasks,
         }))
@@ -179,6 +185,7 @@ impl Voter {
         loop {
             let request = connection.receive().await?;
             if let ControlRequest::Heartbeats(node) = request {
+                self.releases.lock().extend(node.voter.map(|id| (id, node.release.clone())));
                 return Err(self.failure_detector.serve_heartbeats(connection, node).await);
             }
             let response = tokio::select! {
@@ -229,7 +236,7 @@ impl Voter {
             ),
             ControllerRequest::Activate(broker) => {
                 self.failure_detector.clear_suspicion(broker);
-                self.decide(SetBrokerState { broker, state: BrokerState::Active }.into()).await
+                self.decide(SetBrokerState { broker, state: BrokerState::Active }.into(), None).await
             }
             ControllerRequest::NewestVersion => {
                 self.quorum.catch_up_as_leader().await.ok()?;
@@ -242,14 +249,14 @@ impl Voter {
             }
             ControllerRequest::AddVoter(selector) => Some(ControlResponse::from_result(self.add_voter(selector).await)),
             ControllerRequest::RemoveVoter(selector) => self.remove_voter(selector).await,
-            ControllerRequest::Decide(command) => {
+            ControllerRequest::Decide(command, actor) => {
                 let check = match &command {
                     Command::RaiseFormat(raise) => self.check_members_support_format(*raise).await,
                     Command::Register(registration) => self.check_not_a_copy(registration).await,
                     _ => Ok(()),
                 };
                 match check {
-                    Ok(()) => self.decide(command).await,
+                    Ok(()) => self.decide(command, actor).await,
                     Err(refusal) => Some(ControlResponse::error(refusal)),
                 }
             }
@@ -304,9 +311,9 @@ impl Voter {
     }
 
     /// Queues a command for the active controller, and waits for its response. `None` if this node does not lead.
-    async fn decide(&self, command: Command) -> Option<ControlResponse> {
-        let (sender, response) = oneshot::channel();
-        self.commands.send((command, sender)).await.ok()?;
+    async fn decide(&self, command: Command, actor: Option<Actor>) -> Option<ControlResponse> {
+        let (response_sender, response) = oneshot::channel();
+        self.commands.send(QueuedCommand { command, actor, response_sender }).await.ok()?;
         response.await.ok()
     }
 

@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use floodmark_config::Assignor;
-use floodmark_wire::TopicId;
+use floodmark_metadata::MetadataImage;
+use floodmark_wire::{Offset, PartitionId, TopicId};
 
-use crate::{MemberIdentity, PartitionSet};
+use crate::embedded_protocol::{PROTOCOL_TYPE, assigned_partitions};
+use crate::{MemberIdentity, PartitionSet, RebalanceHistory};
 
 /// A group's entry in ListGroups.
 #[derive(Clone, Debug)]
@@ -36,7 +38,43 @@ pub enum GroupDescription {
     },
 }
 
+/// All that the console and the metrics show of a group.
+pub struct GroupSnapshot {
+    pub description: GroupDescription,
+    pub offsets: Vec<(PartitionId, Offset)>,
+    pub rebalances: RebalanceHistory,
+}
+
+/// A member under either protocol, with the partitions that it has now.
+pub struct AssignedMember {
+    pub identity: MemberIdentity,
+    pub client_id: String,
+    pub client_host: String,
+    pub partitions: PartitionSet,
+}
+
 impl GroupDescription {
+    /// A classic member that is no consumer, such as a Connect worker, has no partitions.
+    pub fn into_assigned_members(self, image: &MetadataImage) -> (GroupListing, Vec<AssignedMember>) {
+        match self {
+            Self::Classic { listing, members, .. } => {
+                let is_consumer = listing.protocol_type == PROTOCOL_TYPE;
+                let assign = |ClassicMemberDescription { identity, client_id, client_host, assignment, .. }| {
+                    let partitions =
+                        if is_consumer { assigned_partitions(&assignment, image) } else { PartitionSet::new() };
+                    AssignedMember { identity, client_id, client_host, partitions }
+                };
+                (listing, members.into_iter().map(assign).collect())
+            }
+            Self::Consumer { listing, members, .. } => {
+                let assign = |ConsumerMemberDescription { identity, client_id, client_host, assigned, .. }| {
+                    AssignedMember { identity, client_id, client_host, partitions: assigned }
+                };
+                (listing, members.into_iter().map(assign).collect())
+            }
+        }
+    }
+
     /// The topics in any member's current or target assignment. The description reveals their names, so its reader must
     /// be allowed to describe them.
     pub fn assigned_topics(&self) -> BTreeSet<TopicId> {

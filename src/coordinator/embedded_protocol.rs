@@ -50,6 +50,12 @@ pub fn decode_assignment(assignment: &[u8], image: &MetadataImage) -> Result<Par
     if user_data.is_empty() { Ok(partitions) } else { Err(Malformed::new("an assignment has user data")) }
 }
 
+/// The partitions of an assignment, whatever else it holds. One that cannot be read has none.
+pub fn assigned_partitions(assignment: &[u8], image: &MetadataImage) -> PartitionSet {
+    let mut cursor = Cursor(assignment);
+    cursor.i16().and_then(|_version| decode_partitions(&mut cursor, image)).unwrap_or_default()
+}
+
 pub fn encode_assignment(partitions: &PartitionSet, version: i16, image: &MetadataImage) -> Bytes {
     let topics = Vec::from_iter(
         indexes_by_topic(partitions).into_iter().filter_map(|(id, indexes)| Some((image.topic(id)?, indexes))),

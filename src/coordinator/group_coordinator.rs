@@ -19,8 +19,8 @@ use crate::messages::member_slots;
 use crate::runtime::{CoordinatorRuntime, Shard, StepContext, TransactionContext};
 use crate::{
     CommittedOffset, ConsumerHeartbeat, ConsumerHeartbeatResult, GroupDescription, GroupListing, GroupOffsetStore,
-    JoinGroupError, JoinGroupParams, JoinGroupResult, MemberIdentity, OffsetRequester, SyncGroupParams,
-    SyncGroupResult, TopicPartition,
+    GroupSnapshot, JoinGroupError, JoinGroupParams, JoinGroupResult, MemberIdentity, OffsetChange, OffsetRequester,
+    SyncGroupParams, SyncGroupResult, TopicPartition,
 };
 
 /// Coordinates the groups of the `__consumer_offsets` partitions that this broker leads.
@@ -94,14 +94,15 @@ impl GroupCoordinator {
         outcome
     }
 
-    /// Handles LeaveGroup, and returns a result for each member.
+    /// Handles LeaveGroup, and returns a result for each member. `reason` is the client's explanation.
     pub async fn leave(
         &self,
         group_id: &str,
         members: &[MemberIdentity],
+        reason: Option<&str>,
     ) -> Result<Vec<Result<(), ErrorCode>>, ErrorCode> {
         check_group_id(group_id)?;
-        self.run_group_operation(group_id, |group, step| group.leave(members, step)).await
+        self.run_group_operation(group_id, |group, step| group.leave(members, reason, step)).await
     }
 
     /// Handles ConsumerGroupHeartbeat. A joining member with no member id is given one.
@@ -125,24 +126,27 @@ impl GroupCoordinator {
         self.run_group_operation(group_id, |group, step| group.consumer_heartbeat(request, step)).await
     }
 
-    /// Commits offsets. Within a `transaction` they stay pending until its marker arrives.
+    /// Commits offsets. Within a `transaction` they stay pending until its marker arrives. Returns what has changed if the
+    /// requester is not a member, and otherwise nothing.
     pub async fn commit_offsets(
         &self,
         group_id: &str,
         requester: &OffsetRequester,
         transaction: Option<TransactionContext>,
         offsets: Vec<(TopicPartition, CommittedOffset)>,
-    ) -> Result<(), ErrorCode> {
+    ) -> Result<Vec<OffsetChange>, ErrorCode> {
+        let is_from_outside = requester.epoch < 0 && transaction.is_none();
+        let tracked = offsets.iter().filter(|_| is_from_outside).map(|(partition, _)| partition.clone()).collect();
         let shard = self.runtime.shard_for(group_id).await?;
         self.check_capacity(&shard, group_id, None).map_err(|error| error.code())?;
         let outcome = shard.step(|table, step| {
-            table.with_group(group_id, &self.config, |group| {
-                group.commit_offsets(requester, transaction, offsets, step)
+            let ((), changes) = table.with_group(group_id, &self.config, |group| {
+                group.track_offset_changes(tracked, |group| group.commit_offsets(requester, transaction, offsets, step))
             })?;
             if let Some(transaction) = transaction {
                 table.track_transaction(transaction.producer.id, group_id);
             }
-            Ok(())
+            Ok(changes)
         })?;
         self.release_when_committed(&shard, outcome).await
     }
@@ -173,19 +177,27 @@ impl GroupCoordinator {
     }
 
     /// Deletes the offsets of `partitions`, except in topics that the group subscribes to. Returns the subscribed
-    /// topics.
+    /// topics, and what was deleted.
     pub async fn delete_offsets(
         &self,
         group_id: &str,
         partitions: &BTreeSet<TopicPartition>,
-    ) -> Result<BTreeSet<String>, ErrorCode> {
+    ) -> Result<(BTreeSet<String>, Vec<OffsetChange>), ErrorCode> {
         check_group_id(group_id)?;
-        self.run_group_operation(group_id, |group, step| group.delete_offsets(partitions, step)).await
+        self.run_group_operation(group_id, |group, step| {
+            group.track_offset_changes(partitions.clone(), |group| group.delete_offsets(partitions, step))
+        })
+        .await
     }
 
-    /// Deletes a group that has no members, with its offsets.
-    pub async fn delete(&self, group_id: &str) -> Result<(), ErrorCode> {
-        self.run_group_operation(group_id, Group::delete).await
+    /// Deletes a group that has no members, and returns the offsets that are deleted with it.
+    pub async fn delete(&self, group_id: &str) -> Result<Vec<OffsetChange>, ErrorCode> {
+        self.run_group_operation(group_id, |group, step| {
+            let partitions = group.all_offsets().committed().keys().cloned().collect();
+            let ((), deleted) = group.track_offset_changes(partitions, |group| group.delete(step))?;
+            Ok(deleted)
+        })
+        .await
     }
 
     /// Has every member give up its partitions and be assigned again. Returns false if the group has no members.
@@ -210,19 +222,18 @@ impl GroupCoordinator {
         self.runtime.led_shards().iter().filter_map(|shard| list_shard_groups(shard).ok()).collect()
     }
 
-    /// A group's offsets, or none if this broker has not loaded its shard. This waits for nothing, so it may show
-    /// uncommitted state.
-    pub fn peek_offsets(&self, group_id: &str) -> Vec<(PartitionId, Offset)> {
+    /// A group's members, offsets and rebalances. `None` if it does not exist, or this broker has not loaded its shard.
+    /// This waits for nothing, so it may show uncommitted state.
+    pub fn peek_group(&self, group_id: &str) -> Option<GroupSnapshot> {
+        let shard = self.runtime.reconcile_shard(self.partition_for(group_id)?)?;
         let copy = |group: &mut Group, _: &mut StepContext<'_>| {
-            let committed = group.all_offsets().committed().iter();
-            committed
-                .map(|(partition, committed)| {
-                    (PartitionId::new(committed.topic_id, partition.index), Offset(committed.offset))
-                })
-                .collect()
+            let offsets = group.all_offsets().committed().iter().map(|(partition, committed)| {
+                (PartitionId::new(committed.topic_id, partition.index), Offset(committed.offset))
+            });
+            let rebalances = group.rebalances().clone();
+            Some(GroupSnapshot { description: group.describe()?, offsets: offsets.collect(), rebalances })
         };
-        let shard = self.partition_for(group_id).and_then(|id| self.runtime.reconcile_shard(id));
-        shard.and_then(|shard| self.with_group(&shard, group_id, copy).ok()).unwrap_or_default()
+        self.with_group(&shard, group_id, copy).ok()?
     }
 
     /// Runs `work` on a group, and returns its outcome through [`Self::release_when_committed`].

@@ -35,6 +35,7 @@ impl GroupTable {
         let work_and_count = |group: &mut Group| {
             let slots_before = group.member_slots();
             let result = work(group);
+            group.record_rebalances();
             self.member_slots = self.member_slots + group.member_slots() - slots_before;
             result
         };

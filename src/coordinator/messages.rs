@@ -50,6 +50,8 @@ pub struct JoinGroupParams {
     pub requires_known_member_id: bool,
     /// Whether the client, if it returns as a static leader, understands being told to skip the assignment (KIP-814).
     pub can_skip_assignment: bool,
+    /// The client's own explanation of why it joins (KIP-800).
+    pub reason: Option<String>,
 }
 
 impl JoinGroupParams {

@@ -47,6 +47,14 @@ pub struct GroupOffsetStore {
     pending: BTreeMap<TopicPartition, Vec<(ProducerId, CommittedOffset)>>,
 }
 
+/// A committed offset before and after a change. `None` means that there is none.
+#[derive(Clone, Debug)]
+pub struct OffsetChange {
+    pub partition: TopicPartition,
+    pub old: Option<i64>,
+    pub new: Option<i64>,
+}
+
 impl TopicPartition {
     /// Groups `partitions`, which must be sorted, into each topic's name with its partition indexes.
     pub fn by_topic<'a>(partitions: impl IntoIterator<Item = &'a Self>) -> Vec<(&'a str, Vec<i32>)> {
@@ -97,6 +105,10 @@ impl CommittedOffset {
 impl GroupOffsetStore {
     pub fn committed(&self) -> &BTreeMap<TopicPartition, CommittedOffset> {
         &self.committed
+    }
+
+    pub(crate) fn offset_of(&self, partition: &TopicPartition) -> Option<i64> {
+        self.committed.get(partition).map(|committed| committed.offset)
     }
 
     /// Whether an open transaction may yet change this offset.

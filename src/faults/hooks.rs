@@ -1,6 +1,7 @@
 //! Connects the broker's hooks to the agent.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use floodmark_broker::fault_hooks::{AcknowledgedWrite, BrokerHandle, FaultHooks, RequestFault};
 use floodmark_host::{SocketReader, SocketWriter};
@@ -31,6 +32,10 @@ impl FaultHooks for BrokerHooks {
 
     fn choose_request_fault(&self, header: &RequestHead, topics: &dyn Fn() -> Vec<String>) -> Option<RequestFault> {
         self.0.request_rules.choose_fault(header, topics)
+    }
+
+    fn delay_request(&self, delay: Duration) -> BoxFuture<'_, ()> {
+        Box::pin(self.0.request_rules.delay_request(delay))
     }
 
     fn tracks_writes(&self) -> bool {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::{Poll, Waker};
 
-use floodmark_host::{BlockingJob, FatalSignal, Machine, Plane, Priority};
+use floodmark_host::{BlockingJob, FatalSignal, Machine, Plane, Priority, ProcessUsage};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -137,6 +137,10 @@ impl Machine for PausableMachine {
 
     fn cores(&self) -> usize {
         self.inner.cores()
+    }
+
+    fn process_usage(&self) -> Option<ProcessUsage> {
+        self.inner.process_usage()
     }
 
     fn boot_id(&self) -> Option<String> {

@@ -69,6 +69,15 @@ pub struct RequestRule {
     pub hit_file: PathBuf,
 }
 
+impl RequestRule {
+    /// How many requests have had the fault.
+    pub fn hits(&self) -> u64 {
+        // The file is gone only if the cluster has just been healed.
+        let chosen = std::fs::metadata(&self.hit_file).map_or(0, |file| file.len());
+        chosen.min(self.max_hits.unwrap_or(u64::MAX))
+    }
+}
+
 /// A request from the supervisor. It travels with a number, which the reply repeats.
 #[derive(Serialize, Deserialize)]
 pub enum NodeRequest {
@@ -114,6 +123,7 @@ pub struct PartitionName {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SeenLog {
     pub offsets: LogOffsets,
+    pub at_ms: i64,
     pub is_current: bool,
 }
 
@@ -133,6 +143,8 @@ pub struct NodeStatus {
     pub not_ready: Option<String>,
     /// Why the cluster cannot count on the node as much as before a fault, if it cannot.
     pub not_recovered: Option<String>,
+    /// Whether the node has the controller role, and has not got its vote back after a wipe.
+    pub awaits_vote: bool,
     pub controller: Option<NodeId>,
     pub term: u64,
     pub metadata_version: u64,

@@ -4,8 +4,8 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use floodmark_broker::fault_hooks::BrokerHandle;
-use floodmark_console::{render_partition_logs, render_timeline};
-use floodmark_inspection::{AuthorizedView, Inspector, TimelineScope};
+use floodmark_console::{render_partition_logs, render_partition_timeline};
+use floodmark_inspection::{AuthorizedView, Inspector};
 use floodmark_security::{Caller, Principal};
 use floodmark_wire::{ErrorCode, LeaderEpoch, PartitionId, native};
 
@@ -42,15 +42,15 @@ pub async fn answer(agent: &FaultAgent, query: Query) -> Result<Vec<u8>, String>
             for replica in &mut partition.replicas {
                 if let Some(seen) = logs.remove(&replica.broker) {
                     replica.has_responded = seen.is_current;
+                    replica.seen_at_ms = Some(seen.at_ms);
                     replica.offsets = Some(seen.offsets);
                 }
             }
             native::encode(&render_partition_logs(&partition).into_string())
         }
         Query::RenderTimeline(PartitionName { topic, index }) => {
-            let rows =
-                unrestricted_view(inspector).timeline(TimelineScope::Partition(topic, index), TIMELINE_ROWS).await;
-            native::encode(&render_timeline(&rows).into_string())
+            let view = unrestricted_view(inspector);
+            native::encode(&render_partition_timeline(&view, &topic, index, TIMELINE_ROWS).await.into_string())
         }
         Query::Panic => native::encode(&agent.host().spawn(async { panic!("a planted panic") }).detach()),
         Query::EpochFates(epochs) => {
@@ -61,12 +61,18 @@ pub async fn answer(agent: &FaultAgent, query: Query) -> Result<Vec<u8>, String>
 
 async fn status(broker: &BrokerHandle, inspector: &Inspector) -> NodeStatus {
     let controller_client = broker.controller_client();
-    let awaits_vote = controller_client.awaits_vote().then_some("it has no vote yet");
+    let awaits_vote = controller_client.awaits_vote();
     // The version is read first. A later one could have taken the node out of an ISR since the check.
     let metadata_version = broker.image().version;
     NodeStatus {
         not_ready: inspector.check_ready().err().map(str::to_owned),
-        not_recovered: inspector.check_in_sync().await.err().or(awaits_vote).map(str::to_owned),
+        not_recovered: inspector
+            .check_in_sync()
+            .await
+            .err()
+            .or(awaits_vote.then_some("it has no vote yet"))
+            .map(str::to_owned),
+        awaits_vote,
         controller: controller_client.controller_id(),
         term: controller_client.quorum_status().map_or(0, |status| status.borrow().term),
         metadata_version,

@@ -3,11 +3,13 @@
 use std::cell::LazyCell;
 use std::fs::File;
 use std::io::{self, Seek, Write};
+use std::time::Duration;
 
 use floodmark_broker::fault_hooks::{RequestFault, has_error_only_in_topics};
-use floodmark_host::Host;
+use floodmark_host::{Host, watch};
 use floodmark_wire::RequestHead;
 use parking_lot::{Mutex, RwLock};
+use tokio::time::sleep;
 
 use crate::protocol::RequestRule;
 
@@ -15,6 +17,7 @@ use crate::protocol::RequestRule;
 pub struct RequestRules {
     host: Host,
     rules: RwLock<Vec<OpenRule>>,
+    has_rules: watch::Sender<bool>,
 }
 
 struct OpenRule {
@@ -25,7 +28,7 @@ struct OpenRule {
 
 impl RequestRules {
     pub fn new(host: Host) -> Self {
-        Self { host, rules: RwLock::default() }
+        Self { host, rules: RwLock::default(), has_rules: watch::Sender::new(false) }
     }
 
     pub fn set(&self, rules: Vec<RequestRule>) -> io::Result<()> {
@@ -33,8 +36,19 @@ impl RequestRules {
             let hit_file = File::options().append(true).open(&rule.hit_file)?;
             Ok(OpenRule { rule, hit_file: Mutex::new(Some(hit_file)) })
         };
-        *self.rules.write() = rules.into_iter().map(open).collect::<io::Result<_>>()?;
+        let rules: Vec<_> = rules.into_iter().map(open).collect::<io::Result<_>>()?;
+        self.has_rules.send_if_different(!rules.is_empty());
+        *self.rules.write() = rules;
         Ok(())
+    }
+
+    /// Waits for `delay`, or until all the rules have been healed.
+    pub async fn delay_request(&self, delay: Duration) {
+        let mut has_rules = self.has_rules.subscribe();
+        tokio::select! {
+            () = sleep(delay) => {}
+            () = has_rules.wait_until(|&has_rules| !has_rules) => {}
+        }
     }
 
     pub fn choose_fault(&self, header: &RequestHead, topics: &dyn Fn() -> Vec<String>) -> Option<RequestFault> {

@@ -68,6 +68,11 @@ pub trait Machine: Send + Sync {
     /// none.
     fn boot_id(&self) -> Option<String>;
 
+    /// `None` if the system does not say. This reads files, though not from a disk.
+    fn process_usage(&self) -> Option<ProcessUsage> {
+        None
+    }
+
     /// The bugs that a test has planted in this node. There are none in production.
     fn planted_bugs(&self) -> PlantedBugs {
         PlantedBugs::default()
@@ -75,6 +80,17 @@ pub trait Machine: Send + Sync {
 
     /// See [`Host::report_to_simulator`].
     fn report_to_simulator(&self, _event: &dyn Any) {}
+}
+
+/// What a process uses of its machine.
+pub struct ProcessUsage {
+    pub cpu_seconds: f64,
+    /// As a Unix time.
+    pub start_time_seconds: f64,
+    pub resident_bytes: u64,
+    pub virtual_bytes: u64,
+    pub threads: u64,
+    pub open_descriptors: u64,
 }
 
 /// A job that may block on the disk. It returns a closure that delivers its result to the caller. Delivery is a

@@ -6,12 +6,8 @@ use std::sync::Arc;
 use floodmark_metadata::{MetadataImage, Topic};
 use floodmark_security::{Caller, Named, Operation, Permissions, Resource};
 use floodmark_wire::{ApiError, ErrorCode, NodeId};
-use serde::{Deserialize, Serialize};
 
-use crate::Inspector;
-
-/// The most items in one page of a list, however large the cluster is.
-pub const PAGE_SIZE: usize = 50;
+use crate::{Inspector, Liveness};
 
 /// One snapshot of the metadata, seen under one caller's ACLs. The other modules add its queries. It is cheap to clone.
 #[derive(Clone)]
@@ -19,27 +15,18 @@ pub struct AuthorizedView {
     pub(crate) inspector: Arc<Inspector>,
     pub(crate) image: Arc<MetadataImage>,
     pub(crate) caller: Caller,
-}
-
-/// One page of a list. Collecting an iterator into it takes the first [`PAGE_SIZE`] items.
-#[derive(Serialize, Deserialize)]
-pub struct Paged<T> {
-    pub items: Vec<T>,
-    pub has_more: bool,
-}
-
-impl<T> FromIterator<T> for Paged<T> {
-    fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
-        let mut rest = items.into_iter();
-        let items = rest.by_ref().take(PAGE_SIZE).collect();
-        let has_more = rest.next().is_some();
-        Self { items, has_more }
-    }
+    /// See [`Self::with_observed_liveness`].
+    pub(crate) liveness: Arc<Liveness>,
 }
 
 impl Inspector {
     pub fn authorized_view(self: &Arc<Self>, caller: Caller) -> AuthorizedView {
-        AuthorizedView { inspector: self.clone(), image: self.image(), caller }
+        AuthorizedView {
+            inspector: self.clone(),
+            image: self.image(),
+            caller,
+            liveness: Arc::new(Liveness::KeptByController),
+        }
     }
 }
 
@@ -55,8 +42,31 @@ impl AuthorizedView {
     /// Looks up a topic. The permission is checked first, so that a refusal does not reveal whether the topic exists.
     pub(crate) fn topic(&self, name: &str) -> Result<Arc<Topic>, ApiError> {
         self.require_permission(Operation::Describe, Resource::Topic(name))?;
-        let unknown = || ApiError::new(ErrorCode::UnknownTopicOrPartition, format!("There is no topic {name:?}."));
+        let unknown = || self.not_found(ErrorCode::UnknownTopicOrPartition, format!("There is no topic {name:?}."));
         self.image.topic_named(name).cloned().ok_or_else(unknown)
+    }
+
+    /// The error for something that the metadata lacks. A node that has not caught up cannot tell whether it exists.
+    pub(crate) fn not_found(&self, code: ErrorCode, message: String) -> ApiError {
+        if self.inspector.has_caught_up() {
+            return ApiError::new(code, message);
+        }
+        let message = "This node has not caught up with the cluster since it started, so it cannot tell what exists.";
+        ApiError::new(ErrorCode::BrokerNotAvailable, message)
+    }
+
+    pub fn has_caught_up(&self) -> bool {
+        self.inspector.has_caught_up()
+    }
+
+    /// Whether this node hears no controller, so that its metadata may be out of date.
+    pub fn lacks_controller(&self) -> bool {
+        !matches!(*self.liveness, Liveness::KeptByController)
+            && self.inspector.control.health.view().has_lost_controller
+    }
+
+    pub fn now_ms(&self) -> i64 {
+        self.inspector.host.wall_clock_ms()
     }
 
     /// The topics that the caller may describe.

@@ -8,12 +8,12 @@ use floodmark_controller::QuorumReport;
 use floodmark_host::Address;
 use floodmark_metadata::{BrokerRegistration, BrokerState};
 use floodmark_security::{Operation, Resource};
-use floodmark_wire::{ApiError, ErrorCode, NodeId};
+use floodmark_wire::{ApiError, ErrorCode, NodeId, RELEASE};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use crate::peer_requests::InspectionRequest;
-use crate::{AuthorizedView, Inspector};
+use crate::{AuthorizedView, HealthProblem, Inspector};
 
 const DESCRIBE_QUORUM_TIMEOUT: Duration = Duration::from_millis(600);
 const DISK_TIMEOUT: Duration = Duration::from_millis(400);
@@ -22,45 +22,63 @@ const DISK_TIMEOUT: Duration = Duration::from_millis(400);
 pub struct BrokerView {
     pub id: NodeId,
     pub state: BrokerState,
+    /// Whether it is active and, if this node can ask brokers, has answered.
+    pub is_up: bool,
     pub rack: Option<String>,
     /// The addresses of all its listeners if the caller may describe the cluster. Otherwise only that of the listener
     /// whose security settings the HTTP listener follows.
     pub addresses: Vec<Address>,
-    pub has_responded: bool,
-    /// The URL of the broker's console, if it has one and has responded.
-    pub console_url: Option<String>,
-    /// Empty unless the caller may describe the cluster. `None` if the broker or its disks do not respond.
-    pub directories: Option<Vec<DirectoryView>>,
+    /// `None` if the broker has not responded.
+    pub report: Option<BrokerReport>,
     /// How many partitions the broker leads. This and `replica_count` cover only the topics that the caller may
     /// describe.
     pub leader_count: usize,
     pub replica_count: usize,
 }
 
-/// One data directory of a node.
+/// What a node says of itself.
 #[derive(Serialize, Deserialize)]
+pub struct BrokerReport {
+    /// The version of Floodmark that it runs.
+    pub release: String,
+    pub console_url: Option<String>,
+    /// `None` if its disks do not respond. This and `storage_problems` are empty unless they were asked for.
+    pub directories: Option<Vec<DirectoryView>>,
+    pub storage_problems: Vec<HealthProblem>,
+    /// Whether it is moving a replica between its log directories.
+    pub is_moving_logs: bool,
+}
+
+/// One data directory of a node.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct DirectoryView {
     pub path: String,
-    /// The usable and the total bytes of its file system. `None` if the directory has failed.
+    pub has_failed: bool,
+    /// The usable and the total bytes of its file system, if they are known.
     pub space: Option<(u64, u64)>,
 }
 
-/// Asks a node for the URL of its console and, optionally, for its data directories.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct BrokerInfoRequest {
-    with_directories: bool,
+pub(crate) struct BrokerReportRequest {
+    pub with_storage: bool,
 }
 
-impl InspectionRequest for BrokerInfoRequest {
-    type Response = (Option<String>, Option<Vec<DirectoryView>>);
+impl InspectionRequest for BrokerReportRequest {
+    type Response = BrokerReport;
 
-    async fn handle(self, inspector: &Arc<Inspector>) -> Option<Self::Response> {
-        let directories = if self.with_directories {
-            inspector.run_disk_job(Inspector::measure_directories).await
+    async fn handle(self, inspector: &Arc<Inspector>) -> Option<BrokerReport> {
+        let (directories, storage_problems) = if self.with_storage {
+            tokio::join!(biased; inspector.run_disk_job(Inspector::measure_directories), inspector.storage_problems())
         } else {
-            Some(Vec::new())
+            (Some(Vec::new()), Vec::new())
         };
-        Some((inspector.console_url.get().cloned(), directories))
+        Some(BrokerReport {
+            release: RELEASE.to_owned(),
+            console_url: inspector.console_url.get().cloned(),
+            directories,
+            storage_problems,
+            is_moving_logs: inspector.broker.get().is_some_and(|broker| broker.replicas.has_directory_moves()),
+        })
     }
 }
 
@@ -84,53 +102,54 @@ impl Inspector {
         }
         let directories = spaces.into_iter().map(|(path, space)| DirectoryView {
             path: path.display().to_string(),
+            has_failed: space.is_none(),
             space: space.map(|space| (space.usable_bytes, space.total_bytes)),
         });
         directories.collect()
     }
+
+    /// Asks the active controller for the state of the quorum.
+    pub(crate) async fn describe_quorum(&self) -> Result<QuorumReport, ApiError> {
+        let no_controller = || {
+            ApiError::new(
+                ErrorCode::RequestTimedOut,
+                "No controller answers. A majority of the voters must be running and reachable.",
+            )
+        };
+        let controller_client = &self.started_node.get().ok_or_else(no_controller)?.controller_client;
+        timeout(DESCRIBE_QUORUM_TIMEOUT, controller_client.describe_quorum()).await.map_err(|_| no_controller())?
+    }
 }
 
 impl AuthorizedView {
-    /// All registered brokers, including those that are down.
-    pub async fn brokers(&self) -> Vec<BrokerView> {
-        let count_by_broker = |view: &Self| {
-            // For each broker, how many partitions it leads and how many replicas it has.
-            let mut counts = BTreeMap::<_, (usize, usize)>::new();
-            for (_, partition) in view.visible_topics().flat_map(|topic| view.image.partitions_of(topic.id, 0)) {
-                if let Some(leader) = partition.leader {
-                    counts.entry(leader).or_default().0 += 1;
-                }
-                for &replica in &partition.replicas {
-                    counts.entry(replica).or_default().1 += 1;
-                }
+    /// All registered brokers, including those that are down. The cost grows with the number of partitions.
+    pub(crate) fn broker_views(&self, mut reports: BTreeMap<NodeId, BrokerReport>) -> Vec<BrokerView> {
+        let mut leader_counts = BTreeMap::<_, usize>::new();
+        let mut replica_counts = BTreeMap::<_, usize>::new();
+        for (_, partition) in self.visible_topics().flat_map(|topic| self.image.partitions_of(topic.id, 0)) {
+            if let Some(leader) = partition.leader {
+                *leader_counts.entry(leader).or_default() += 1;
             }
-            counts
-        };
+            for &replica in &partition.replicas {
+                *replica_counts.entry(replica).or_default() += 1;
+            }
+        }
         let may_describe_cluster = self.is_allowed(Operation::Describe, Resource::Cluster);
-        let request = BrokerInfoRequest { with_directories: may_describe_cluster };
         let http = &self.inspector.config().http;
         let is_listener_visible =
             |name: &String| may_describe_cluster || http.iter().any(|http| http.listener_name == *name);
-        let (counts, responses) =
-            tokio::join!(biased; self.run_blocking(count_by_broker), self.inspector.request_from_all(request));
-        let mut responses = BTreeMap::from_iter(responses);
+        let can_ask_brokers = self.inspector.broker.get().is_some();
         let broker_view = |record: &Arc<BrokerRegistration>| {
-            let response = responses.remove(&record.id).flatten();
-            let has_responded = response.is_some();
-            let (console_url, directories) = response.unwrap_or_default();
-            let (leader_count, replica_count) = counts.get(&record.id).copied().unwrap_or_default();
             let endpoints = record.endpoints.iter().filter(|(name, _)| is_listener_visible(name));
-            let addresses = endpoints.map(|(_, address)| address.clone()).collect();
             BrokerView {
                 id: record.id,
                 state: record.state,
+                is_up: record.state == BrokerState::Active && (reports.contains_key(&record.id) || !can_ask_brokers),
                 rack: record.rack.clone(),
-                addresses,
-                has_responded,
-                console_url,
-                directories,
-                leader_count,
-                replica_count,
+                addresses: endpoints.map(|(_, address)| address.clone()).collect(),
+                report: reports.remove(&record.id),
+                leader_count: leader_counts.get(&record.id).copied().unwrap_or(0),
+                replica_count: replica_counts.get(&record.id).copied().unwrap_or(0),
             }
         };
         self.image.registered_brokers().map(broker_view).collect()
@@ -138,24 +157,22 @@ impl AuthorizedView {
 
     /// The URLs of the other brokers' consoles, which a page offers if this node stops responding.
     pub async fn other_console_urls(&self) -> Vec<String> {
-        let responses = self.inspector.request_from_all(BrokerInfoRequest { with_directories: false }).await;
+        let responses = self.inspector.request_from_all(BrokerReportRequest { with_storage: false }).await;
         responses
             .into_iter()
             .filter(|(id, _)| Some(*id) != self.inspector.node_id())
-            .filter_map(|(_, response)| response?.0)
+            .filter_map(|(_, report)| report?.console_url)
             .collect()
     }
 
-    /// Asks the active controller for the state of the quorum.
-    pub async fn quorum(&self) -> Result<QuorumReport, ApiError> {
+    /// The version of Floodmark that each node runs, as far as the nodes and the controller say now.
+    pub(crate) async fn releases(&self) -> Result<BTreeMap<NodeId, String>, ApiError> {
         self.require_permission(Operation::Describe, Resource::Cluster)?;
-        let no_controller = || {
-            ApiError::new(
-                ErrorCode::RequestTimedOut,
-                "No controller answers. A majority of the voters must be running and reachable.",
-            )
-        };
-        let controller_client = &self.inspector.started_node.get().ok_or_else(no_controller)?.controller_client;
-        timeout(DESCRIBE_QUORUM_TIMEOUT, controller_client.describe_quorum()).await.map_err(|_| no_controller())?
+        let reports = self.inspector.request_from_all(BrokerReportRequest { with_storage: false });
+        let (reports, quorum) = tokio::join!(biased; reports, self.inspector.describe_quorum());
+        let members = quorum.into_iter().flat_map(|quorum| quorum.voters.into_iter().chain(quorum.observers));
+        let of_controllers = members.filter_map(|member| Some((member.id, member.release?)));
+        let of_brokers = reports.into_iter().filter_map(|(id, report)| Some((id, report?.release)));
+        Ok(of_controllers.chain(of_brokers).collect())
     }
 }

@@ -18,8 +18,9 @@ use floodmark_wire::{NodeId, PartitionId};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use crate::groups::record_ages::TimestampCache;
 use crate::peer_requests::AnyInspectionRequest;
-use crate::{RequestMetrics, Traffic};
+use crate::{ClientTable, RequestMetrics, Traffic};
 
 /// A connection to another broker is closed if no response arrives on it for this long.
 const PEER_SILENCE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -33,6 +34,8 @@ pub struct Inspector {
     pub(crate) control: ControlPlane,
     pub traffic: Traffic,
     pub request_metrics: Arc<RequestMetrics>,
+    pub clients: ClientTable,
+    pub(crate) timestamp_cache: Mutex<TimestampCache>,
     /// The URL of this node's console, if it has one.
     pub console_url: OnceLock<String>,
     /// The URL of the page with the chaos controls, if this is a node of a test cluster.
@@ -42,9 +45,9 @@ pub struct Inspector {
     /// Set once the broker role has started. It stays empty on a node that is only a controller.
     pub(crate) broker: OnceLock<BrokerParts>,
     pub(crate) peer_client: MultiplexedClient<AnyInspectionRequest, Bytes>,
-    /// The last log offsets that each replica reported, for the partitions that somebody has viewed. They let the
-    /// console still draw the log of a dead replica.
-    pub(crate) last_seen_offsets: Mutex<BTreeMap<(PartitionId, NodeId), LogOffsets>>,
+    /// The last log offsets that each replica reported, and when, for the partitions that somebody has viewed.
+    /// They let the console still draw the log of a dead replica.
+    pub(crate) last_seen_offsets: Mutex<BTreeMap<(PartitionId, NodeId), (LogOffsets, i64)>>,
     /// A single permit for the jobs that may wait for a disk, so that a hung disk ties up one thread and not one for
     /// each scrape.
     pub(crate) disk_job_permit: Arc<Semaphore>,
@@ -76,6 +79,8 @@ impl Inspector {
             control: control.clone(),
             traffic: Traffic::new(host.clone(), control.metadata.clone()),
             request_metrics: Arc::default(),
+            clients: ClientTable::default(),
+            timestamp_cache: Mutex::default(),
             console_url: OnceLock::new(),
             chaos_url: OnceLock::new(),
             started_node: OnceLock::new(),
@@ -104,13 +109,17 @@ impl Inspector {
     pub fn access(&self) -> Option<AccessMetadata> {
         let config = self.config();
         let is_secured = config.access.enforces_acls || config.http.iter().any(|http| http.security.authenticates());
-        (self.has_caught_up.load(Relaxed) || !is_secured).then(|| self.image().access.clone())
+        (self.has_caught_up() || !is_secured).then(|| self.image().access.clone())
     }
 
     /// Call this once the node's metadata has everything that was committed before the node started.
     pub fn mark_caught_up(&self) {
-        self.control.timeline.start_recording();
+        self.control.event_observer.start();
         self.has_caught_up.store(true, Relaxed);
+    }
+
+    pub fn has_caught_up(&self) -> bool {
+        self.has_caught_up.load(Relaxed)
     }
 
     pub fn attach_broker(&self, replicas: ReplicaManager, groups: Arc<GroupCoordinator>) {

@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
 use crate::peer_requests::InspectionRequest;
-use crate::{AuthorizedView, Inspector, Paged, PartitionCounts, TopicView};
+use crate::{AuthorizedView, Inspector, Paged, PartitionCounts, PartitionFacts, TopicView};
 
 /// When `Inspector::last_seen_offsets` has grown past this many replicas, it is cleared.
 const MAX_LAST_SEEN_OFFSETS: usize = 4096;
@@ -41,13 +41,15 @@ pub struct PartitionView {
 /// One replica of a [`PartitionView`].
 pub struct ReplicaView {
     pub broker: NodeId,
-    /// Whether the replica's broker is active, and its log directory has not failed.
+    /// Whether the replica's broker is up, and its log directory has not failed.
     pub is_live: bool,
     /// Whether the broker has just reported `offsets`.
     pub has_responded: bool,
     /// The offsets of the replica's log. If the broker has not responded, they are the last that this node saw, if any.
     /// The log's size is 0 unless the caller may describe the cluster.
     pub offsets: Option<LogOffsets>,
+    /// When the broker reported `offsets`.
+    pub seen_at_ms: Option<i64>,
 }
 
 /// Asks a broker for the log offsets of its replicas of these partitions.
@@ -86,14 +88,20 @@ impl AuthorizedView {
         Ok(self.partition_view_from_metadata(&topic, index, self.partition_record(&topic, index)?))
     }
 
-    /// One page of a topic's partitions, starting at the index `first`. `only_troubled` leaves out the healthy ones.
-    pub async fn partitions(&self, topic: &TopicView, first: i32, only_troubled: bool) -> Paged<PartitionView> {
+    /// One page of a topic's partitions from the index `first` on. `only_troubled` leaves out the healthy ones.
+    pub async fn partitions(
+        &self,
+        topic: &TopicView,
+        first: i32,
+        only_troubled: bool,
+        skipped: usize,
+    ) -> Paged<PartitionView> {
         let topic = topic.topic.clone();
         let build_page = move |view: &Self| {
             let partitions = view.image.partitions_of(topic.id, first);
-            let selected =
-                partitions.filter(|(_, record)| !(only_troubled && PartitionCounts::of_partition(record).is_healthy()));
-            selected.map(|(index, record)| view.partition_view_from_metadata(&topic, index, record)).collect()
+            let selected = partitions
+                .filter(|&(index, record)| !(only_troubled && view.judge(&topic, index, record).is_healthy()));
+            Paged::of(selected, skipped).map(|(index, record)| view.partition_view_from_metadata(&topic, index, record))
         };
         let mut page: Paged<_> = self.run_blocking(build_page).await;
         self.fill_in_log_offsets(&mut page.items).await;
@@ -107,10 +115,9 @@ impl AuthorizedView {
             let partitions = view
                 .visible_topics()
                 .flat_map(|topic| view.image.partitions_of(topic.id, 0).map(move |partition| (topic, partition)));
-            let reassigning = partitions.filter(|(_, (_, record))| record.reassignment.is_some()).skip(skipped);
-            reassigning
+            let reassigning = partitions.filter(|(_, (_, record))| record.reassignment.is_some());
+            Paged::of(reassigning, skipped)
                 .map(|(topic, (index, record))| view.partition_view_from_metadata(topic, index, record))
-                .collect()
         };
         let mut page: Paged<_> = self.run_blocking(build_page).await;
         self.fill_in_log_offsets(&mut page.items).await;
@@ -124,11 +131,15 @@ impl AuthorizedView {
         })
     }
 
+    fn judge(&self, topic: &Topic, index: i32, record: &Partition) -> PartitionCounts {
+        PartitionFacts::from_metadata(topic, index, record).judge(&self.liveness)
+    }
+
     /// Builds a view without log offsets, which [`Self::fill_in_log_offsets`] adds.
     fn partition_view_from_metadata(&self, topic: &Topic, index: i32, record: &Arc<Partition>) -> PartitionView {
         let replica = |&broker| {
-            let is_live = self.image.live_replica(record, broker).is_some();
-            ReplicaView { broker, is_live, has_responded: false, offsets: None }
+            let is_live = self.image.live_replica(record, broker).is_some() && self.liveness.may_be_up(broker);
+            ReplicaView { broker, is_live, has_responded: false, offsets: None, seen_at_ms: None }
         };
         PartitionView {
             topic: topic.name.clone(),
@@ -137,7 +148,7 @@ impl AuthorizedView {
             leader_epoch: record.leader_epoch,
             in_sync_replicas: record.in_sync_replicas.clone(),
             replicas: record.replicas.iter().map(replica).collect(),
-            counts: PartitionCounts::of_partition(record),
+            counts: self.judge(topic, index, record),
             cause: record.cause,
             leaderless_reason: record.leader.is_none().then(|| record.describe_wait_for_leader()),
             min_isr: self
@@ -159,9 +170,10 @@ impl AuthorizedView {
                 partitions_by_broker.entry(replica.broker).or_default().push(view.id);
             }
         }
+        let now_ms = self.now_ms();
         let request_offsets = async |(broker, ids)| {
             let response = self.inspector.request_from(broker, LogOffsetsRequest(ids)).await.unwrap_or_default();
-            response.into_iter().map(move |(id, offsets)| ((id, broker), offsets))
+            response.into_iter().map(move |(id, offsets)| ((id, broker), (offsets, now_ms)))
         };
         let responses = join_all(partitions_by_broker.into_iter().map(request_offsets)).await;
         let reported = BTreeMap::from_iter(responses.into_iter().flatten());
@@ -173,7 +185,9 @@ impl AuthorizedView {
             for replica in &mut view.replicas {
                 let key = (view.id, replica.broker);
                 replica.has_responded = reported.contains_key(&key);
-                replica.offsets = reported.get(&key).or(last_seen.get(&key)).map(redact_size);
+                let newest = reported.get(&key).or(last_seen.get(&key));
+                replica.offsets = newest.map(|(offsets, _)| redact_size(offsets));
+                replica.seen_at_ms = newest.map(|&(_, at_ms)| at_ms);
             }
         }
         if last_seen.len() > MAX_LAST_SEEN_OFFSETS {

@@ -14,13 +14,14 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use crate::Inspector;
-use crate::brokers::BrokerInfoRequest;
+use crate::brokers::BrokerReportRequest;
+use crate::clients::ClientRowsRequest;
+use crate::groups::log_bounds::LogBoundsRequest;
+use crate::groups::record_ages::NextRecordsRequest;
 use crate::groups::{GroupDetailRequest, GroupListRequest};
 use crate::partitions::LogOffsetsRequest;
-use crate::records::ReadRecordsRequest;
+use crate::records::{ReadRecordsRequest, SearchRequest};
 use crate::throughput::ThroughputRequest;
-use crate::timeline::TimelineRequest;
-use crate::watermarks::HighWatermarksRequest;
 
 /// A request together with its handler. Each one must also be listed in `inspection_requests!` below.
 pub(crate) trait InspectionRequest: Into<AnyInspectionRequest> + Clone {
@@ -62,14 +63,16 @@ macro_rules! inspection_requests {
 }
 
 inspection_requests!(
-    BrokerInfoRequest,
+    BrokerReportRequest,
     LogOffsetsRequest,
     ThroughputRequest,
-    TimelineRequest,
-    HighWatermarksRequest,
+    ClientRowsRequest,
+    LogBoundsRequest,
+    NextRecordsRequest,
     GroupListRequest,
     GroupDetailRequest,
-    ReadRecordsRequest
+    ReadRecordsRequest,
+    SearchRequest
 );
 
 impl Inspector {

@@ -7,7 +7,7 @@ use floodmark_metadata::Topic;
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::ApiError;
 
-use crate::{AuthorizedView, Paged, PartitionCounts};
+use crate::{AuthorizedView, NameSearch, Paged, PartitionCounts};
 
 /// One topic, with the health of its partitions.
 pub struct TopicView {
@@ -28,13 +28,13 @@ pub struct TopicSetting {
 }
 
 impl AuthorizedView {
-    /// One page of the topics whose names sort after `after` and contain `name_substring`. `only_troubled` leaves out
-    /// the healthy ones.
-    pub async fn topics(&self, name_substring: String, after: String, only_troubled: bool) -> Paged<TopicView> {
+    /// One page of the topics whose names match `search`. `only_troubled` leaves out the healthy ones.
+    pub async fn topics(&self, search: NameSearch, only_troubled: bool, skipped: usize) -> Paged<TopicView> {
         self.run_blocking(move |view| {
-            let is_match = |topic: &&Arc<Topic>| *topic.name > *after && topic.name.contains(&name_substring);
-            let topics = view.visible_topics().filter(is_match).map(|topic| view.build_topic_view(topic));
-            topics.filter(|topic| !(only_troubled && topic.counts.is_healthy())).collect()
+            let is_wanted = |topic: &&Arc<Topic>| {
+                search.matches(&topic.name) && !(only_troubled && view.count_partitions([&***topic]).is_healthy())
+            };
+            Paged::of(view.visible_topics().filter(is_wanted), skipped).map(|topic| view.build_topic_view(topic))
         })
         .await
     }

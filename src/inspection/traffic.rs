@@ -21,6 +21,8 @@ pub struct Traffic {
     host: Host,
     metadata_publisher: Arc<MetadataPublisher>,
     topics: RwLock<BTreeMap<TopicId, Arc<Mutex<TopicTraffic>>>>,
+    /// The slot in which this node started.
+    pub(crate) first_slot: u32,
 }
 
 /// The traffic counters of one topic.
@@ -57,7 +59,7 @@ impl TrafficRate {
 
 impl Traffic {
     pub(crate) fn new(host: Host, metadata_publisher: Arc<MetadataPublisher>) -> Self {
-        Self { host, metadata_publisher, topics: RwLock::default() }
+        Self { first_slot: current_slot(&host), host, metadata_publisher, topics: RwLock::default() }
     }
 
     pub fn record_produced(&self, topic: TopicId, records: u64, bytes: usize) {
@@ -89,7 +91,7 @@ impl Traffic {
 
     /// The number of the current slot. It comes from the wall clock, so that all brokers agree on it.
     pub(crate) fn current_slot(&self) -> u32 {
-        (self.host.wall_clock_ms() / 1000 / i64::from(SLOT_SECONDS)) as u32
+        current_slot(&self.host)
     }
 
     /// The summed rate of `topics` in each of the [`SLOT_COUNT`] slots before `end_slot`, oldest first.
@@ -106,6 +108,10 @@ impl Traffic {
         }
         rates
     }
+}
+
+fn current_slot(host: &Host) -> u32 {
+    (host.wall_clock_ms() / 1000 / i64::from(SLOT_SECONDS)) as u32
 }
 
 impl TopicTraffic {

@@ -9,6 +9,7 @@ use floodmark_wire::{ClusterId, DirectoryId, FormatLevel, NodeId, PartitionId, P
 use rpds::RedBlackTreeMapSync as Map;
 
 use crate::deletions::DeletedTopics;
+use crate::timeline::Timeline;
 use crate::{
     BrokerRegistration, BrokerState, ClusterSettings, ControllerHistory, MetadataChange, MetadataRecord, OFFSETS_TOPIC,
     OverridesOwner, Partition, TRANSACTIONS_TOPIC, Topic,
@@ -28,6 +29,7 @@ pub struct MetadataImage {
     pub controller_history: Arc<ControllerHistory>,
     pub settings: Arc<ClusterSettings>,
     pub access: AccessMetadata,
+    pub timeline: Timeline,
     /// Changes whenever a topic is created, deleted or given more partitions.
     pub topics_fingerprint: u128,
     pub(crate) next_producer_id: ProducerId,
@@ -58,7 +60,7 @@ impl MetadataImage {
 
     /// The approximate size of a snapshot of this image.
     pub(crate) fn size_bytes(&self) -> usize {
-        self.client_record_bytes + PARTITION_BYTES * self.partition_count()
+        self.client_record_bytes + PARTITION_BYTES * self.partition_count() + self.timeline.size_bytes()
     }
 
     /// The encoded size of the record that is now under the key of `change`, if that record counts towards
@@ -75,7 +77,7 @@ impl MetadataImage {
                 self.access.get(entry.key()).map(MetadataRecord::Access)
             }
             MetadataChange::RemoveAccess(key) => self.access.get(key.clone()).map(MetadataRecord::Access),
-            MetadataChange::Put(_) => None,
+            MetadataChange::Put(_) | MetadataChange::RemoveEvent(_) => None,
         };
         record.map_or(0, |record| MetadataChange::Put(record).size_bytes())
     }
@@ -106,6 +108,8 @@ impl MetadataImage {
             MetadataChange::Put(MetadataRecord::ControllerHistory(history)) => self.controller_history = history,
             MetadataChange::Put(MetadataRecord::Access(entry)) => self.access.put(entry),
             MetadataChange::Put(MetadataRecord::DeletedTopic(serial, id)) => self.deleted_topics.insert(serial, id),
+            MetadataChange::Put(MetadataRecord::Event(serial, event)) => self.timeline.insert(serial, event),
+            MetadataChange::RemoveEvent(serial) => self.timeline.remove(serial),
             MetadataChange::RemoveAccess(key) => self.access.remove(key),
             MetadataChange::RemoveOverrides(owner) => {
                 self.overrides.remove_mut(&owner);
@@ -143,6 +147,7 @@ impl MetadataImage {
             .chain([MetadataRecord::ControllerHistory(self.controller_history.clone())])
             .chain(self.access.entries().map(MetadataRecord::Access))
             .chain(self.deleted_topics.records())
+            .chain(self.timeline.records())
             .chain(self.configured_cluster_name.clone().map(MetadataRecord::ClusterName))
     }
 

@@ -14,6 +14,7 @@ mod image;
 mod partition;
 mod record;
 mod restore;
+pub mod timeline;
 
 pub use cause::PartitionChangeCause;
 pub use controller_history::{AppliedMetadata, ControllerHistory, MetadataPosition};

@@ -13,6 +13,7 @@ use floodmark_wire::*;
 use serde::{Deserialize, Serialize};
 
 use crate::decide::BrokerIdAndEpoch;
+use crate::timeline::Event;
 use crate::{ControllerHistory, PartitionChangeCause, deletions};
 
 /// One entry of the metadata. Putting a record replaces the one with the same key.
@@ -39,6 +40,8 @@ pub enum MetadataRecord {
     /// A topic's deletion: how many topics were deleted before it, and its id.
     DeletedTopic(u64, TopicId),
     ControllerHistory(Arc<ControllerHistory>),
+    /// An event of the timeline, with its serial number.
+    Event(u64, Arc<Event>),
 }
 
 /// Something that can have setting overrides, and has no record of its own to keep them in.
@@ -219,11 +222,13 @@ pub enum MetadataChange {
     RemoveTopic(TopicId),
     RemoveOverrides(OverridesOwner),
     RemoveAccess(AccessKey),
+    RemoveEvent(u64),
 }
 
 const TOPIC_KEY: u8 = 4;
 const OVERRIDES_KEY: u8 = 6;
 const ACCESS_KEY: u8 = 9;
+const EVENT_KEY: u8 = 13;
 
 /// Builds a record's key from the byte that names its kind, and the parts that identify it.
 fn key(kind: u8, parts: &[&[u8]]) -> Vec<u8> {
@@ -249,6 +254,7 @@ impl MetadataRecord {
             Self::ClusterName(_) => key(10, &[]),
             Self::DeletedTopic(serial, _) => key(11, &[&deletions::slot_of(*serial).to_be_bytes()]),
             Self::ControllerHistory(_) => key(12, &[]),
+            Self::Event(serial, _) => key(EVENT_KEY, &[&serial.to_be_bytes()]),
         }
     }
 }
@@ -261,6 +267,7 @@ impl MetadataChange {
             Self::RemoveTopic(id) => (key(TOPIC_KEY, &[&id.0.to_be_bytes()]), None),
             Self::RemoveOverrides(owner) => (key(OVERRIDES_KEY, &[&native::encode(owner)]), None),
             Self::RemoveAccess(entry) => (key(ACCESS_KEY, &[&native::encode(entry)]), None),
+            Self::RemoveEvent(serial) => (key(EVENT_KEY, &[&serial.to_be_bytes()]), None),
         }
     }
 
@@ -275,6 +282,7 @@ impl MetadataChange {
             ([TOPIC_KEY, id @ ..], None) => Ok(Self::RemoveTopic(TopicId(u128::from_be_bytes(Cursor(id).array()?)))),
             ([OVERRIDES_KEY, owner @ ..], None) => native::decode(owner).map(Self::RemoveOverrides),
             ([ACCESS_KEY, entry @ ..], None) => native::decode(entry).map(Self::RemoveAccess),
+            ([EVENT_KEY, serial @ ..], None) => Ok(Self::RemoveEvent(u64::from_be_bytes(Cursor(serial).array()?))),
             _ => Err(Malformed::new(format!("the key {key:?} cannot be removed"))),
         }
     }

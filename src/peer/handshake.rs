@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout};
 /// The first bytes of a hello. Where a Kafka request has its API key, this has -1, which no API will ever have.
 const MAGIC: [u8; 4] = *b"\xff\xffFM";
 /// Raise this whenever a message between nodes changes. Nodes with different versions refuse each other.
-const PROTOCOL_VERSION: u16 = 4;
+const PROTOCOL_VERSION: u16 = 5;
 /// The limit on frames until the handshake has succeeded.
 pub const MAX_HELLO_BYTES: usize = 1024;
 const MISMATCH_LOG_INTERVAL: Duration = Duration::from_secs(60);

@@ -101,6 +101,12 @@ impl ReplicaManager {
         if replica.is_some() { Ok(()) } else { Err(ErrorCode::ReplicaNotAvailable) }
     }
 
+    /// Whether a replica that this broker holds is being moved to another directory.
+    pub fn has_directory_moves(&self) -> bool {
+        let requested = Vec::from_iter(self.context.move_destinations.lock().keys().copied());
+        requested.into_iter().any(|id| self.get(id).is_some())
+    }
+
     /// Retires the replicas whose directories have failed, and tells the controller.
     pub(crate) async fn report_offline_replicas(&self) -> Result<(), ApiError> {
         let mut offline = Vec::new();

@@ -185,7 +185,10 @@ impl RoleAssigner {
                 }
                 MetadataChange::Put(MetadataRecord::Topic(topic)) => affected.extend(replicas_of(topic.id)),
                 MetadataChange::RemoveTopic(topic) => affected.extend(replicas_of(*topic)),
-                MetadataChange::Put(_) | MetadataChange::RemoveOverrides(_) | MetadataChange::RemoveAccess(_) => {}
+                MetadataChange::Put(_)
+                | MetadataChange::RemoveOverrides(_)
+                | MetadataChange::RemoveAccess(_)
+                | MetadataChange::RemoveEvent(_) => {}
             }
         }
         affected

@@ -38,7 +38,10 @@ impl TopicConfigs {
                 | MetadataChange::RemoveOverrides(OverridesOwner::Broker(_)) => return true,
                 MetadataChange::Put(MetadataRecord::Topic(topic)) => (topic.id, self.is_durable(image, topic)),
                 MetadataChange::RemoveTopic(id) => (*id, false),
-                MetadataChange::Put(_) | MetadataChange::RemoveOverrides(_) | MetadataChange::RemoveAccess(_) => {
+                MetadataChange::Put(_)
+                | MetadataChange::RemoveOverrides(_)
+                | MetadataChange::RemoveAccess(_)
+                | MetadataChange::RemoveEvent(_) => {
                     continue;
                 }
             };

@@ -2,14 +2,19 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use floodmark_host::{Address, Task, os};
 use tokio::sync::mpsc;
+use tokio::time::sleep;
 
 use crate::chaos::{AppliedFault, Chaos, Fault, ProducerRisk, TimelineEntry, run_schedule};
-use crate::cluster::{ClusterOptions, LocalCluster, NodeExit, WantedTopic};
+use crate::cluster::{ClusterNode, ClusterOptions, LocalCluster, NodeExit, WantedTopic};
 use crate::control::{self, ControlEndpoint};
+
+/// How long a temporary cluster may take to start. Any other cluster may have logs to recover, which has no limit.
+const TEMPORARY_START_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Owns a local cluster. It must be used within one tokio runtime, and ended with [`Self::stop`].
 pub struct Supervisor {
@@ -43,6 +48,11 @@ impl Supervisor {
         tokio::select! {
             outcome = self.cluster.readiness.wait_until_ready(topics) => outcome?,
             exit = self.next_unexpected_exit() => bail!("node {} did not start: {}", exit.node, exit.reason),
+            () = sleep(TEMPORARY_START_TIMEOUT), if self.cluster.directory.is_temporary() => {
+                let warning = self.cluster.nodes().iter().find_map(ClusterNode::last_warning);
+                let cause = warning.map(|warning| format!("; a node has logged: {warning}")).unwrap_or_default();
+                bail!("the cluster is not ready after {TEMPORARY_START_TIMEOUT:?}{cause}");
+            }
         }
         self.chaos.start_timeline();
         Ok(())

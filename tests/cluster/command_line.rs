@@ -64,7 +64,11 @@ fn describe_shows_each_replicas_offsets_and_who_is_out_of_sync() {
     cluster.run("produce t a b");
     cluster.kill_node(3);
     cluster.run("produce t c");
-    let log = |broker, offset: Option<i64>| json!({ "broker": broker, "log_end": offset, "high_watermark": offset });
+    let bytes = cluster.segment_bytes(2, "t-0").len();
+    let log = |broker, end: Option<i64>| {
+        let (start, bytes) = end.map(|_| (0, bytes)).unzip();
+        json!({ "broker": broker, "log_start": start, "log_end": end, "high_watermark": end, "bytes": bytes })
+    };
     let expected = json!({
         "partition": 0, "leader": 2, "leader_epoch": 0, "replicas": [2, 3, 1], "isr": [2, 1], "out_of_sync": [3],
         "logs": [log(2, Some(3)), log(3, None), log(1, Some(3))],
@@ -73,7 +77,7 @@ fn describe_shows_each_replicas_offsets_and_who_is_out_of_sync() {
     let table = cluster.run("topics describe t");
     assert_eq!(
         table.lines().last().unwrap().split_whitespace().collect::<Vec<_>>().join(" "),
-        "0 2 0 2,3,1 2,1 3 2:3 3:? 1:3 2:3 3:? 1:3"
+        format!("0 2 0 2,3,1 2,1 3 2:3 3:? 1:3 2:3 3:? 1:3 0 {bytes} B")
     );
 }
 

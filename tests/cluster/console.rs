@@ -11,7 +11,7 @@ use crate::http::Http;
 use crate::librdkafka::client_config;
 use crate::secured::{CertificateAuthority, SecuredCluster};
 
-const PAGES: [&str; 6] = ["/", "/topics", "/groups", "/reassignments", "/timeline", "/metrics"];
+const PAGES: [&str; 7] = ["/", "/topics", "/groups", "/clients", "/reassignments", "/timeline", "/metrics"];
 
 #[test]
 fn any_node_shows_every_partition_group_and_reassignment_and_why_leaders_changed() {
@@ -24,7 +24,7 @@ fn any_node_shows_every_partition_group_and_reassignment_and_why_leaders_changed
     console.wait_for_text("/records?topic=t&index=0&from=120&as=json", "{ &quot;n&quot;: 120 }");
     console.wait_for_text("/records?topic=t&index=0&from=2001-01-01&as=hex", "0000 7b 22 6e 22 3a 30 7d");
     console.wait_for_text("/records?topic=t&index=0&from=2999-01-01", "There is no record from offset 200 on.");
-    console.wait_for_text("/group?id=g", "t-0 50 200 150");
+    console.wait_for_text("/group?id=g", "t-0 none 50 200 150");
     console.wait_for_text("/topic?topic=t", "min.insync.replicas 1");
     for (path, status) in [("/topic?topic=u", 404), ("/partition?topic=t&index=x", 400), ("/group?id=h", 404)] {
         assert_eq!(console.status(path), status, "{path}");
@@ -53,7 +53,7 @@ fn long_lists_come_in_pages_and_only_a_well_formed_get_for_a_known_host_is_answe
     let console = Http::new(cluster.console_url(1));
     cluster.create_topic("t", "--partitions 120");
     let first = console.page_text("/topic?topic=t");
-    let last = console.page_text("/topic?topic=t&first=100");
+    let last = console.page_text("/topic?topic=t&skip=100");
     assert!(first.contains("t-49 ") && !first.contains("t-50 ") && first.contains("Next"), "{first}");
     assert!(last.contains("t-119 ") && !last.contains("t-99 ") && !last.contains("Next"), "{last}");
 
@@ -99,7 +99,7 @@ fn a_user_logs_in_as_on_kafkas_listener_and_sees_only_what_the_acls_allow() {
     for unauthenticated in [&anonymous, &anonymous.as_user("alice", "wrong"), &bearer(json!({ "aud": "another" }))] {
         assert_eq!(
             (PAGES.map(|path| unauthenticated.status(path)), unauthenticated.status("/readyz")),
-            ([401; 6], 200)
+            ([401; 7], 200)
         );
     }
     // Alice can log in with her password, with a bearer token, or with a token in place of a Basic password.
@@ -109,7 +109,9 @@ fn a_user_logs_in_as_on_kafkas_listener_and_sees_only_what_the_acls_allow() {
     for path in [
         "/metrics",
         "/reassignments",
+        "/clients",
         "/records?topic=closed&index=0",
+        "/search?topic=closed&text=record",
         "/topic?topic=hidden",
         "/partition?topic=hidden&index=0",
         "/group?id=hidden-group",
@@ -133,14 +135,16 @@ fn a_user_logs_in_as_on_kafkas_listener_and_sees_only_what_the_acls_allow() {
     member.subscribe(&["hidden"]).unwrap();
     admin.wait_for_text("/group?id=ours", "their-client");
     assert!(!alice.page_text("/group?id=ours").contains("their-client"));
+    let described = secured.as_user("alice", "groups describe ours --json").output();
+    assert!(!described.contains("their-client") && !described.contains("hidden"), "{described}");
     drop(member);
 
     cluster.run("acls allow User:alice describe --cluster");
     secured.cluster.kill_node(1);
     alice.wait_for_status("/metrics", 200);
     alice.wait_for_text("/timeline", "to lead closed-0 and 1 other partition");
-    alice.wait_for_text("/group?id=ours", "closed-0 1 1 0");
-    admin.wait_for_text("/group?id=ours", "hidden-0 1 1 0");
+    alice.wait_for_text("/group?id=ours", "closed-0 none 1 1 0");
+    admin.wait_for_text("/group?id=ours", "hidden-0 none 1 1 0");
     for path in PAGES.into_iter().chain(["/group?id=ours"]) {
         let text = alice.page_text(path);
         assert!(!text.contains("hidden") && !text.contains("__consumer_offsets"), "{path}: {text}");
@@ -153,7 +157,7 @@ fn a_user_logs_in_as_on_kafkas_listener_and_sees_only_what_the_acls_allow() {
     }
     let _isolated = secured.cluster.start_node(3);
     anonymous.wait_for_status("/livez", 200);
-    assert_eq!(PAGES.map(|path| admin.status(path)), [503; 6]);
+    assert_eq!(PAGES.map(|path| admin.status(path)), [503; 7]);
 }
 
 #[test]
@@ -165,7 +169,7 @@ fn a_certificate_names_the_user_and_only_probes_go_without_one() {
     let anonymous = with_certificate(None);
     let bob = with_certificate(Some(&secured.issue_client_certificate("bob")));
     secured.cluster.create_topic("t", "");
-    assert_eq!((PAGES.map(|path| anonymous.status(path)), anonymous.status("/livez")), ([403; 6], 200));
+    assert_eq!((PAGES.map(|path| anonymous.status(path)), anonymous.status("/livez")), ([403; 7], 200));
     assert_eq!(bob.status("/topic?topic=t"), 403);
     secured.cluster.run("acls allow User:bob describe --topic t");
     bob.wait_for_status("/topic?topic=t", 200);

@@ -9,6 +9,7 @@ mod command_line;
 mod console;
 mod damage;
 mod environment;
+mod explanations;
 mod failover;
 #[path = "../harness/mod.rs"]
 mod harness;
@@ -27,6 +28,7 @@ mod operator_commands;
 mod process_environment;
 mod raw_frames;
 mod reassignment_commands;
+mod records;
 mod references;
 #[path = "../harness/secured.rs"]
 mod secured;

@@ -54,9 +54,11 @@ fn a_groups_lag_is_shown_and_its_offsets_are_reset_in_every_way_once_it_has_no_m
     cluster.create_topic("t", "");
     cluster.command("produce t", &"record\n".repeat(10)).output();
     cluster.run("consume t --group g --from-beginning -n 4");
+    let mut lags = cluster.json("groups lag");
+    assert!(lags[0].as_object_mut().unwrap().remove("lag_seconds").unwrap().is_f64());
     assert_eq!(
-        cluster.json("groups lag"),
-        json!([{"group": "g", "topic": "t", "partition": 0, "committed": 4, "end": 10, "lag": 6}])
+        lags,
+        json!([{"group": "g", "topic": "t", "partition": 0, "committed": 4, "end": 10, "lag": 6, "member": null}])
     );
     for (flags, committed) in [
         ("--to-latest --dry-run", 4),

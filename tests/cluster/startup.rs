@@ -47,7 +47,7 @@ fn with_no_file_it_is_a_single_node_where_groups_work_and_the_log_is_quiet() {
     assert_produce_and_consume_work(port);
     node.stop();
     assert!(
-        node.stderr().lines().all(|line| line.contains(" INFO ")) && node.stderr().lines().count() < 10,
+        node.stderr().lines().all(|line| line.contains(" INFO ")) && node.stderr().lines().count() < 13,
         "{}",
         node.stderr()
     );

@@ -68,6 +68,10 @@ pub fn command_with_clean_env(program: &str) -> Command {
     command
 }
 
+pub fn without_version_line(log: &str) -> String {
+    log.split_inclusive('\n').filter(|line| !line.contains(" INFO starting Floodmark ")).collect()
+}
+
 pub fn send_signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
@@ -149,10 +153,13 @@ impl Process {
         self.child.try_wait().unwrap().is_some()
     }
 
-    /// Waits for the process to exit with status 1 and exactly one line on standard error, and returns that line.
+    /// Waits for the process to exit with status 1 and exactly one line on standard error, and returns that line. A node
+    /// may have logged its version before it.
     pub fn error_line(&mut self) -> String {
-        assert_eq!((self.wait().code(), self.stderr().lines().count()), (Some(1), 1), "{}", self.stderr());
-        self.stderr()
+        let code = self.wait().code();
+        let error = without_version_line(&self.stderr());
+        assert_eq!((code, error.lines().count()), (Some(1), 1), "{error}");
+        error
     }
 
     /// Sends SIGTERM, and requires a clean exit.

@@ -2,6 +2,7 @@
 //! zero directory id matches whichever directory id the node has.
 
 use floodmark_controller::VoterSelector;
+use floodmark_metadata::timeline::{AdminAction, AdminChange};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, DirectoryId, ErrorCode, NodeId};
 use kafka_protocol::messages::{AddRaftVoterRequest, AddRaftVoterResponse};
@@ -17,7 +18,9 @@ impl Handler for AddRaftVoterRequest {
     async fn handle(self, context: &RequestContext<'_>) -> AddRaftVoterResponse {
         let add = async {
             let voter = authorize_voter_change(context, &self.cluster_id, self.voter_id, self.voter_directory_id)?;
-            context.broker.controller_client.add_voter(voter).await
+            context.broker.controller_client.add_voter(voter).await?;
+            context.record_changes([AdminChange::of_node(AdminAction::AddVoter, voter.id)]).await;
+            Ok(())
         };
         let (code, message) = code_and_message(with_controller_deadline(admin_deadline(self.timeout_ms), add).await);
         AddRaftVoterResponse::default().with_error_code(code).with_error_message(message)

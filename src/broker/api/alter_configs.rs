@@ -4,6 +4,7 @@
 use floodmark_config::MemberTimers;
 use floodmark_metadata::OverridesOwner;
 use floodmark_metadata::decide::{AlterSettings, FindTopic, SettingEdit, SettingsTarget, check_topic_name};
+use floodmark_metadata::timeline::{AdminAction, AdminChange, ValueChange};
 use floodmark_security::Operation;
 use floodmark_wire::{ApiError, ErrorCode};
 use kafka_protocol::messages::alter_configs_request::AlterConfigsResource;
@@ -92,7 +93,7 @@ async fn alter_resource(
         (TOPIC_RESOURCE | GROUP_RESOURCE, "") => return Err(invalid_request("Only brokers have a default resource.")),
         (TOPIC_RESOURCE, name) => {
             check_topic_name(name)?;
-            SettingsTarget::Topic(broker.forward_to_controller(FindTopic::Named(name.to_owned()), deadline).await?.id)
+            SettingsTarget::Topic(context.forward_to_controller(FindTopic::Named(name.to_owned()), deadline).await?.id)
         }
         (BROKER_RESOURCE, "") => SettingsTarget::Cluster,
         (BROKER_RESOURCE, id) if id.parse() == Ok(broker.id.0) => {
@@ -103,7 +104,7 @@ async fn alter_resource(
         }
         (LOGGER_RESOURCE, id) if id.parse() == Ok(broker.id.0) => {
             let changes = edits.iter().map(log_level_change).collect::<Result<Vec<_>, _>>()?;
-            return broker.loggers.alter(&changes, validate_only);
+            return alter_loggers(context, &changes, validate_only).await;
         }
         (BROKER_RESOURCE | LOGGER_RESOURCE, id) => {
             return Err(invalid_request(format!("This is broker {}, and not {id}.", broker.id)));
@@ -120,7 +121,22 @@ async fn alter_resource(
         MemberTimers::read(image.setting_sources(&overrides, broker.id, &broker.config.values))
             .map_err(|error| ApiError::new(ErrorCode::InvalidConfig, error.0))?;
     }
-    broker.forward_to_controller(decision, deadline).await
+    context.forward_to_controller(decision, deadline).await
+}
+
+async fn alter_loggers(
+    context: &RequestContext<'_>,
+    changes: &[(&str, Option<&str>)],
+    validate_only: bool,
+) -> Result<(), ApiError> {
+    let loggers = &context.broker.loggers;
+    let before = loggers.describe();
+    loggers.alter(changes, validate_only)?;
+    let changed = before.into_iter().zip(loggers.describe()).filter(|(old, new)| old != new);
+    let values = changed.map(|((name, old), (_, new))| ValueChange::new(name, Some(old), Some(new)));
+    let change = AdminChange::of_node(AdminAction::ChangeLogLevels, context.broker.id).with_values(values);
+    context.record_changes(change.unless_without_values()).await;
+    Ok(())
 }
 
 /// Converts an edit to a logger's name and its new level, where `None` resets the level.

@@ -49,7 +49,7 @@ async fn reassign(
             targets: chunk.to_vec(),
             may_change_replication_factor: request.allow_replication_factor_change,
         };
-        outcomes.extend(context.broker.forward_to_controller(decision, deadline).await?);
+        outcomes.extend(context.forward_to_controller(decision, deadline).await?);
     }
 
     // Only the partitions that exist were sent to the controller, so only they consume an outcome.

@@ -1,7 +1,10 @@
 //! ApiVersions. From v3 the client gives the name and version of its software.
 
+use std::sync::OnceLock;
+
 use bytes::Bytes;
 use floodmark_host::Payload;
+use floodmark_inspection::ClientSoftware;
 use floodmark_wire::{ErrorCode, FormatLevel, Malformed, RequestHead, decode_request, encode_response};
 use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
 use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse, ProduceRequest};
@@ -21,27 +24,35 @@ pub const FIXED_FEATURES: [(&str, i16); 4] = [
 
 impl Handler for ApiVersionsRequest {
     async fn handle(self, context: &RequestContext<'_>) -> ApiVersionsResponse {
+        if let Some(software) = valid_software(&self) {
+            context.meter.set_software(software);
+        }
         build_response(context.broker, &self, context.header.version)
     }
 }
 
-/// Serves a request that arrives before SASL authentication. Only ApiVersions is allowed then.
-pub fn respond_before_authentication(broker: &Broker, mut frame: Bytes) -> Result<Payload, Malformed> {
+/// Serves a request that arrives before SASL authentication. Only ApiVersions is allowed then. The first
+/// software that the client names is stored in `software`.
+pub fn respond_before_authentication(
+    broker: &Broker,
+    mut frame: Bytes,
+    software: &OnceLock<ClientSoftware>,
+) -> Result<Payload, Malformed> {
     let RequestHead { api_key, version, correlation_id, .. } = RequestHead::take(&mut frame)?;
     if api_key != ApiVersionsRequest::KEY {
         return Err(Malformed::new(format!("it sent a request with API key {api_key} before it had logged in")));
     } else if !(0..=ApiVersionsRequest::VERSIONS.max).contains(&version) {
         return unsupported_version_response(correlation_id);
     }
-    encode_response(&build_response(broker, &decode_request(frame, version)?, version), version, correlation_id)
+    let request = decode_request(frame, version)?;
+    if let Some(named) = valid_software(&request) {
+        software.get_or_init(|| named);
+    }
+    encode_response(&build_response(broker, &request, version), version, correlation_id)
 }
 
 fn build_response(broker: &Broker, request: &ApiVersionsRequest, version: i16) -> ApiVersionsResponse {
-    let names_valid_software = || {
-        is_valid_software_name(&request.client_software_name)
-            && is_valid_software_name(&request.client_software_version)
-    };
-    if version >= 3 && !names_valid_software() {
+    if version >= 3 && valid_software(request).is_none() {
         return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
     }
     let image = broker.replicas.image();
@@ -86,6 +97,12 @@ fn advertised_versions() -> impl Iterator<Item = ApiVersion> {
         let oldest = if key == ProduceRequest::KEY { 0 } else { *versions.start() };
         ApiVersion::default().with_api_key(key).with_min_version(oldest).with_max_version(*versions.end())
     })
+}
+
+fn valid_software(request: &ApiVersionsRequest) -> Option<ClientSoftware> {
+    let ApiVersionsRequest { client_software_name: name, client_software_version: version, .. } = request;
+    let is_valid = is_valid_software_name(name) && is_valid_software_name(version);
+    is_valid.then(|| ClientSoftware::new(name, version))
 }
 
 /// Kafka's rule for a software name or version: letters, digits, `-` and `.`, with a letter or digit at each end.

@@ -32,8 +32,7 @@ impl Handler for CreatePartitionsRequest {
             }
             context.authorize_with_reason(Operation::Alter, Resource::Topic(&requested.name))?;
             within_limit.clone()?;
-            let topic =
-                context.broker.forward_to_controller(FindTopic::Named(requested.name.to_string()), deadline).await?;
+            let topic = context.forward_to_controller(FindTopic::Named(requested.name.to_string()), deadline).await?;
             let assignment = requested
                 .assignments
                 .as_ref()
@@ -46,7 +45,7 @@ impl Handler for CreatePartitionsRequest {
             let decision =
                 CreatePartitions { topic, count: requested.count, assignment, validate_only: self.validate_only };
             let can_be_refused = context.header.version >= 3;
-            let creation = context.broker.forward_to_controller(decision, deadline);
+            let creation = context.forward_to_controller(decision, deadline);
             context.quotas.charge_mutations(added, can_be_refused, creation).await
         };
         let outcomes = run_concurrently(topics.iter().map(grow).collect()).await;

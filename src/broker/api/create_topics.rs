@@ -38,7 +38,7 @@ impl Handler for CreateTopicsRequest {
             }
             context.authorize_topic_creation(&requested.name)?;
             let decision = creation_decision(context, requested, self.validate_only)?;
-            let creation = context.broker.forward_to_controller(decision, deadline);
+            let creation = context.forward_to_controller(decision, deadline);
             let charged_partitions = if self.validate_only { 0 } else { partition_count(requested) };
             let can_be_refused = context.header.version >= 6;
             context.quotas.charge_mutations(charged_partitions, can_be_refused, creation).await

@@ -1,19 +1,21 @@
 //! DeleteGroups, which deletes empty groups together with their offsets.
 
+use floodmark_metadata::timeline::{AdminAction, AdminChange};
 use floodmark_security::{Operation, Resource};
-use floodmark_wire::error_code;
+use floodmark_wire::{ErrorCode, error_code};
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
 use kafka_protocol::messages::{DeleteGroupsRequest, DeleteGroupsResponse, GroupId};
 
 use super::common::admin::run_concurrently;
 use super::common::duplicates::deduplicate;
+use super::common::offset_changes::describe_offset_changes;
 use super::{Handler, RequestContext};
 
 impl Handler for DeleteGroupsRequest {
     async fn handle(self, context: &RequestContext<'_>) -> DeleteGroupsResponse {
         let delete = async |id: GroupId| {
             let outcome = match context.authorize(Operation::Delete, Resource::Group(&id)) {
-                Ok(()) => context.broker.group_coordinator.delete(&id).await,
+                Ok(()) => delete_group(context, &id).await,
                 Err(error) => Err(error),
             };
             DeletableGroupResult::default().with_group_id(id).with_error_code(error_code(&outcome))
@@ -21,4 +23,12 @@ impl Handler for DeleteGroupsRequest {
         let ids = deduplicate(self.groups_names, Clone::clone);
         DeleteGroupsResponse::default().with_results(run_concurrently(ids.into_iter().map(delete).collect()).await)
     }
+}
+
+async fn delete_group(context: &RequestContext<'_>, id: &str) -> Result<(), ErrorCode> {
+    let offsets = context.broker.group_coordinator.delete(id).await?;
+    let mut changes = describe_offset_changes(AdminAction::DeleteOffsets, id, &offsets);
+    changes.push(AdminChange::of_group(AdminAction::DeleteGroup, id));
+    context.record_changes(changes).await;
+    Ok(())
 }

@@ -75,7 +75,7 @@ async fn find_topic_to_delete(
         None if has_id => FindTopic::WithId(requested.topic_id.into()),
         _ => return Err(invalid_request("Give either a topic's name or its id.")),
     };
-    context.broker.forward_to_controller(lookup, deadline).await
+    context.forward_to_controller(lookup, deadline).await
 }
 
 fn may_describe_topic(context: &RequestContext<'_>, name: &str) -> bool {
@@ -88,6 +88,6 @@ async fn delete_topic(context: &RequestContext<'_>, topic: &Topic, deadline: Ins
     if !context.is_allowed(Operation::Delete, Resource::Cluster) {
         context.authorize(Operation::Delete, Resource::Topic(&topic.name))?;
     }
-    let delete = context.broker.forward_to_controller(DeleteTopic(topic.id), deadline);
+    let delete = context.forward_to_controller(DeleteTopic(topic.id), deadline);
     context.quotas.charge_mutations(topic.partition_count as usize, context.header.version >= 5, delete).await
 }

@@ -1,8 +1,10 @@
 //! DescribeCluster. v1 says whether broker or controller endpoints are wanted, and v2 can include fenced brokers.
+//!
+//! With a tagged field, Floodmark's command line asks an operator query instead.
 
 use floodmark_metadata::BrokerState;
 use floodmark_security::Resource;
-use floodmark_wire::ErrorCode;
+use floodmark_wire::{ErrorCode, OPERATOR_QUERY_TAG};
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeClusterResponse};
 
@@ -14,6 +16,11 @@ const CONTROLLER_ENDPOINTS: i8 = 2;
 
 impl Handler for DescribeClusterRequest {
     async fn handle(self, context: &RequestContext<'_>) -> DescribeClusterResponse {
+        if let Some(query) = self.unknown_tagged_fields.get(&OPERATOR_QUERY_TAG) {
+            let view = context.broker.inspector.authorized_view(context.client.caller.clone());
+            let answer = Box::pin(view.answer(query)).await;
+            return DescribeClusterResponse::default().with_unknown_tagged_field(OPERATOR_QUERY_TAG, answer.into());
+        }
         if self.endpoint_type != BROKER_ENDPOINTS {
             let is_known = self.endpoint_type == CONTROLLER_ENDPOINTS;
             let error = if is_known { ErrorCode::MismatchedEndpointType } else { ErrorCode::UnsupportedEndpointType };

@@ -1,13 +1,10 @@
 //! DescribeLogDirs. A null topic list means every partition, and v4 adds the size of each file system.
-//!
-//! With a tagged field, Floodmark's own client asks instead for the problems found in the stored data. That request
-//! gets a response even while a disk hangs.
 
 use std::collections::BTreeMap;
 
 use floodmark_replication::{DirectoryUsage, LogUsage};
 use floodmark_security::{Operation, Resource};
-use floodmark_wire::{ErrorCode, FINDINGS_TAG, native, text};
+use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
 };
@@ -20,11 +17,6 @@ impl Handler for DescribeLogDirsRequest {
     async fn handle(self, context: &RequestContext<'_>) -> DescribeLogDirsResponse {
         if let Err(error) = context.authorize(Operation::Describe, Resource::Cluster) {
             return DescribeLogDirsResponse::default().with_error_code(error.code());
-        }
-        if self.unknown_tagged_fields.contains_key(&FINDINGS_TAG) {
-            let findings = context.broker.inspector.storage_findings(context.broker.id).await;
-            let findings = native::encode(&findings).into();
-            return DescribeLogDirsResponse::default().with_unknown_tagged_field(FINDINGS_TAG, findings);
         }
         let image = context.broker.replicas.image();
         let requested = self

@@ -86,7 +86,7 @@ async fn run_elections(
     while !undecided.is_empty() {
         let partitions: Vec<_> = undecided.drain(..undecided.len().min(MAX_PARTITIONS_PER_DECISION)).collect();
         let decision = ElectLeaders { is_unclean, partitions: partitions.clone() };
-        let response = context.broker.forward_to_controller(decision, deadline).await;
+        let response = context.forward_to_controller(decision, deadline).await;
         let decided_before = outcomes.len();
         let mut results = response.map(Vec::into_iter);
         for id in partitions {

@@ -33,6 +33,7 @@ impl Handler for JoinGroupRequest {
             protocol_type: self.protocol_type.to_string(),
             protocols: protocols.collect(),
             requires_known_member_id: version >= 4,
+            reason: self.reason.as_ref().map(ToString::to_string),
             can_skip_assignment: version >= 9,
         };
         let error_response = JoinGroupResponse::default().with_protocol_name((version < 7).then(Default::default));

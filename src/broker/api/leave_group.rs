@@ -16,13 +16,14 @@ impl Handler for LeaveGroupRequest {
             return response.with_error_code(error.code());
         }
         if context.header.version < 3 {
-            let outcomes = coordinator.leave(&self.group_id, &[member_identity(&self.member_id, &None)]).await;
+            let outcomes = coordinator.leave(&self.group_id, &[member_identity(&self.member_id, &None)], None).await;
             let outcome = outcomes.and_then(|outcomes| outcomes.into_iter().collect::<Result<(), _>>());
             return response.with_error_code(error_code(&outcome));
         }
         let leaving_members: Vec<_> =
             self.members.iter().map(|member| member_identity(&member.member_id, &member.group_instance_id)).collect();
-        let outcomes = coordinator.leave(&self.group_id, &leaving_members).await;
+        let reason = self.members.first().and_then(|first| first.reason.as_deref());
+        let outcomes = coordinator.leave(&self.group_id, &leaving_members, reason).await;
         let members = self.members.into_iter().zip(outcomes.iter().flatten()).map(|(member, outcome)| {
             MemberResponse::default()
                 .with_member_id(member.member_id)

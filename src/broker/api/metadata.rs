@@ -45,7 +45,7 @@ impl Handler for MetadataRequest {
                     && context.authorize_topic_creation(name).is_ok()
             };
             let missing: Vec<_> = names.filter(|name| image.topic_named(name).is_none()).filter(may_create).collect();
-            broker.auto_create_topics(&missing).await;
+            broker.auto_create_topics(Some(context.actor()), &missing).await;
         }
 
         let names_as_leader = |image: &MetadataImage, id| match &requested {

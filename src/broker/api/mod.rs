@@ -60,11 +60,15 @@ mod update_features;
 mod write_txn_markers;
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use floodmark_host::Payload;
+use floodmark_inspection::ClientMeter;
 use floodmark_wire::guard::Guarded;
-use floodmark_wire::{ErrorCode, Malformed, RequestHead, decode_request, encode_response, for_each_response_error};
+use floodmark_wire::{
+    ErrorCode, Malformed, RequestHead, TopicId, decode_request, encode_response, for_each_response_error,
+};
 use futures_util::future::BoxFuture;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
@@ -183,6 +187,7 @@ pub struct RequestContext<'a> {
     pub broker: &'a Broker,
     pub client: &'a ClientInfo,
     pub quotas: &'a ClientQuotaTracker,
+    pub meter: &'a Arc<ClientMeter>,
     pub header: RequestHead,
     /// Always `None` outside a test cluster.
     pub injected_error: Option<&'a InjectedError>,
@@ -198,7 +203,9 @@ impl RequestContext<'_> {
         }
     }
 
-    fn record_error_metric(&self, code: i16) {
+    /// `topic` is the topic of a Produce or Fetch request that the error is about.
+    fn record_error_metric(&self, code: i16, topic: Option<TopicId>) {
+        self.meter.record_error(topic);
         self.broker.inspector.request_metrics.record_error(self.header.api_key, code);
     }
 
@@ -232,7 +239,7 @@ async fn serve_request<R: Handler>(
     let mut response = decode_request::<R>(body, version)?.handle(&context).await;
     set_throttle(&mut response, context.quotas.throttle_ms());
     let frame = encode_response(&response, version, correlation_id)?;
-    for_each_response_error::<R>(&frame, version, |code| context.record_error_metric(code));
+    for_each_response_error::<R>(&frame, version, |code| context.record_error_metric(code, None));
     Ok(frame)
 }
 

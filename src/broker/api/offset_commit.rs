@@ -1,17 +1,23 @@
 //! OffsetCommit. Up to v4 a request may say how long to keep the offsets. v6 adds leader epochs, v7 static members, and
 //! v9 member epochs and GROUP_ID_NOT_FOUND.
 
-use floodmark_coordinator::{CommittedOffset, OffsetRequester, TopicPartition};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use floodmark_coordinator::{CommittedOffset, OffsetChange, OffsetRequester, TopicPartition};
+use floodmark_metadata::timeline::AdminAction;
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, error_code};
 use kafka_protocol::messages::offset_commit_response::{OffsetCommitResponsePartition, OffsetCommitResponseTopic};
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 
 use super::common::ids::member_identity;
+use super::common::offset_changes::describe_offset_changes;
 use super::{Handler, RequestContext};
 use crate::topics::find_partition;
 
 const DEFAULT_RETENTION: i64 = -1;
+/// The limit on one connection's `groups_committed_from_outside`.
+const MAX_GROUPS_REMEMBERED: usize = 1000;
 
 /// Collects the offsets of one OffsetCommit or TxnOffsetCommit request that pass validation.
 pub(super) struct ValidatedOffsets<'a> {
@@ -98,6 +104,11 @@ impl Handler for OffsetCommitRequest {
             Err(ErrorCode::GroupIdNotFound) if context.header.version < 9 => Err(ErrorCode::IllegalGeneration),
             outcome => outcome,
         };
+        if let Ok(changes) = &outcome
+            && is_reset(context, &self.group_id, changes)
+        {
+            context.record_changes(describe_offset_changes(AdminAction::SetOffsets, &self.group_id, changes)).await;
+        }
         // The partitions that passed validation all share the outcome of the commit.
         for partition in response.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
             if partition.error_code == 0 {
@@ -106,4 +117,20 @@ impl Handler for OffsetCommitRequest {
         }
         response
     }
+}
+
+/// Whether a commit from outside the group, which has made these changes, counts as a reset.
+///
+/// A reset is the same request as the commit of a consumer that assigns its own partitions. But such a consumer keeps its
+/// connection, commits again and again, and moves forwards. Recording all of that would bury the resets.
+fn is_reset(context: &RequestContext<'_>, group: &str, changes: &[OffsetChange]) -> bool {
+    if changes.is_empty() {
+        return false;
+    }
+    let mut groups = context.client.groups_committed_from_outside.lock();
+    if groups.len() >= MAX_GROUPS_REMEMBERED {
+        groups.clear();
+    }
+    let is_first_on_connection = groups.insert(BuildHasherDefault::<DefaultHasher>::new().hash_one(group));
+    is_first_on_connection || changes.iter().any(|change| change.new < change.old)
 }

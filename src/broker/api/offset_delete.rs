@@ -1,12 +1,14 @@
 //! OffsetDelete, which deletes a group's offsets for topics that the group does not subscribe to.
 
 use floodmark_coordinator::TopicPartition;
+use floodmark_metadata::timeline::AdminAction;
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, error_code};
 use kafka_protocol::messages::offset_delete_request::OffsetDeleteRequestTopic;
 use kafka_protocol::messages::offset_delete_response::{OffsetDeleteResponsePartition, OffsetDeleteResponseTopic};
 use kafka_protocol::messages::{OffsetDeleteRequest, OffsetDeleteResponse};
 
+use super::common::offset_changes::describe_offset_changes;
 use super::{Handler, RequestContext};
 use crate::topics::find_partition;
 
@@ -25,11 +27,12 @@ impl Handler for OffsetDeleteRequest {
             .flat_map(|topic| topic.partitions.iter().map(|requested| (&topic.name, requested.partition_index)));
         let existing = requested.filter(|&(name, index)| find(name, index).is_ok());
         let partitions = existing.map(|(name, index)| TopicPartition { topic: name.to_string(), index }).collect();
-        let subscribed_topics = match context.broker.group_coordinator.delete_offsets(&self.group_id, &partitions).await
-        {
-            Ok(subscribed_topics) => subscribed_topics,
+        let coordinator = &context.broker.group_coordinator;
+        let (subscribed_topics, deleted) = match coordinator.delete_offsets(&self.group_id, &partitions).await {
+            Ok(outcome) => outcome,
             Err(error) => return OffsetDeleteResponse::default().with_error_code(error.code()),
         };
+        context.record_changes(describe_offset_changes(AdminAction::DeleteOffsets, &self.group_id, &deleted)).await;
         let to_response = |topic: &OffsetDeleteRequestTopic| {
             let allowed = if subscribed_topics.contains(topic.name.as_str()) {
                 Err(ErrorCode::GroupSubscribedToTopic)

@@ -72,5 +72,5 @@ async fn commit_in_transaction(
     let identity = member_identity(&request.member_id, &request.group_instance_id);
     let requester = OffsetRequester { identity, epoch: request.generation_id, supports_member_epochs: true };
     let transaction = Some(TransactionContext { producer, guard });
-    context.broker.group_coordinator.commit_offsets(&request.group_id, &requester, transaction, offsets).await
+    context.broker.group_coordinator.commit_offsets(&request.group_id, &requester, transaction, offsets).await.map(drop)
 }

@@ -13,7 +13,7 @@ impl Handler for UnregisterBrokerRequest {
     async fn handle(self, context: &RequestContext<'_>) -> UnregisterBrokerResponse {
         let unregister = async {
             context.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
-            context.broker.forward_to_controller(Unregister(NodeId(self.broker_id.0)), admin_deadline(0)).await
+            context.forward_to_controller(Unregister(NodeId(self.broker_id.0)), admin_deadline(0)).await
         };
         let (code, message) = code_and_message(unregister.await);
         UnregisterBrokerResponse::default().with_error_code(code).with_error_message(message)

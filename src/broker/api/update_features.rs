@@ -49,5 +49,5 @@ async fn update_features(context: &RequestContext<'_>, request: &UpdateFeaturesR
     }
     let Some(level) = format_level else { return Ok(()) };
     let decision = RaiseFormat { level, validate_only: request.validate_only };
-    context.broker.forward_to_controller(decision, admin_deadline(request.timeout_ms)).await
+    context.forward_to_controller(decision, admin_deadline(request.timeout_ms)).await
 }

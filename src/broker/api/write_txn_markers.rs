@@ -1,6 +1,7 @@
 //! WriteTxnMarkers, by which an operator ends a hanging transaction. Floodmark's coordinators do not use this API: they
 //! send their markers over the protocol between nodes.
 
+use floodmark_metadata::timeline::{AdminAction, AdminChange, ValueChange};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::records::{TransactionMarker, TransactionResult};
 use floodmark_wire::{ErrorCode, LeaderEpoch, ProducerIdAndEpoch, error_code};
@@ -16,6 +17,7 @@ impl Handler for WriteTxnMarkersRequest {
     async fn handle(self, context: &RequestContext<'_>) -> WriteTxnMarkersResponse {
         let mut response = WriteTxnMarkersResponse::default();
         let deadline = admin_deadline(0);
+        let mut changes = Vec::new();
         for requested in self.markers {
             let marker = TransactionMarker {
                 producer: ProducerIdAndEpoch::new(requested.producer_id.0, requested.producer_epoch),
@@ -26,7 +28,9 @@ impl Handler for WriteTxnMarkersRequest {
             for topic in requested.topics {
                 let mut partitions = Vec::new();
                 for index in topic.partition_indexes {
-                    let code = error_code(&write_marker(context, &topic.name, index, marker, deadline).await);
+                    let outcome = write_marker(context, &topic.name, index, marker, deadline).await;
+                    changes.extend(outcome.ok().map(|()| describe_marker(&topic.name, index, marker)));
+                    let code = error_code(&outcome);
                     partitions.push(
                         WritableTxnMarkerPartitionResult::default().with_partition_index(index).with_error_code(code),
                     );
@@ -37,8 +41,19 @@ impl Handler for WriteTxnMarkersRequest {
             }
             response.markers.push(result);
         }
+        context.record_changes(changes).await;
         response
     }
+}
+
+fn describe_marker(topic: &str, index: i32, marker: TransactionMarker) -> AdminChange {
+    let result = if marker.result == TransactionResult::Commit { "committed" } else { "aborted" };
+    let name = format!("producer {} in partition {index}", marker.producer.id);
+    AdminChange::of_topic(AdminAction::EndTransaction, topic).with_values([ValueChange::new(
+        name,
+        Some("open"),
+        Some(result),
+    )])
 }
 
 async fn write_marker(

@@ -6,7 +6,6 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use floodmark_host::{Payload, SocketWriter};
 use floodmark_wire::RequestHead;
-use tokio::time::sleep;
 
 use super::{ClientConnection, CloseReason};
 use crate::fault_hooks::{FaultHooks, RequestFault, topics_of_request};
@@ -39,7 +38,7 @@ impl ClientConnection<'_> {
             Some(RequestFault::Error(error)) => self.dispatch(header, body, size, Some(&error)).await,
             Some(RequestFault::Delay(delay)) => {
                 self.drain_pipeline().await?;
-                sleep(delay).await;
+                hooks.delay_request(delay).await;
                 self.dispatch(header, body, size, None).await
             }
             Some(RequestFault::CloseConnection) => Err(injected_close()),

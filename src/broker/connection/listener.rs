@@ -2,10 +2,11 @@
 
 use std::convert::Infallible;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use floodmark_host::{Listener, Socket, Task};
+use floodmark_inspection::ClientSoftware;
 use floodmark_peer::{AcceptOptions, AuthenticatedConnection, Channel, PeerError, SecureListener, is_hello};
 use floodmark_security::{AccessMetadata, ConnectionPermit, QuotaKind};
 use tokio::time::sleep;
@@ -61,16 +62,18 @@ async fn authenticate_and_serve(
     mut permit: ConnectionPermit,
     delay: Duration,
 ) {
+    let software = OnceLock::new();
     let options = AcceptOptions {
         max_frame_bytes: broker.config.connections.max_request_bytes,
         budget: Some(broker.request_memory.clone()),
         first_frame_timeout: broker.config.connections.max_idle,
         access: &|| broker.replicas.image().access.clone(),
-        respond_before_login: &|frame| Ok(api::respond_before_authentication(&broker, frame)?),
+        respond_before_login: &|frame| Ok(api::respond_before_authentication(&broker, frame, &software)?),
     };
     let Some(connection) = secure_listener.accept(socket, &mut permit, options).await else { return };
+    let software = software.into_inner();
     let Some(login) = connection.session.stored_login() else {
-        return serve_authenticated(&broker, &secure_listener, connection, permit, delay).await;
+        return serve_authenticated(&broker, &secure_listener, connection, permit, delay, software).await;
     };
     let remote = connection.remote;
     let user = connection.session.caller().principal.clone();
@@ -83,7 +86,7 @@ async fn authenticate_and_serve(
         () = users.wait_until(is_revoked) => {
             secure_listener.log_closed_connection(remote, format_args!("{user} has been deleted"));
         }
-        () = serve_authenticated(&broker, &secure_listener, connection, permit, delay) => {}
+        () = serve_authenticated(&broker, &secure_listener, connection, permit, delay, software) => {}
     }
 }
 
@@ -94,6 +97,7 @@ async fn serve_authenticated(
     mut connection: AuthenticatedConnection,
     mut permit: ConnectionPermit,
     delay: Duration,
+    software_before_login: Option<ClientSoftware>,
 ) {
     let remote = connection.remote;
     if is_hello(&connection.first_frame) {
@@ -115,7 +119,7 @@ async fn serve_authenticated(
         connection.frames = connection.frames.map_socket(|reader| hooks.wrap_client_reader(reader));
         connection.writer = hooks.wrap_client_writer(connection.writer);
     }
-    ClientConnection::run(broker, secure_listener, permit.number(), connection).await;
+    ClientConnection::run(broker, secure_listener, permit.number(), connection, software_before_login).await;
 }
 
 /// Completes another node's handshake and serves the channel that it asks for. Only the inter-broker listener offers

@@ -5,9 +5,11 @@
 
 mod faults;
 mod listener;
+mod metering;
 mod pipeline;
 mod quota_tracker;
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
@@ -16,13 +18,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use floodmark_host::{Payload, SocketWriter};
+use floodmark_inspection::{ClientMeter, ClientSoftware, Usage};
 use floodmark_peer::{AuthenticatedConnection, SecureListener};
 use floodmark_security::{AuthSession, Caller, ConnectionRefusal};
 use floodmark_wire::{FrameError, FrameReader, Malformed, MemoryReservation, RequestHead};
 use futures_util::FutureExt;
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 pub use listener::listen;
+use metering::Metering;
 use pipeline::ProducePipeline;
 pub use quota_tracker::ClientQuotaTracker;
 
@@ -46,6 +51,8 @@ pub struct ClientInfo {
     pub caller: Caller,
     /// Connections are numbered in the order in which they were opened.
     pub connection_number: u64,
+    /// The hashed ids of the groups whose offsets this connection has changed without being a member.
+    pub groups_committed_from_outside: Mutex<BTreeSet<u64>>,
 }
 
 /// Why a connection is being closed.
@@ -80,6 +87,7 @@ struct ClientConnection<'a> {
     frames: FrameReader,
     writer: Box<dyn SocketWriter>,
     quotas: ClientQuotaTracker,
+    metering: Metering,
     /// No request is read before this time, because the client exceeded a quota.
     muted_until: Option<Instant>,
     pipeline: ProducePipeline,
@@ -93,6 +101,7 @@ impl<'a> ClientConnection<'a> {
         secure_listener: &SecureListener,
         connection_number: u64,
         connection: AuthenticatedConnection,
+        software_before_login: Option<ClientSoftware>,
     ) {
         let AuthenticatedConnection { frames, writer, remote, session, first_frame } = connection;
         let client = ClientInfo {
@@ -100,6 +109,7 @@ impl<'a> ClientConnection<'a> {
             remote,
             caller: session.caller().clone(),
             connection_number,
+            groups_committed_from_outside: Mutex::default(),
         };
         let mut this = Self {
             broker,
@@ -108,6 +118,7 @@ impl<'a> ClientConnection<'a> {
             frames,
             writer,
             quotas: ClientQuotaTracker::default(),
+            metering: Metering::new(software_before_login),
             muted_until: None,
             pipeline: ProducePipeline::default(),
             refused: RefusedBatches::default(),
@@ -192,6 +203,8 @@ impl<'a> ClientConnection<'a> {
     ) -> Result<(), CloseReason> {
         let log_entry = LoggedRequest::begin(&self.client, &header, size);
         self.quotas.begin_request(self.broker, &self.client.caller, &header.client_id);
+        let meter = self.metering.begin_request(&self.broker.inspector.clients, &self.client.caller, &header.client_id);
+        meter.record(Usage { requests: 1.0, bytes_in: size as f64, ..Usage::default() });
         let dispatch = api::route(&header)?;
         let timer = self.broker.inspector.request_metrics.start_timer(header.api_key);
         match dispatch {
@@ -200,11 +213,12 @@ impl<'a> ClientConnection<'a> {
                     broker: self.broker,
                     client: &self.client,
                     quotas: &self.quotas,
+                    meter: &meter,
                     header,
                     injected_error,
                 };
                 let response = self.quotas.charge_request_time(api::produce(context, body, &mut self.refused)).await?;
-                self.muted_until = self.quotas.muted_until();
+                self.apply_throttle(&meter);
                 if let Some(mut response) = response {
                     if log_entry.is_some() {
                         // Dropping the entry writes its log line, which should include the wait for the commit.
@@ -223,6 +237,7 @@ impl<'a> ClientConnection<'a> {
                     broker: self.broker,
                     client: &self.client,
                     quotas: &self.quotas,
+                    meter: &meter,
                     header,
                     injected_error,
                 };
@@ -233,9 +248,17 @@ impl<'a> ClientConnection<'a> {
                     () = abandoned => return Err(FrameError::Closed.into()),
                 };
                 drop(timer);
-                self.muted_until = self.quotas.muted_until();
+                self.apply_throttle(&meter);
                 self.send(response).await
             }
+        }
+    }
+
+    /// Stops reading requests for as long as the current request is throttled.
+    fn apply_throttle(&mut self, meter: &ClientMeter) {
+        self.muted_until = self.quotas.muted_until();
+        if self.muted_until.is_some() {
+            meter.record(Usage { throttled_seconds: self.quotas.throttle_seconds(), ..Usage::default() });
         }
     }
 
@@ -264,6 +287,7 @@ impl<'a> ClientConnection<'a> {
     /// Writes responses to the socket. It gives up after the idle timeout, or sooner if others need the memory, so that
     /// a client that has stopped reading cannot hold files and buffers for ever.
     async fn send(&mut self, responses: Payload) -> Result<(), CloseReason> {
+        self.metering.record_response(responses.len());
         let bytes = responses.memory_bytes();
         let Broker { response_memory, config, .. } = self.broker;
         let reservation = (bytes > LARGE_MESSAGE_BYTES).then(|| response_memory.reserve_now(bytes));

@@ -97,6 +97,10 @@ impl ClientQuotaTracker {
         self.throttle_ms.load(Relaxed)
     }
 
+    pub fn throttle_seconds(&self) -> f64 {
+        f64::from(self.throttle_ms()) / 1000.0
+    }
+
     pub fn charge_produced(&self, bytes: usize) {
         self.throttle(self.meter(|meters| &meters.produced_bytes).map(|meter| meter.charge(bytes as f64)));
     }

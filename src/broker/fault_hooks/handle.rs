@@ -37,7 +37,7 @@ impl BrokerHandle {
     pub async fn find_group_partition(&self, group: &str) -> Result<PartitionId, String> {
         self.0.create_topic_if_missing(OFFSETS_TOPIC).await;
         let partition = self.0.group_coordinator.partition_for(group);
-        partition.ok_or_else(|| "no group has a coordinator yet, and no controller answers".to_owned())
+        partition.ok_or_else(|| format!("no group has a coordinator, because {OFFSETS_TOPIC} cannot be created now"))
     }
 
     pub fn leader_of(&self, partition: PartitionId) -> Option<NodeId> {
@@ -92,7 +92,7 @@ impl BrokerHandle {
         loop {
             let decision = ElectLeaders { is_unclean: true, partitions: vec![partition] };
             // There is no outcome until the live replicas have told the controller where their logs end.
-            if let Some(outcome) = self.0.forward_to_controller(decision, deadline).await?.pop().flatten() {
+            if let Some(outcome) = self.0.forward_to_controller(None, decision, deadline).await?.pop().flatten() {
                 return outcome;
             }
             sleep(self.0.timeouts.tick_interval()).await;

@@ -24,6 +24,8 @@ pub trait FaultHooks: Send + Sync {
     fn wrap_client_writer(&self, writer: Box<dyn SocketWriter>) -> Box<dyn SocketWriter>;
     /// `topics` decodes the request, and returns the topics that it is about.
     fn choose_request_fault(&self, header: &RequestHead, topics: &dyn Fn() -> Vec<String>) -> Option<RequestFault>;
+    /// Carries out a [`RequestFault::Delay`]. It returns early if the fault is healed.
+    fn delay_request(&self, delay: Duration) -> BoxFuture<'_, ()>;
     /// Whether [`Self::on_write_acknowledged`] is wanted.
     fn tracks_writes(&self) -> bool;
     /// Called before the response is sent, or with acks=0 after the append.

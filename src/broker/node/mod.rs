@@ -20,7 +20,7 @@ use floodmark_peer::{Channel, SecureListener};
 use floodmark_raft::{OpenStore, QuorumError};
 use floodmark_security::{ConnectionQuotas, NodeAuthorizer};
 use floodmark_storage::DirectoryError;
-use floodmark_wire::{ApiError, FormatLevel, IncarnationId, NodeId};
+use floodmark_wire::{ApiError, FormatLevel, IncarnationId, NodeId, RELEASE};
 use futures_util::future::BoxFuture;
 use tokio::time::timeout;
 
@@ -275,6 +275,7 @@ async fn open_node(host: &Host, control: &ControlPlane, open_store: OpenStore) -
         address,
         channel,
         heartbeat_interval: control.timeouts.heartbeat_interval,
+        release: RELEASE.to_owned(),
     };
     let heartbeat_sender = HeartbeatSender {
         control: control.clone(),
@@ -283,6 +284,7 @@ async fn open_node(host: &Host, control: &ControlPlane, open_store: OpenStore) -
         hello,
     };
     control_tasks.push(control.send_heartbeats(heartbeat_sender));
+    control_tasks.push(control.report_events(controller_client.clone(), voter_id));
     if config.roles.broker {
         control_tasks
             .push(control.host.spawn(control.watchdog.clone().watch_data_plane(host.clone(), control.timeouts)));

@@ -59,8 +59,10 @@ impl Reporter {
         let serve = [std::env::current_exe()?, PathBuf::from("serve")];
         let words = serve.into_iter().chain(supervisor.cluster.serve_arguments(*node));
         let command = Vec::from_iter(words.map(|word| quote_for_shell(&word))).join(" ");
+        let start =
+            format!("floodmark chaos start {node} --data-dir {}", quote_for_shell(supervisor.cluster.data_dir()));
         self.print_text(&format!(
-            "node {node} is down {summary}. To bring it back, run `floodmark chaos start {node}`, or this:\n  {command}"
+            "node {node} is down {summary}. To bring it back, run `{start}`, or this:\n  {command}"
         ))
     }
 
@@ -94,6 +96,12 @@ pub fn report_chaos(seed: u64, timeline: &[TimelineEntry], risks: &Result<Vec<Pr
         }
         Err(error) => format!("\nThe producers' records could not be checked: {error:#}"),
     });
+    let unchecked: i64 = risks.iter().flatten().map(|risk| risk.unchecked_records).sum();
+    if unchecked > 0 {
+        lines.push(format!(
+            "TRUNCATED does not cover the topics that were deleted, which had {unchecked} of the records."
+        ));
+    }
     print_stderr(format_args!("{}", lines.join("\n")));
 }
 

@@ -2,19 +2,23 @@
 
 mod checks;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use floodmark_client::{Client, ClientError};
 use floodmark_host::os;
-use floodmark_wire::NodeId;
-use serde_json::json;
+use floodmark_inspection::HealthProblem;
+use floodmark_wire::{NodeId, printable};
+use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use checks::{HealthReport, check_health};
 
 use super::connect::ConnectionArgs;
+use super::operator_query::fetch_releases;
+use super::output::format_list;
 use super::{NegativeAnswer, parse_node_id};
 
 /// The pause between two checks of `--wait` starts at the first of these, and doubles up to the second.
@@ -42,23 +46,26 @@ pub struct HealthCommand {
 
 impl HealthCommand {
     pub async fn run(self) -> Result<()> {
+        let client;
         let report = if self.wait {
-            self.wait_until_no_problems().await?
+            client = Client::new(os::current(), self.connection.client_options()?);
+            self.wait_until_no_problems(&client).await?
         } else {
-            check_health(&self.connection.connect().await?, self.restart).await?
+            client = self.connection.connect().await?;
+            check_health(&client, self.restart).await?
         };
-        self.print(&report)?;
+        let releases = if self.restart.is_none() { fetch_releases(&client).await } else { BTreeMap::new() };
+        self.print(&report, &releases)?;
         ensure!(report.problems.is_empty(), NegativeAnswer);
         Ok(())
     }
 
     /// Returns the first report without problems, or the last report if the time runs out.
-    async fn wait_until_no_problems(&self) -> Result<HealthReport> {
-        let client = Client::new(os::current(), self.connection.client_options()?);
+    async fn wait_until_no_problems(&self, client: &Client) -> Result<HealthReport> {
         let check = async || {
             // This request is not retried, so a cluster that is down does not use up the time without naming the cause.
             client.fetch_metadata(Some(&[]), false).await?;
-            check_health(&client, self.restart).await
+            check_health(client, self.restart).await
         };
         let deadline = Instant::now() + Duration::from_millis(self.timeout_ms.into());
         let mut last_outcome = Err(anyhow!("no check of the cluster has finished"));
@@ -80,7 +87,11 @@ impl HealthCommand {
         }
     }
 
-    fn print(&self, HealthReport { problems, summary }: &HealthReport) -> Result<()> {
+    fn print(
+        &self,
+        HealthReport { problems, summary }: &HealthReport,
+        releases: &BTreeMap<NodeId, String>,
+    ) -> Result<()> {
         let mut text = match (self.restart, problems.is_empty()) {
             (Some(node), true) => format!("Node {node} is safe to restart."),
             (Some(node), false) => format!("Node {node} is not safe to restart:"),
@@ -90,9 +101,40 @@ impl HealthCommand {
         for problem in problems {
             text += &format!("\n- {}", problem.message);
         }
+        for line in describe_releases(releases) {
+            text += &format!("\n{line}");
+        }
         let answer_key = if self.restart.is_some() { "safe_to_restart" } else { "healthy" };
-        self.connection.print_result(&json!({ answer_key: problems.is_empty(), "problems": problems }), text)
+        let mut value = json!({ answer_key: problems.is_empty(), "problems": Vec::from_iter(problems.iter().map(problem_to_json)) });
+        if self.restart.is_none() {
+            value["versions"] = json!(releases);
+        }
+        self.connection.print_result(&value, text)
     }
+}
+
+/// One sentence for each version that some node runs.
+fn describe_releases(releases: &BTreeMap<NodeId, String>) -> impl Iterator<Item = String> {
+    let mut nodes_by_release = BTreeMap::<_, Vec<_>>::new();
+    for (node, release) in releases {
+        nodes_by_release.entry(printable(release)).or_default().push(node);
+    }
+    nodes_by_release.into_iter().map(|(release, nodes)| match nodes[..] {
+        [node] => format!("Node {node} runs Floodmark {release}."),
+        _ => format!("Nodes {} run Floodmark {release}.", format_list(nodes)),
+    })
+}
+
+fn problem_to_json(HealthProblem { kind, message, node, partitions }: &HealthProblem) -> Value {
+    let mut value = json!({ "kind": kind, "message": message });
+    if let Some(node) = node {
+        value["node"] = json!(node);
+    }
+    if !partitions.is_empty() {
+        value["partitions"] =
+            partitions.iter().map(|(topic, index)| json!({ "topic": topic, "partition": index })).collect();
+    }
+    value
 }
 
 /// Whether a check may succeed later. One that has failed on a wrong password, for example, will not.

@@ -1,6 +1,5 @@
 //! Waiting for moves to finish, and showing their progress on standard error.
 
-use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -9,13 +8,12 @@ use jiff::SignedDuration;
 use tokio::time::sleep;
 
 use super::PartitionMove;
-use crate::cli::output::{format_list, format_size};
+use crate::cli::output::{format_list, format_size, print_stderr};
+use crate::cli::progress_line::ProgressLine;
 use crate::cli::snapshot::{ClusterSnapshot, OngoingLogDirMove};
 
 const INITIAL_POLL_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
-/// The time between progress lines when standard error is not a terminal, where one line cannot be rewritten in place.
-const LINE_INTERVAL: Duration = Duration::from_secs(10);
 
 /// How far a plan has been carried out.
 struct ReassignmentProgress {
@@ -29,7 +27,7 @@ struct ReassignmentProgress {
 pub async fn wait_for_moves(client: &Client, plan: &[PartitionMove]) -> Result<()> {
     // The time and the copied bytes at the first poll, from which the rate is computed.
     let mut first_sample = None;
-    let mut last_line_at: Option<Instant> = None;
+    let mut progress_line = ProgressLine::new();
     let mut poll_interval = INITIAL_POLL_INTERVAL;
     loop {
         let snapshot = ClusterSnapshot::fetch(client).await?;
@@ -39,16 +37,12 @@ pub async fn wait_for_moves(client: &Client, plan: &[PartitionMove]) -> Result<(
         let copied_since_start = progress.copied_bytes.saturating_sub(copied_at_start);
         let line =
             progress.describe(plan.len(), copied_since_start, started_at.elapsed()) + &describe_obstacle(&snapshot);
-        if io::stderr().is_terminal() {
-            // Rewrite the line in place. A failure to show progress must not stop the wait.
-            let _ = write!(io::stderr(), "\r{line}\x1b[K{}", if is_finished { "\n" } else { "" });
-        } else if is_finished || last_line_at.is_none_or(|at| at.elapsed() >= LINE_INTERVAL) {
-            crate::cli::print_stderr(format_args!("{line}"));
-            last_line_at = Some(Instant::now());
-        }
         if is_finished {
+            drop(progress_line);
+            print_stderr(format_args!("{line}"));
             return require_planned_replicas(plan, &snapshot);
         }
+        progress_line.update(format_args!("{line}"));
         sleep(poll_interval).await;
         poll_interval = MAX_POLL_INTERVAL.min(2 * poll_interval);
     }

@@ -8,6 +8,8 @@ const OTHER_CONSOLES_INTERVAL_MS = 5_000;
 const main = /** @type {HTMLElement} */ (document.querySelector("main"));
 /** The banner that appears when the page can no longer be refreshed. */
 const staleBanner = /** @type {HTMLElement} */ (document.querySelector("#lost"));
+/** The banner that appears while a selection keeps the page from being updated. */
+const pausedBanner = /** @type {HTMLElement} */ (document.querySelector("#paused"));
 /** @type {string[]} The URLs of the other nodes' consoles, which the banner links to. */
 let otherConsoles = [];
 
@@ -46,7 +48,9 @@ async function refresh() {
     const text = await response.text();
     const fresh = new DOMParser().parseFromString(text, "text/html").querySelector("main");
     if (response.headers.get("Content-Type")?.startsWith("text/html") && fresh) {
-      patch(main, fresh);
+      // Patching the page could destroy the user's text selection.
+      pausedBanner.hidden = getSelection()?.isCollapsed !== false;
+      if (pausedBanner.hidden) patch(main, fresh);
       staleBanner.setAttribute("hidden", "");
     } else {
       showStaleBanner(text.trim());
@@ -63,9 +67,7 @@ async function refresh() {
 async function keepRefreshing() {
   while (main.dataset.refresh) {
     await sleep(Number(main.dataset.refresh));
-    // Patching the page could destroy the user's text selection.
-    const isSelecting = getSelection()?.isCollapsed === false;
-    if (document.hidden || isSelecting) continue;
+    if (document.hidden) continue;
     const shouldContinue = await refresh();
     if (!shouldContinue) delete main.dataset.refresh;
   }

@@ -1,25 +1,8 @@
-//! Formats numbers, times and untrusted text for display.
+//! Formats numbers, times and lists for display.
 
 use std::fmt::Display;
 
 use jiff::Timestamp;
-
-/// Replaces the characters that would be invisible, or would reorder the text around them, with escape sequences.
-pub fn escape_invisible(text: &str) -> String {
-    let mut escaped = String::new();
-    for c in text.chars() {
-        let is_control = c.is_control() && !matches!(c, '\n' | '\t');
-        let is_zero_width = matches!(c, '\u{200b}' | '\u{feff}');
-        let sets_direction =
-            matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if is_control || is_zero_width || sets_direction {
-            escaped.extend(c.escape_debug());
-        } else {
-            escaped.push(c);
-        }
-    }
-    escaped
-}
 
 /// Formats an integer with commas between the thousands.
 pub fn format_number(integer: impl Display) -> String {
@@ -89,10 +72,5 @@ mod tests {
         );
         assert_eq!([1000, -1, i64::MAX].map(|ms| format_time(ms, "%T")), ["00:00:01", "-1", "9223372036854775807"]);
         assert_eq!([&[][..], &[2], &[1, 3]].map(format_brokers), ["none", "Broker 2", "Brokers 1, 3"]);
-    }
-
-    #[test]
-    fn invisible_and_direction_changing_characters_are_escaped() {
-        assert_eq!(escape_invisible("é\0\u{202e}\u{1b}"), r"é\0\u{202e}\u{1b}");
     }
 }

@@ -1,123 +1,72 @@
-//! The list of consumer groups, and the page of one group with its lag and members.
+//! The list of consumer groups.
 
-use floodmark_inspection::{AuthorizedView, GroupDetail, GroupMemberView, GroupSummary, PAGE_SIZE};
+use floodmark_inspection::time::format_span;
+use floodmark_inspection::{AuthorizedView, GroupList, GroupSummary, ListOrder, NameSearch};
 use floodmark_wire::ApiError;
 use maud::{Markup, html};
 
 use super::Page;
-use super::components::{Tone, chip, key_figure, pager, partition_link, partition_query, table};
-use super::formatting::{escape_invisible, format_number};
-use crate::query::Query;
+use super::components::{Tone, chip, group_link, menu, pager, table, text, text_field};
+use super::formatting::{format_count, format_number};
+use crate::query::{Choice, Query};
 
-/// Renders the list of groups.
-pub async fn render_list(query: &Query, view: &AuthorizedView) -> Page {
-    let (page, is_complete) =
-        view.groups(query.text("name").to_owned(), query.optional("after").map(str::to_owned)).await;
-    let rows = html! {
-        @for group in &page.items {
-            tr {
-                td.text { a href=(Query::for_path("/group").with("id", &group.id).href()) { (group_name(&group.id)) } }
-                td { (state_chip(group)) }
-                td { (protocol_name(group)) }
-                td.n { (group.coordinator) }
-                td.n { (format_number(group.partitions)) }
-                td.n { (lag_text(group)) }
-            }
-        }
-    };
-    let headings = ["Group", "State", "Protocol", "#Coordinator", "#Partitions", "#Lag"];
-    let body = html! {
-        h1 { "Groups" }
-        div { @if !is_complete { p.notice { "Some groups may be missing, since not every coordinator answers." } } }
-        section.card {
-            form {
-                input type="search" name="name" value=(query.text("name"))
-                    placeholder="Part of an id" aria-label="Part of an id";
-                button { "Find" }
-            }
-            (table(&headings, rows, "There is no such group."))
-            (pager(query, "after", page.items.last().filter(|_| page.has_more).map(|last| &last.id)))
-        }
-    };
-    Page::new("Groups", "/groups", body)
-}
+pub const ORDERS: [Choice<ListOrder>; 2] =
+    [(ListOrder::ByName, "name", "By name"), (ListOrder::ByLag, "lag", "Largest lag first")];
 
-/// Renders the page of one group.
 pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiError> {
-    let skipped: usize = query.number("skip")?;
-    let GroupDetail { summary, members, positions } = view.group(query.text("id"), skipped).await?;
-    let position_rows = html! {
-        @for position in &positions.items {
-            @let records_query = partition_query("/records", &position.topic, position.partition.index)
-                .with("from", position.committed);
-            tr {
-                td { (partition_link(&position.topic, position.partition.index)) }
-                td.n { a href=(records_query.href()) { (format_number(position.committed)) } }
-                td.n { (position.high_watermark.map_or("unknown".to_owned(), format_number)) }
-                td.n { (position.lag().map_or("unknown".to_owned(), format_number)) }
-            }
-        }
+    let search = NameSearch::new(query.text("name"));
+    let GroupList { page, total_lag, is_complete } =
+        view.groups(search, query.choice("sort", &ORDERS)?, query.number("skip")?).await;
+    let is_complete = is_complete && view.has_caught_up();
+    let row = |group: &GroupSummary| {
+        [
+            group_link(&group.id),
+            state_chips(group),
+            text(protocol_name(group)),
+            text(group.coordinator.0),
+            text(format_number(group.member_count)),
+            text(format_number(group.partitions)),
+            text(lag_in_records(group)),
+            text(lag_in_time(group)),
+        ]
     };
+    let headings = ["~Group", "State", "Protocol", "#Coordinator", "#Members", "#Partitions", "#Lag", "#Behind"];
+    let when_empty =
+        if query.filled_name("name").is_some() { "No group matches." } else { "There are no groups to show." };
     let body = html! {
-        h1 { (group_name(&summary.id)) " " (state_chip(&summary)) }
-        dl.figures.card {
-            (key_figure("Lag", Tone::Plain, lag_text(&summary)))
-            (key_figure("Partitions", Tone::Plain, format_number(summary.partitions)))
-            (key_figure("Protocol", Tone::Plain, protocol_name(&summary)))
-            (key_figure("Coordinator", Tone::Plain, format!("Broker {}", summary.coordinator)))
-        }
+        h1 { "Groups " small { (format_count(page.total, "group")) ", lag " (at_least(!is_complete, format_number(total_lag))) } }
+        div { @if !is_complete { p.notice { "Some groups or lags may be missing, since not every broker answers." } } }
         section.card {
-            h2 { "Offsets" }
-            (table(
-                &["Partition", "#Committed", "#High watermark", "#Lag"],
-                position_rows,
-                "The group has committed no offsets.",
-            ))
-            (pager(query, "skip", positions.has_more.then(|| skipped + PAGE_SIZE)))
-        }
-        section.card {
-            h2 {
-                "Members " @if members.as_ref().is_some_and(|page| page.has_more) { small { "the first " (PAGE_SIZE) } }
-            }
-            @match &members {
-                Some(page) => (table(
-                    &["Member", "Client", "Host"],
-                    member_rows(&page.items),
-                    "The group has no members.",
-                )),
-                None => p.empty { "The members read a topic that you may not see." },
-            }
+            form { (text_field(query, "name", "Part of an id")) (menu(query, "sort", "Order", &ORDERS)) button { "Find" } }
+            (table(headings, page.items.iter().map(row), when_empty))
+            (pager(query, "skip", &page))
         }
     };
-    Ok(Page::new(&summary.id, "/groups", body))
+    Ok(Page::new("Groups", "/groups", body))
 }
 
-fn member_rows(members: &[GroupMemberView]) -> Markup {
-    html! {
-        @for GroupMemberView { id, client_id, client_host } in members {
-            tr { @for field in [id, client_id, client_host] { td.text { (escape_invisible(field)) } } }
-        }
-    }
-}
-
-fn group_name(id: &str) -> Markup {
-    html! { @if id.is_empty() { em { "the empty id" } } @else { (escape_invisible(id)) } }
-}
-
-fn state_chip(group: &GroupSummary) -> Markup {
+pub fn state_chips(group: &GroupSummary) -> Markup {
     let tone = match group.state.as_str() {
         "Stable" => Tone::Good,
         "Empty" => Tone::Plain,
         _ => Tone::Warn,
     };
-    chip(tone, &group.state)
+    html! { (chip(tone, &group.state)) @if group.out_of_range > 0 { " " (chip(Tone::Bad, "offsets out of range")) } }
 }
 
-fn protocol_name(group: &GroupSummary) -> &'static str {
+pub fn protocol_name(group: &GroupSummary) -> &'static str {
     if group.is_classic { "classic" } else { "consumer" }
 }
 
-/// The group's total lag, which is only a lower bound if the lag of some partitions is unknown.
-fn lag_text(group: &GroupSummary) -> String {
-    format!("{}{}", if group.unknown > 0 { "at least " } else { "" }, format_number(group.lag))
+pub fn lag_in_records(group: &GroupSummary) -> String {
+    at_least(group.unknown_lags > 0, format_number(group.lag))
+}
+
+pub fn lag_in_time(group: &GroupSummary) -> String {
+    at_least(group.unknown_lag_times > 0, format_span(group.lag_ms))
+}
+
+/// Marks a total as a lower bound if some of its parts are unknown.
+fn at_least(is_partial: bool, amount: String) -> String {
+    if is_partial { format!("at least {amount}") } else { amount }
 }

@@ -8,7 +8,7 @@ use floodmark_wire::{LeaderEpoch, Offset};
 use maud::{Markup, html};
 
 use super::components::{Tone, chip};
-use super::formatting::{format_bytes, format_number};
+use super::formatting::{format_bytes, format_number, format_time};
 
 /// How many colours the style sheet has for leader epochs.
 const EPOCH_COLOURS: i32 = 4;
@@ -142,7 +142,9 @@ fn log_end_label(partition: &PartitionView, replica: &ReplicaView) -> Markup {
     html! {
         strong { (format_number(log.end)) }
         small {
-            @if !replica.has_responded { "as last seen" }
+            @if !replica.has_responded {
+                "as last seen" @if let Some(at_ms) = replica.seen_at_ms { " at " (format_time(at_ms, "%T UTC")) }
+            }
             @else if behind > 0 && !partition.in_sync_replicas.contains(&replica.broker) {
                 (format_number(behind)) " behind"
             }

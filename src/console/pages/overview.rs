@@ -1,113 +1,131 @@
-//! The overview page: the health of the partitions, the throughput, the brokers, the quorum and recent events.
+//! The overview page: the cluster's health, the throughput, the brokers, the quorum and recent events.
 
 use floodmark_controller::{QuorumMember, QuorumReport};
-use floodmark_inspection::{AuthorizedView, BrokerView, DirectoryView, PartitionCounts, TimelineScope};
+use floodmark_inspection::{
+    AuthorizedView, BrokerView, DirectoryView, EventCursor, EventFilter, Liveness, ObservedCluster,
+};
 use floodmark_metadata::BrokerState;
+use floodmark_wire::printable;
 use maud::{Markup, html};
 
-use super::components::{Tone, chip, error_message, key_figure, table};
-use super::formatting::{escape_invisible, format_bytes, format_list, format_number};
+use super::components::{Tone, chip, error_message, key_figure, table, text};
+use super::formatting::{format_bytes, format_list, format_number};
 use super::{Page, plots, timeline};
 
-const RECENT_TIMELINE_ROWS: usize = 8;
+const RECENT_EVENTS: usize = 8;
+const MAX_PROBLEMS_SHOWN: usize = 20;
 
 pub async fn render(view: &AuthorizedView) -> Page {
-    let timeline_rows = view.timeline(TimelineScope::Cluster, RECENT_TIMELINE_ROWS);
-    let (counts, brokers, quorum, rates, timeline_rows) = tokio::join!(
-        biased;
-        view.partition_counts(),
-        view.brokers(),
-        view.quorum(),
-        view.total_throughput(),
-        timeline_rows
-    );
+    let events = view.events(EventFilter::default(), EventCursor::NEWEST, RECENT_EVENTS);
+    let (cluster, throughput, events) = tokio::join!(biased; view.observe_cluster(), view.total_throughput(), events);
     let body = html! {
-        h1 { "Cluster " small { (escape_invisible(&view.cluster_name().unwrap_or_default())) } }
-        (cluster_figures(&counts, &brokers))
-        (plots::throughput_plots(&rates))
-        section.card #brokers { h2 { "Brokers" } (broker_table(&brokers)) }
+        h1 {
+            "Cluster " small { (printable(&view.cluster_name().unwrap_or_default())) } " "
+            @if cluster.problems.is_empty() { (chip(Tone::Good, "healthy")) } @else { (chip(Tone::Bad, "not healthy")) }
+        }
+        div { (problem_list(&cluster)) }
+        (cluster_figures(&cluster, view.has_caught_up()))
+        (plots::throughput_plots(&throughput))
+        section.card #brokers { h2 { "Brokers" } (broker_table(&cluster)) }
         div.halves {
             section.card #quorum {
-                @match &quorum {
+                @match &cluster.quorum {
                     Ok(report) => { h2 { "Quorum " small { "term " (report.term) } } (quorum_table(report)) }
                     Err(error) => { h2 { "Quorum" } (error_message(error)) }
                 }
             }
             section.card {
-                h2 { "Recent events " small { a href="/timeline" { "more" } } } (timeline::event_list(&timeline_rows))
+                h2 { "Recent events " small { "UTC · " a href="/timeline" { "more" } } }
+                (timeline::event_list(view, &events.events, true))
             }
         }
     };
     Page::new("Overview", "/", body)
 }
 
-fn cluster_figures(counts: &PartitionCounts, brokers: &[BrokerView]) -> Markup {
-    let active = brokers.iter().filter(|broker| broker.state == BrokerState::Active).count();
-    let troubled =
-        |count| html! { @if count == 0 { "0" } @else { a href="/topics?troubled=on" { (format_number(count)) } } };
+/// The problems that `floodmark health` would report.
+fn problem_list(ObservedCluster { problems, .. }: &ObservedCluster) -> Markup {
     html! {
-        dl.figures.card {
-            (key_figure(
-                "Brokers up",
-                Tone::Bad.unless_zero(brokers.len() - active),
-                format!("{active} of {}", brokers.len()),
-            ))
-            (key_figure("Topics", Tone::Plain, format_number(counts.topics)))
-            (key_figure("Partitions", Tone::Plain, format_number(counts.partitions)))
-            (key_figure(
-                "Under-replicated",
-                Tone::Warn.unless_zero(counts.under_replicated),
-                troubled(counts.under_replicated),
-            ))
-            (key_figure("Under min ISR", Tone::Bad.unless_zero(counts.under_min_isr), troubled(counts.under_min_isr)))
-            (key_figure("Offline", Tone::Bad.unless_zero(counts.offline), troubled(counts.offline)))
+        @if !problems.is_empty() {
+            ul #problems .notice.bad {
+                @for problem in problems.iter().take(MAX_PROBLEMS_SHOWN) { li { (printable(&problem.message)) } }
+                @if problems.len() > MAX_PROBLEMS_SHOWN {
+                    li { "And " (format_number(problems.len() - MAX_PROBLEMS_SHOWN)) " more, which `floodmark health` lists." }
+                }
+            }
         }
     }
 }
 
-fn broker_table(brokers: &[BrokerView]) -> Markup {
-    let rows = html! {
-        @for BrokerView {
-            id, state, rack, addresses, has_responded, console_url, directories, leader_count, replica_count
-        } in brokers {
-            tr {
-                td { @if let Some(url) = console_url { a href=(url) { "Broker " (id) } } @else { "Broker " (id) } }
-                td { (state_chip(*state, *has_responded)) }
-                td { (format_list(addresses)) }
-                td { (escape_invisible(rack.as_deref().unwrap_or_default())) }
-                td.n { (format_number(leader_count)) }
-                td.n { (format_number(replica_count)) }
-                td.n {
-                    @for directory in directories.iter().flatten() { (free_space(directory)) }
-                    @if *has_responded && directories.is_none() { (chip(Tone::Bad, "no answer")) }
-                }
-            }
-        }
+/// A figure that this node cannot know says so, and is never shown as 0.
+fn cluster_figures(cluster: &ObservedCluster, has_caught_up: bool) -> Markup {
+    let ObservedCluster { counts, brokers, liveness, .. } = cluster;
+    let knows_liveness = has_caught_up && !matches!(liveness, Liveness::Unknown);
+    let figure = |name, is_known, tone, value| {
+        if is_known { key_figure(name, tone, value) } else { key_figure(name, Tone::Warn, "unknown") }
     };
-    table(
-        &["Broker", "State", "Listeners", "Rack", "#Leaders", "#Replicas", "#Disk free"],
-        rows,
-        "No broker has registered.",
-    )
+    let troubled = |name, tone: Tone, count| {
+        let value = html! { @if count == 0 { "0" } @else { a href="/topics?troubled=on" { (format_number(count)) } } };
+        figure(name, knows_liveness, tone.unless_zero(count), value)
+    };
+    let up = brokers.iter().filter(|broker| broker.is_up).count();
+    html! {
+        dl.figures.card {
+            (figure("Brokers up", knows_liveness, Tone::Bad.unless_zero(brokers.len() - up), html! { (up) " of " (brokers.len()) }))
+            (figure("Topics", has_caught_up, Tone::Plain, text(format_number(counts.topics))))
+            (figure("Partitions", has_caught_up, Tone::Plain, text(format_number(counts.partitions))))
+            (troubled("Under-replicated", Tone::Warn, counts.under_replicated))
+            (troubled("Under min ISR", Tone::Bad, counts.under_min_isr))
+            (troubled("Offline", Tone::Bad, counts.offline))
+        }
+    }
 }
 
-fn state_chip(state: BrokerState, has_responded: bool) -> Markup {
-    match state {
-        BrokerState::Active if has_responded => chip(Tone::Good, "up"),
-        BrokerState::Active => chip(Tone::Warn, "active, but does not answer this node"),
+fn broker_table(cluster: &ObservedCluster) -> Markup {
+    let row = |broker: &BrokerView| {
+        let BrokerView { id, rack, addresses, report, leader_count, replica_count, .. } = broker;
+        let console_url = report.as_ref().and_then(|report| report.console_url.as_ref());
+        [
+            html! { @if let Some(url) = console_url { a href=(url) { "Broker " (id) } } @else { "Broker " (id) } },
+            state_chip(broker, &cluster.liveness),
+            html! { @if let Some(report) = report { (printable(&report.release)) } },
+            text(format_list(addresses)),
+            text(printable(rack.as_deref().unwrap_or_default())),
+            text(format_number(leader_count)),
+            text(format_number(replica_count)),
+            html! {
+                @match report.as_ref().map(|report| &report.directories) {
+                    Some(Some(directories)) => { @for directory in directories { (free_space(directory)) } }
+                    Some(None) => (chip(Tone::Bad, "no answer")),
+                    None => {}
+                }
+            },
+        ]
+    };
+    let headings = ["Broker", "State", "Version", "~Listeners", "Rack", "#Leaders", "#Replicas", "#Disk free"];
+    table(headings, cluster.brokers.iter().map(row), "This node knows of no broker.")
+}
+
+fn state_chip(broker: &BrokerView, liveness: &Liveness) -> Markup {
+    match broker.state {
+        BrokerState::Active if matches!(liveness, Liveness::Unknown) => chip(Tone::Warn, "unknown"),
+        BrokerState::Active if broker.is_up => chip(Tone::Good, "up"),
+        BrokerState::Active => chip(Tone::Bad, "does not answer"),
         BrokerState::Silent => chip(Tone::Bad, "silent"),
         BrokerState::Fenced => chip(Tone::Bad, "down"),
         BrokerState::Stopped | BrokerState::Unregistered => chip(Tone::Plain, "stopped"),
     }
 }
 
-fn free_space(DirectoryView { path, space }: &DirectoryView) -> Markup {
+fn free_space(DirectoryView { path, has_failed, space }: &DirectoryView) -> Markup {
     html! {
         div title=(path) {
-            @if let Some((usable, total)) = *space {
+            @if *has_failed {
+                (chip(Tone::Bad, "failed"))
+            } @else if let Some((usable, total)) = *space {
                 (format_bytes(usable)) " of " (format_bytes(total))
             } @else {
-                (chip(Tone::Bad, "failed"))
+                "unknown"
             }
         }
     }
@@ -115,36 +133,22 @@ fn free_space(DirectoryView { path, space }: &DirectoryView) -> Markup {
 
 /// The voters and observers, with how far each is behind the controller and when it was last heard from.
 fn quorum_table(report: &QuorumReport) -> Markup {
-    let row = |&QuorumMember { id, log_end, silence, .. }: &QuorumMember, role: Markup| {
-        html! {
-            tr {
-                td { "Node " (id) }
-                td { (role) }
-                td.n {
-                    @if let Some(end) = log_end {
-                        (format_number(report.committed_end.saturating_sub(end)))
-                    } @else {
-                        "unknown"
-                    }
-                }
-                td.n {
-                    @match silence.map(|silence| silence.as_secs()) {
-                        Some(0) => "now",
-                        Some(seconds) => (chip(Tone::Bad, format!("{} s ago", format_number(seconds)))),
-                        None => (chip(Tone::Bad, "not in this term")),
-                    }
-                }
-            }
-        }
+    let row = |QuorumMember { id, log_end, silence, release, .. }: &QuorumMember, role: Markup| {
+        let heard = match silence.map(|silence| silence.as_secs()) {
+            Some(0) => text("now"),
+            Some(seconds) => chip(Tone::Bad, format!("{} s ago", format_number(seconds))),
+            None => chip(Tone::Bad, "not in this term"),
+        };
+        let behind =
+            log_end.map_or("unknown".to_owned(), |end| format_number(report.committed_end.saturating_sub(end)));
+        [html! { "Node " (id) }, role, text(printable(release.as_deref().unwrap_or_default())), text(behind), heard]
     };
-    let rows = html! {
-        @for voter in &report.voters {
-            (row(
-                voter,
-                if voter.id == report.leader { chip(Tone::Accent, "controller") } else { chip(Tone::Plain, "voter") },
-            ))
-        }
-        @for observer in &report.observers { (row(observer, html! { "observer" })) }
-    };
-    table(&["Node", "Role", "#Entries behind", "#Heard"], rows, "")
+    let voters = report.voters.iter().map(|voter| {
+        row(
+            voter,
+            if voter.id == report.leader { chip(Tone::Accent, "controller") } else { chip(Tone::Plain, "voter") },
+        )
+    });
+    let observers = report.observers.iter().map(|observer| row(observer, text("observer")));
+    table(["Node", "Role", "Version", "#Entries behind", "#Heard"], voters.chain(observers), "")
 }

@@ -1,6 +1,6 @@
 //! The page of one partition: its leader and ISR, the log of each replica, and its timeline.
 
-use floodmark_inspection::{AuthorizedView, PartitionView, TimelineScope};
+use floodmark_inspection::{AuthorizedView, PartitionView};
 use floodmark_wire::ApiError;
 use maud::{Markup, html};
 
@@ -17,7 +17,7 @@ const TIMELINE_ROWS: usize = 30;
 pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiError> {
     let topic = query.text("topic");
     let index = query.number("index")?;
-    let rows = view.timeline(TimelineScope::Partition(topic.to_owned(), index), TIMELINE_ROWS);
+    let rows = timeline::render_partition_timeline(view, topic, index, TIMELINE_ROWS);
     let (partition, rows) = tokio::join!(biased; view.partition(topic, index), rows);
     let partition = partition?;
     let body = html! {
@@ -27,8 +27,8 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
         }
         (render_partition_logs(&partition))
         section.card #timeline {
-            h2 { "Timeline " small { "last changed because " (partition.cause.to_string()) } }
-            (timeline::event_list(&rows))
+            h2 { "Timeline " small { "UTC · last changed because " (partition.cause.to_string()) } }
+            (rows)
         }
     };
     Ok(Page { refresh_ms: Some(REFRESH_MS), ..Page::new(&format!("{topic}-{index}"), "/topics", body) })
@@ -40,7 +40,7 @@ pub fn render_partition_logs(partition: &PartitionView) -> Markup {
     html! {
         dl.figures.card {
             @match partition.leader {
-                Some(leader) => (key_figure("Leader", Tone::Plain, format!("Broker {leader}"))),
+                Some(leader) => (key_figure("Leader", Tone::Bad.unless_zero(partition.counts.offline), format!("Broker {leader}"))),
                 None => (key_figure("Leader", Tone::Bad, "none")),
             }
             (key_figure("Leader epoch", Tone::Plain, format_number(partition.leader_epoch)))
@@ -55,9 +55,7 @@ pub fn render_partition_logs(partition: &PartitionView) -> Markup {
             (key_figure("High watermark", Tone::Plain, high_watermark.as_deref().unwrap_or("unknown")))
         }
         div {
-            @if let Some(reason) = &partition.leaderless_reason {
-                p.notice.bad { "It has no leader, and waits " (reason) "." }
-            }
+            @if let Some(refusal) = explain_refusal(partition) { p.notice.bad { (refusal) } }
             @if let Some(reassignment) = &partition.reassignment {
                 p.notice {
                     "It is moving from brokers " (format_list(&reassignment.original))
@@ -79,4 +77,22 @@ pub fn render_partition_logs(partition: &PartitionView) -> Markup {
             (log_bars::legend())
         }
     }
+}
+
+/// Says which writes the partition does not take, if any, and for whom it waits.
+fn explain_refusal(partition: &PartitionView) -> Option<String> {
+    if let Some(reason) = &partition.leaderless_reason {
+        return Some(format!("It has no leader, and waits {reason}."));
+    }
+    if partition.counts.offline > 0 {
+        return Some(
+            "Its leader does not answer, and there is no controller to elect another. It takes no writes.".to_owned(),
+        );
+    }
+    let awaited = partition
+        .replicas
+        .iter()
+        .filter(|replica| !replica.is_live || !partition.in_sync_replicas.contains(&replica.broker));
+    let awaited = format_brokers(&Vec::from_iter(awaited.map(|replica| replica.broker)));
+    (partition.counts.under_min_isr > 0).then(|| format!("It refuses writes with acks=all, and commits nothing, until enough replicas are in sync. It waits for {awaited}."))
 }

@@ -1,11 +1,11 @@
 //! The page that lists the reassignments in progress.
 
-use floodmark_inspection::{AuthorizedView, PAGE_SIZE, PartitionView};
+use floodmark_inspection::{AuthorizedView, PartitionView};
 use floodmark_wire::{ApiError, NodeId};
 use maud::{Markup, html};
 
 use super::Page;
-use super::components::{pager, partition_link, table};
+use super::components::{pager, partition_link, table, text};
 use super::formatting::{format_list, format_number};
 use crate::query::Query;
 
@@ -13,22 +13,19 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
     let skipped: usize = query.number("skip")?;
     let page = view.reassignments(skipped).await?;
     let reassignments = page.items.iter().filter_map(|partition| Some((partition, partition.reassignment.as_ref()?)));
-    let rows = html! {
-        @for (partition, reassignment) in reassignments {
-            tr {
-                td { (partition_link(&partition.topic, partition.index)) }
-                td { (format_list(&reassignment.original)) }
-                td { (format_list(&reassignment.target)) }
-                td { (copy_progress(partition, &reassignment.original)) }
-            }
-        }
-    };
+    let rows = reassignments.map(|(partition, reassignment)| {
+        [
+            partition_link(&partition.topic, partition.index),
+            text(format_list(&reassignment.original)),
+            text(format_list(&reassignment.target)),
+            copy_progress(partition, &reassignment.original),
+        ]
+    });
+    let when_empty =
+        if view.has_caught_up() { "No partition is moving." } else { "This node cannot tell yet what is moving." };
     let body = html! {
         h1 { "Reassignments" }
-        section.card {
-            (table(&["Partition", "From", "To", "Copied"], rows, "No partition is moving."))
-            (pager(query, "skip", page.has_more.then(|| skipped + PAGE_SIZE)))
-        }
+        section.card { (table(["~Partition", "From", "To", "Copied"], rows, when_empty)) (pager(query, "skip", &page)) }
     };
     Ok(Page::new("Reassignments", "/reassignments", body))
 }

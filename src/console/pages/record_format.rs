@@ -1,10 +1,9 @@
 //! Renders a record's bytes as text, as indented JSON, or as a hex dump.
 
-use floodmark_wire::ApiError;
+use floodmark_wire::printable;
 use serde::de::IgnoredAny;
 
-use super::formatting::escape_invisible;
-use crate::query::invalid_request;
+use crate::query::Choice;
 
 /// Without this limit, a few kilobytes of nested brackets would become megabytes of indentation.
 const MAX_INDENT_DEPTH: usize = 12;
@@ -19,27 +18,24 @@ pub enum RecordFormat {
 }
 
 impl RecordFormat {
-    /// Each format with its name in the query string and its label in the menu.
-    pub const ALL: [(Self, &str, &str); 3] =
+    pub const CHOICES: [Choice<Self>; 3] =
         [(Self::Text, "text", "Text"), (Self::Json, "json", "JSON"), (Self::Hex, "hex", "Hex")];
-
-    /// Parses the name from the query string. An empty name selects the first format, text.
-    pub fn from_name(name: &str) -> Result<Self, ApiError> {
-        let found = Self::ALL.into_iter().find(|(_, known, _)| name.is_empty() || *known == name);
-        found
-            .map(|(format, ..)| format)
-            .ok_or_else(|| invalid_request(format!("The format must be text, json or hex, not {name:?}.")))
-    }
 
     /// Renders `bytes` in this format. If JSON is asked for and they are not valid JSON, they are shown as text.
     pub fn render(self, bytes: &[u8]) -> String {
         let text = String::from_utf8_lossy(bytes);
         match self {
             Self::Hex => hex_dump(bytes),
-            Self::Json if serde_json::from_slice::<IgnoredAny>(bytes).is_ok() => escape_invisible(&indent_json(&text)),
-            Self::Json | Self::Text => escape_invisible(&text),
+            Self::Json if serde_json::from_slice::<IgnoredAny>(bytes).is_ok() => printable_lines(&indent_json(&text)),
+            Self::Json | Self::Text => printable_lines(&text),
         }
     }
+}
+
+/// Like [`printable`], but keeps line breaks and tabs.
+fn printable_lines(text: &str) -> String {
+    let escape_line = |line: &str| Vec::from_iter(line.split('\t').map(printable)).join("\t");
+    Vec::from_iter(text.split('\n').map(escape_line)).join("\n")
 }
 
 /// Indents valid JSON, changing only its white space. Parsing and printing it would reorder keys, drop repeated keys
@@ -97,6 +93,11 @@ mod tests {
         assert_eq!(RecordFormat::Json.render(b"{ not json"), "{ not json");
         let deep = ["[".repeat(8000), "]".repeat(8000)].concat();
         assert!(RecordFormat::Json.render(deep.as_bytes()).len() < 30 * deep.len());
+    }
+
+    #[test]
+    fn invisible_and_direction_changing_characters_are_escaped() {
+        assert_eq!(RecordFormat::Text.render("é\0\u{202e}\u{1b}\t\n".as_bytes()), "é\\0\\u{202e}\\u{1b}\t\n");
     }
 
     #[test]

@@ -1,89 +1,118 @@
-//! The timeline of elections, ISR changes, truncations and broker states, as a page and as a list for other pages.
+//! The timeline of administrative changes, elections, ISR changes and truncations, as a page and as a list for other
+//! pages.
 
-use floodmark_controller::timeline::TimelineEvent;
-use floodmark_inspection::{AuthorizedView, TimelineRow, TimelineScope};
-use floodmark_metadata::{BrokerState, PartitionChangeCause};
+use floodmark_inspection::{AuthorizedView, EventCursor, EventFilter, EventView, Severity};
+use floodmark_wire::ApiError;
 use maud::{Markup, html};
 
 use super::Page;
-use super::components::{Tone, dot, partition_link};
-use super::formatting::{format_count, format_number, format_time};
+use super::components::{Tone, dot, partition_link, text_field};
+use super::formatting::format_time;
+use crate::query::Query;
 
-const MAX_ROWS: usize = 200;
+const PAGE_EVENTS: usize = 100;
 
-pub async fn render(view: &AuthorizedView) -> Page {
-    let rows = view.timeline(TimelineScope::Cluster, MAX_ROWS).await;
-    Page::new(
-        "Timeline",
-        "/timeline",
-        html! { h1 { "Timeline " small { "UTC, newest first" } } section.card { (event_list(&rows)) } },
-    )
+pub async fn render(query: &Query, view: &AuthorizedView) -> Page {
+    let form = html! {
+        form {
+            @for (name, label) in [("topic", "Topic"), ("group", "Group"), ("principal", "Principal"), ("from", "From, in UTC"), ("to", "To, in UTC")] {
+                (text_field(query, name, label))
+            }
+            label { input type="checkbox" name="admin" checked[query.flag("admin")]; "Only administrative changes" }
+            button { "Show" }
+        }
+    };
+    let heading = html! { h1 { "Timeline " small { "UTC, newest first" } } };
+    Page::with_form("Timeline", "/timeline", heading, form, event_page(query, view).await)
 }
 
-pub fn event_list(rows: &[TimelineRow]) -> Markup {
+async fn event_page(query: &Query, view: &AuthorizedView) -> Result<Markup, ApiError> {
+    let filter = EventFilter {
+        from_ms: query.time("from", view.now_ms())?,
+        to_ms: query.time("to", view.now_ms())?,
+        topic: query.filled_name("topic"),
+        group: query.filled("group").map(str::to_owned),
+        principal: query.filled_name("principal"),
+        only_administrative: query.flag("admin"),
+        ..EventFilter::default()
+    };
+    let cursor = match query.optional_number("after")? {
+        Some(serial) => EventCursor::After(serial),
+        None => query.optional_number("before")?.map_or(EventCursor::NEWEST, EventCursor::Before),
+    };
+    let mut page = view.events(filter, cursor, PAGE_EVENTS).await;
+    let (has_newer, has_older) = match cursor {
+        EventCursor::After(_) => {
+            page.events.reverse();
+            (page.has_more, true)
+        }
+        EventCursor::Before(serial) => (serial <= page.newest_serial, page.has_more),
+    };
+    let newest = query.clone().without("after").without("before");
+    let link = |key, event: &EventView| newest.clone().with(key, event.serial).href();
+    Ok(html! {
+        (event_list(view, &page.events, !has_newer))
+        nav.pager {
+            @if query.flag("after") || query.flag("before") { a href=(newest.href()) { "Newest" } }
+            @if let Some(first) = page.events.first().filter(|_| has_newer) { a rel="prev" href=(link("after", first)) { "Newer" } }
+            @if let Some(last) = page.events.last().filter(|_| has_older) { a rel="next" href=(link("before", last)) { "Older" } }
+        }
+    })
+}
+
+/// The newest events of one partition, among those of the brokers and the controllers.
+pub async fn render_partition_timeline(view: &AuthorizedView, topic: &str, index: i32, limit: usize) -> Markup {
+    let filter = EventFilter {
+        topic: Some(topic.to_owned()),
+        partition: Some(index),
+        with_node_events: true,
+        ..EventFilter::default()
+    };
+    event_list(view, &view.events(filter, EventCursor::NEWEST, limit).await.events, true)
+}
+
+/// `events` are newest first. If they reach the present, a lost quorum comes before them.
+pub fn event_list(view: &AuthorizedView, events: &[EventView], reaches_present: bool) -> Markup {
+    let now_ms = view.now_ms();
+    let controller_lost_at_ms = view.controller_lost_at_ms().filter(|_| reaches_present);
     html! {
-        @if rows.is_empty() {
-            p.empty { "Nothing has happened since the nodes started." }
-        } @else {
-            ol.timeline { @for row in rows {
-                @let (tone, description, cause) = describe_event(row);
+        ol.timeline {
+            @if let Some(at_ms) = controller_lost_at_ms {
                 li {
-                    time title=(format_time(row.at_ms, "%F %T%.3f UTC")) { (format_time(row.at_ms, "%T%.3f")) }
-                    (dot(tone))
+                    (event_time(at_ms, now_ms)) (dot(Tone::Bad))
+                    span { "This node loses the controller" span.cause { ", and nothing is recorded until a quorum is back" } }
+                }
+            }
+            @for EventView { at_ms, sentence, severity, .. } in events {
+                li {
+                    (event_time(*at_ms, now_ms))
+                    (dot(tone_of(*severity)))
                     span {
-                        (description)
-                        @if let Some(cause) = cause { span.cause { ", because " (cause.to_string()) } }
+                        (sentence.opening)
+                        @if let Some((topic, index)) = &sentence.partition { (partition_link(topic, *index)) }
+                        (sentence.closing)
+                        span.cause { (sentence.explanation) }
                     }
                 }
-            } }
+            }
         }
+        @if events.is_empty() { p.empty { "There is no event to show." } }
     }
 }
 
-/// Returns the colour of a row, the sentence that says what happened, and the cause if there is one.
-fn describe_event(row: &TimelineRow) -> (Tone, Markup, Option<PartitionChangeCause>) {
-    let subject = html! {
-        @if let Some((topic, index)) = &row.partition { (partition_link(topic, *index)) }
-        @if row.others > 0 {
-            " and " @if row.is_cut_short { "at least " } (format_count(row.others, "other partition"))
-        }
-    };
-    match row.event {
-        TimelineEvent::Broker(id, state) => {
-            let tone = if state == BrokerState::Active {
-                Tone::Good
-            } else if state.is_fenced() {
-                Tone::Bad
-            } else {
-                Tone::Plain
-            };
-            (tone, html! { "Broker " (id) " " (state.describe_transition()) }, None)
-        }
-        TimelineEvent::Controller { node, term } => {
-            (Tone::Accent, html! { "Node " (node) " is the controller, in term " (term) }, None)
-        }
-        TimelineEvent::LeftIsr(id, cause) => {
-            (Tone::Warn, html! { "Broker " (id) " leaves the ISR of " (subject) }, Some(cause))
-        }
-        TimelineEvent::JoinedIsr(id, cause) => {
-            (Tone::Good, html! { "Broker " (id) " joins the ISR of " (subject) }, Some(cause))
-        }
-        TimelineEvent::LostLeader(cause) => (Tone::Bad, html! { "No leader is left for " (subject) }, Some(cause)),
-        TimelineEvent::Elected(id, epoch, cause) => {
-            let is_unclean = cause == PartitionChangeCause::UncleanElection;
-            let description = html! {
-                "Broker " (id) " is elected " @if is_unclean { strong { "uncleanly " } } "to lead " (subject)
-                @if row.others == 0 { " in epoch " (epoch) }
-            };
-            (if is_unclean { Tone::Bad } else { Tone::Accent }, description, Some(cause))
-        }
-        TimelineEvent::Truncated { broker, from, to } => {
-            let description = html! {
-                "Broker " (broker) " truncates " (subject)
-                @if row.others == 0 { " from offset " (format_number(from)) " to " (format_number(to)) }
-                span.cause { ", dropping what the leader may not have" }
-            };
-            (Tone::Bad, description, None)
-        }
+/// A time in UTC, with its date unless that is today's.
+pub fn event_time(at_ms: i64, now_ms: i64) -> Markup {
+    let is_today = format_time(at_ms, "%F") == format_time(now_ms, "%F");
+    let shown = format_time(at_ms, if is_today { "%T%.3f" } else { "%F %T" });
+    html! { time title=(format_time(at_ms, "%F %T%.3f UTC")) { (shown) } }
+}
+
+fn tone_of(severity: Severity) -> Tone {
+    match severity {
+        Severity::Routine => Tone::Plain,
+        Severity::Recovery => Tone::Good,
+        Severity::Notable => Tone::Accent,
+        Severity::Warning => Tone::Warn,
+        Severity::Harm => Tone::Bad,
     }
 }

@@ -1,13 +1,13 @@
 //! The page of one topic: its throughput, its partitions and its settings.
 
 use floodmark_inspection::{AuthorizedView, PartitionView, TopicSetting};
-use floodmark_wire::ApiError;
+use floodmark_wire::{ApiError, printable};
 use maud::{Markup, html};
 
 use super::components::{
-    Tone, chip, error_message, health_chip, pager, partition_link, partition_query, table, trouble_filter,
+    Tone, chip, error_message, health_chip, pager, partition_link, partition_query, table, text, trouble_filter,
 };
-use super::formatting::{escape_invisible, format_count, format_list, format_number};
+use super::formatting::{format_count, format_list, format_number};
 use super::{Page, log_bars, plots};
 use crate::query::Query;
 
@@ -15,12 +15,19 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
     let topics = [view.topic_view(query.text("topic")).await?];
     let first = query.number("first")?;
     let [topic] = &topics;
-    let (page, rates) =
-        tokio::join!(biased; view.partitions(topic, first, query.flag("troubled")), view.throughput(&topics));
-    let headings = ["Partition", "State", "#Leader", "#ISR", "#Replicas", "#High watermark", "Logs", ""];
+    let page = view.partitions(topic, first, query.flag("troubled"), query.number("skip")?);
+    let (page, throughput) = tokio::join!(biased; page, view.throughput(&topics));
+    let headings = ["~Partition", "State", "#Leader", "#ISR", "#Replicas", "#High watermark", "Logs", "#"];
+    let link = |path| Query::for_path(path).with("topic", &topic.name).href();
     let body = html! {
-        h1 { (topic.name) " " (health_chip(&topic.counts)) }
-        (plots::throughput_plots(&rates.concat()))
+        h1 {
+            (topic.name) " " (health_chip(&topic.counts))
+            span.action {
+                a href=(link("/search")) { "Search" } " · " a href=(link("/clients")) { "Clients" } " · "
+                a href=(link("/timeline")) { "Timeline" }
+            }
+        }
+        (plots::throughput_plots(&throughput))
         section.card #partitions {
             h2 { (format_count(topic.counts.partitions, "partition")) }
             form {
@@ -30,12 +37,8 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
                 (trouble_filter(query))
                 button { "Show" }
             }
-            (table(
-                &headings,
-                html! { @for partition in &page.items { (partition_row(partition)) } },
-                "There is no such partition.",
-            ))
-            (pager(query, "first", page.items.last().filter(|_| page.has_more).map(|last| last.index + 1)))
+            (table(headings, page.items.iter().map(partition_row), "No partition matches."))
+            (pager(query, "skip", &page))
         }
         section.card #settings {
             h2 { "Settings" }
@@ -48,19 +51,17 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
     Ok(Page::new(&topic.name, "/topics", body))
 }
 
-fn partition_row(partition: &PartitionView) -> Markup {
-    html! {
-        tr {
-            td { (partition_link(&partition.topic, partition.index)) }
-            td { (health_chip(&partition.counts)) }
-            td.n { (format_list(partition.leader.as_slice())) }
-            td.n { (format_list(&partition.in_sync_replicas)) }
-            td.n { (format_list(&Vec::from_iter(partition.replicas.iter().map(|replica| replica.broker)))) }
-            td.n { @if let Some(log) = partition.leader_offsets() { (format_number(log.high_watermark)) } }
-            td { (log_bars::miniature(partition)) }
-            td.n { a href=(partition_query("/records", &partition.topic, partition.index).href()) { "Records" } }
-        }
-    }
+fn partition_row(partition: &PartitionView) -> [Markup; 8] {
+    [
+        partition_link(&partition.topic, partition.index),
+        health_chip(&partition.counts),
+        text(format_list(partition.leader.as_slice())),
+        text(format_list(&partition.in_sync_replicas)),
+        text(format_list(&Vec::from_iter(partition.replicas.iter().map(|replica| replica.broker)))),
+        html! { @if let Some(log) = partition.leader_offsets() { (format_number(log.high_watermark)) } },
+        log_bars::miniature(partition),
+        html! { a href=(partition_query("/records", &partition.topic, partition.index).href()) { "Records" } },
+    ]
 }
 
 /// Lists the settings by name, with the topic's own overrides first and highlighted.
@@ -72,9 +73,9 @@ fn settings_list(mut settings: Vec<TopicSetting>) -> Markup {
                 dt { (name) }
                 dd {
                     @if is_topic_override {
-                        (chip(Tone::Accent, escape_invisible(&value)))
+                        (chip(Tone::Accent, printable(&value)))
                     } @else {
-                        (escape_invisible(&value))
+                        (printable(&value))
                     }
                 }
             }

@@ -3,13 +3,17 @@
 use floodmark_wire::ErrorCode;
 
 use super::{ClassicGroup, ClassicGroupState, ClassicMember, JoinResponder, respond};
+use crate::embedded_protocol::Subscription;
 use crate::runtime::StepContext;
-use crate::{JoinGroupError, JoinGroupMember, JoinGroupParams, JoinGroupResult, MemberIdentity};
+use crate::{
+    JoinGroupError, JoinGroupMember, JoinGroupParams, JoinGroupResult, MemberIdentity, MemberProtocol, Rebalance,
+    RebalanceReason,
+};
 
 /// What happens to a member whose join is accepted.
 enum JoinOutcome {
     /// The member with this id waits for the next generation.
-    AwaitRebalance(String),
+    AwaitRebalance(String, RebalanceReason),
     /// No rebalance is needed, so the member is told of the current generation at once.
     CurrentGeneration(Box<JoinGroupResult>),
 }
@@ -19,18 +23,20 @@ impl ClassicGroup {
     /// completes a new member id, and must never repeat.
     pub fn join(
         &mut self,
-        join: JoinGroupParams,
+        mut join: JoinGroupParams,
         unique_suffix: &str,
         responder: JoinResponder,
         step: &mut StepContext<'_>,
     ) {
+        let client_reason = join.reason.take();
         match self.admit_member(join, unique_suffix, step) {
-            Ok(JoinOutcome::AwaitRebalance(id)) => {
+            Ok(JoinOutcome::AwaitRebalance(id, reason)) => {
                 if let Some(member) = self.members.get_mut(&id) {
                     member.fail_waiting_requests(ErrorCode::RebalanceInProgress);
                     member.awaiting_join = Some(responder);
+                    let rebalance = Rebalance::caused_by(member.at_fault(&id), reason, step.wall_clock_ms);
+                    self.begin_rebalance(rebalance.with_client_reason(client_reason.as_deref()), step.now);
                 }
-                self.begin_rebalance(step.now);
                 self.try_complete_join(step);
             }
             Ok(JoinOutcome::CurrentGeneration(joined)) => respond(responder, Ok(*joined)),
@@ -78,7 +84,7 @@ impl ClassicGroup {
         self.protocol_type.clone_from(&join.protocol_type);
         self.leader.get_or_insert_with(|| id.clone());
         self.members.entry(id.clone()).or_default().update(join, step);
-        Ok(JoinOutcome::AwaitRebalance(id))
+        Ok(JoinOutcome::AwaitRebalance(id, RebalanceReason::MemberJoined))
     }
 
     /// Handles a join from an existing member.
@@ -92,11 +98,18 @@ impl ClassicGroup {
         let may_be_retry =
             state == ClassicGroupState::CompletingRebalance || (state == ClassicGroupState::Stable && !is_leader);
         let is_retry = may_be_retry && member.metadata.protocols == join.protocols;
+        // A cooperative consumer's metadata also changes with the partitions that it owns.
+        let topics_of = |protocols: &[MemberProtocol]| {
+            Some(Subscription::decode(&protocols.first()?.metadata, step.image).ok()?.topics)
+        };
+        let has_same_topics = topics_of(&member.metadata.protocols) == topics_of(&join.protocols);
+        let reason =
+            if has_same_topics { RebalanceReason::MemberRejoined } else { RebalanceReason::SubscriptionChanged };
         member.update(join, step);
         Ok(if is_retry {
             JoinOutcome::CurrentGeneration(self.join_result(&id).into())
         } else {
-            JoinOutcome::AwaitRebalance(id)
+            JoinOutcome::AwaitRebalance(id, reason)
         })
     }
 
@@ -117,7 +130,7 @@ impl ClassicGroup {
             member.update(join, step);
         }
         if self.state != ClassicGroupState::Stable || self.choose_protocol() != self.protocol {
-            return Ok(JoinOutcome::AwaitRebalance(id));
+            return Ok(JoinOutcome::AwaitRebalance(id, RebalanceReason::StaticMemberRestarted));
         }
         if let Err(error) = self.write_group_record(step) {
             self.rename_member(&id, old_id);

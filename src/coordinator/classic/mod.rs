@@ -24,10 +24,11 @@ use tokio::time::Instant;
 
 use crate::embedded_protocol::{PROTOCOL_TYPE, Subscription};
 use crate::messages::member_slots;
+use crate::rebalances::RebalanceNote;
 use crate::runtime::StepContext;
 use crate::{
-    ClassicMemberDescription, GroupDescription, GroupListing, JoinGroupError, JoinGroupResult, MemberIdentity,
-    MemberProtocol, SyncGroupResult,
+    ClassicMemberDescription, GroupDescription, GroupListing, JoinGroupError, JoinGroupResult, MemberAtFault,
+    MemberIdentity, MemberProtocol, Rebalance, RebalanceReason, SyncGroupResult,
 };
 
 /// Where the response to a waiting JoinGroup request goes.
@@ -55,6 +56,7 @@ pub(crate) struct ClassicGroup {
     pending_members: BTreeMap<String, Instant>,
     /// When the group's record was last written. For an empty group, offset retention counts from then.
     recorded_ms: Option<i64>,
+    rebalance_notes: Vec<RebalanceNote>,
 }
 
 /// The states in the diagram above, with Kafka's names.
@@ -110,6 +112,7 @@ impl ClassicGroup {
             members: BTreeMap::new(),
             pending_members: BTreeMap::new(),
             recorded_ms: None,
+            rebalance_notes: Vec::new(),
         }
     }
 
@@ -155,6 +158,10 @@ impl ClassicGroup {
         member.map_or(self.pending_members.contains_key(member_id).into(), |member| {
             member_slots(&member.metadata.protocols, [])
         })
+    }
+
+    pub fn take_rebalance_notes(&mut self) -> Vec<RebalanceNote> {
+        std::mem::take(&mut self.rebalance_notes)
     }
 
     pub fn has_pending_members(&self) -> bool {
@@ -230,9 +237,10 @@ impl ClassicGroup {
     pub fn leave(
         &mut self,
         leaving_members: &[MemberIdentity],
+        reason: Option<&str>,
         step: &mut StepContext<'_>,
     ) -> Vec<Result<(), ErrorCode>> {
-        let former_size = self.members.len();
+        let mut departures = Vec::new();
         let leave = |identity: &MemberIdentity| {
             let id = match &identity.instance_id {
                 // An administrator may remove a static member by its instance id alone.
@@ -242,11 +250,14 @@ impl ClassicGroup {
                 _ if self.pending_members.remove(&identity.member_id).is_some() => return Ok(()),
                 _ => self.find_member(identity).map(|_| identity.member_id.clone())?,
             };
-            self.remove_member(&id);
+            departures.extend(self.remove_member(&id).map(|member| (member, RebalanceReason::MemberLeft)));
             Ok(())
         };
         let results = leaving_members.iter().map(leave).collect();
-        self.rebalance_after_departures(former_size, step);
+        if let Some(rebalance) = Rebalance::after_departures(&departures, step.wall_clock_ms) {
+            self.begin_rebalance(rebalance.with_client_reason(reason), step.now);
+        }
+        self.try_complete_join(step);
         results
     }
 
@@ -285,10 +296,20 @@ impl ClassicGroup {
 
     /// Removes the members and pending ids whose deadlines have passed, and ends the join phase if that is due.
     pub fn expire(&mut self, step: &mut StepContext<'_>) {
-        let former_size = self.members.len();
         self.pending_members.retain(|_, expires_at| *expires_at > step.now);
-        self.remove_members_where(|member| member.deadline().is_some_and(|deadline| deadline <= step.now));
-        self.rebalance_after_departures(former_size, step);
+        let is_past = |deadline: Option<Instant>| deadline.is_some_and(|deadline| deadline <= step.now);
+        let expired = self.remove_members_where(|member| is_past(member.deadline()));
+        let departures = Vec::from_iter(expired.iter().map(|(id, member)| {
+            let is_silent = is_past(member.session_deadline);
+            let reason = if is_silent { RebalanceReason::SessionTimeout } else { RebalanceReason::RebalanceTimeout };
+            (member.at_fault(id), reason)
+        }));
+        if matches!(self.state, ClassicGroupState::PreparingRebalance { .. }) {
+            self.rebalance_notes.extend(departures.into_iter().map(|(member, _)| RebalanceNote::HeldUpBy(member)));
+        } else if let Some(rebalance) = Rebalance::after_departures(&departures, step.wall_clock_ms) {
+            self.begin_rebalance(rebalance, step.now);
+        }
+        self.try_complete_join(step);
     }
 
     /// Finds a member by its id. If an instance id is given, it must belong to that member.
@@ -317,20 +338,27 @@ impl ClassicGroup {
             .map(|(id, _)| id.clone())
     }
 
-    fn remove_member(&mut self, id: &str) {
-        if let Some(mut member) = self.members.remove(id) {
-            member.fail_waiting_requests(ErrorCode::UnknownMemberId);
-        }
+    fn remove_member(&mut self, id: &str) -> Option<MemberAtFault> {
+        let mut member = self.members.remove(id)?;
+        member.fail_waiting_requests(ErrorCode::UnknownMemberId);
+        Some(member.at_fault(id))
     }
 
-    fn remove_members_where(&mut self, should_remove: impl Fn(&ClassicMember) -> bool) {
-        for (_, mut member) in self.members.extract_if(.., |_, member| should_remove(member)) {
+    /// Returns the removed members, with their ids.
+    fn remove_members_where(&mut self, should_remove: impl Fn(&ClassicMember) -> bool) -> Vec<(String, ClassicMember)> {
+        let mut removed = Vec::from_iter(self.members.extract_if(.., |_, member| should_remove(member)));
+        for (_, member) in &mut removed {
             member.fail_waiting_requests(ErrorCode::UnknownMemberId);
         }
+        removed
     }
 }
 
 impl ClassicMember {
+    fn at_fault(&self, id: &str) -> MemberAtFault {
+        MemberAtFault::new(id, &self.metadata.client_id, &self.metadata.client_host)
+    }
+
     fn renew_session(&mut self, now: Instant) {
         self.session_deadline = Some(now + self.metadata.session_timeout);
     }

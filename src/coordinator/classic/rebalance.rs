@@ -8,15 +8,17 @@ use floodmark_wire::ErrorCode;
 use tokio::time::Instant;
 
 use super::{ClassicGroup, ClassicGroupState, ClassicMember, SyncResponder, respond};
+use crate::rebalances::RebalanceNote;
 use crate::runtime::StepContext;
-use crate::{SyncGroupParams, SyncGroupResult};
+use crate::{Rebalance, RebalanceReason, SyncGroupParams, SyncGroupResult};
 
 impl ClassicGroup {
     /// Starts the join phase, unless it is already under way. Waiting SyncGroup requests are told to join again.
-    pub fn begin_rebalance(&mut self, now: Instant) {
+    pub fn begin_rebalance(&mut self, rebalance: Rebalance, now: Instant) {
         if matches!(self.state, ClassicGroupState::PreparingRebalance { .. }) {
             return;
         }
+        self.rebalance_notes.push(RebalanceNote::Began(rebalance.into()));
         for member in self.members.values_mut() {
             member.sync_deadline = None;
             if let Some(responder) = member.awaiting_sync.take() {
@@ -28,14 +30,6 @@ impl ClassicGroup {
         let not_before =
             (self.state == ClassicGroupState::Empty).then(|| deadline.min(now + self.config.initial_rebalance_delay));
         self.state = ClassicGroupState::PreparingRebalance { deadline, not_before };
-    }
-
-    /// Begins a rebalance if the group has shrunk from `former_size`, then ends the join phase if it can.
-    pub(super) fn rebalance_after_departures(&mut self, former_size: usize, step: &mut StepContext<'_>) {
-        if self.members.len() < former_size {
-            self.begin_rebalance(step.now);
-        }
-        self.try_complete_join(step);
     }
 
     /// Ends the join phase and starts a new generation, once every member has joined or the deadline has passed.
@@ -50,6 +44,8 @@ impl ClassicGroup {
         if not_before.is_some() || is_waiting_for_members {
             return;
         }
+        let late = self.members.iter().filter(|(_, member)| member.awaiting_join.is_none());
+        self.rebalance_notes.extend(late.map(|(id, member)| RebalanceNote::HeldUpBy(member.at_fault(id))));
         // Remove the dynamic members that did not join. A static member stays until its session expires.
         self.remove_members_where(|member| member.awaiting_join.is_none() && member.metadata.instance_id.is_none());
         let joiners = || self.members.iter().filter(|(_, member)| member.awaiting_join.is_some()).map(|(id, _)| id);
@@ -140,7 +136,10 @@ impl ClassicGroup {
                     member.fail_waiting_requests(error);
                 }
                 self.renew_sessions(step.now);
-                self.begin_rebalance(step.now);
+                self.begin_rebalance(
+                    Rebalance::new(RebalanceReason::AssignmentNotStored, step.wall_clock_ms),
+                    step.now,
+                );
             }
         }
     }

@@ -16,7 +16,8 @@ use crate::classic::{ClassicGroup, ClassicMemberMetadata};
 use crate::embedded_protocol::{PROTOCOL_TYPE, Subscription, decode_assignment, encode_assignment};
 use crate::runtime::StepContext;
 use crate::{
-    JoinGroupError, JoinGroupParams, JoinGroupResult, MemberIdentity, MemberProtocol, SyncGroupParams, SyncGroupResult,
+    JoinGroupError, JoinGroupParams, JoinGroupResult, MemberIdentity, MemberProtocol, RebalanceReason, SyncGroupParams,
+    SyncGroupResult,
 };
 
 impl ConsumerGroup {
@@ -212,7 +213,8 @@ impl ConsumerGroup {
     pub fn classic_leave(
         &mut self,
         leaving_members: &[MemberIdentity],
-        image: &MetadataImage,
+        reason: Option<&str>,
+        step: &StepContext<'_>,
     ) -> Vec<Result<(), ErrorCode>> {
         let find = |identity: &MemberIdentity| match &identity.instance_id {
             Some(instance) if identity.member_id.is_empty() => {
@@ -221,7 +223,8 @@ impl ConsumerGroup {
             _ => self.find_member(identity).map(|_| identity.member_id.clone()).map_err(|error| error.code()),
         };
         let found = Vec::from_iter(leaving_members.iter().map(find));
-        self.remove_members(&Vec::from_iter(found.iter().flatten().cloned()), image);
+        let ids = Vec::from_iter(found.iter().flatten().cloned());
+        self.remove_members(&ids, |_| RebalanceReason::MemberLeft, reason, step);
         found.into_iter().map(|id| id.map(drop)).collect()
     }
 

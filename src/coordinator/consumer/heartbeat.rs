@@ -5,7 +5,7 @@ use floodmark_wire::{ApiError, ErrorCode};
 use super::ConsumerGroup;
 use super::member::{ConsumerMember, ConsumerMemberMetadata, ConsumerMemberState, CurrentAssignment};
 use crate::runtime::StepContext;
-use crate::{ConsumerHeartbeat, ConsumerHeartbeatResult, MemberIdentity, PartitionSet};
+use crate::{ConsumerHeartbeat, ConsumerHeartbeatResult, MemberIdentity, PartitionSet, Rebalance, RebalanceReason};
 
 impl ConsumerGroup {
     /// Updates the member's metadata and the group's targets, moves the member towards its target, and renews its
@@ -101,9 +101,13 @@ impl ConsumerGroup {
         let changes_targets = |old: &ConsumerMemberMetadata| {
             (&old.topics, &old.pattern, old.assignor) != (&metadata.topics, &metadata.pattern, metadata.assignor)
         };
-        let must_bump_epoch = old.as_ref().is_none_or(|old| changes_targets(&old.metadata));
+        let reason = match &old {
+            None => Some(RebalanceReason::MemberJoined),
+            Some(old) => changes_targets(&old.metadata).then_some(RebalanceReason::SubscriptionChanged),
+        };
+        let rebalance = reason.map(|reason| Rebalance::caused_by(metadata.at_fault(id), reason, step.wall_clock_ms));
         self.set_member(id, Some(ConsumerMember { metadata, ..old.unwrap_or_default() }));
-        self.maybe_bump_group_epoch(must_bump_epoch, step.image);
+        self.maybe_bump_group_epoch(rebalance, step);
         self.update_target_assignment(step.image);
         self.members.get(id).cloned().unwrap_or_default()
     }
@@ -150,7 +154,7 @@ impl ConsumerGroup {
             member.rebalance_deadline = None;
             self.set_member(&identity.member_id, Some(member));
         } else {
-            self.remove_members(std::slice::from_ref(&identity.member_id), step.image);
+            self.remove_members(std::slice::from_ref(&identity.member_id), |_| RebalanceReason::MemberLeft, None, step);
         }
         Ok(ConsumerHeartbeatResult {
             member_id: identity.member_id,

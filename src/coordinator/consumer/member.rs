@@ -9,7 +9,7 @@ use floodmark_wire::{ErrorCode, PartitionId};
 use tokio::time::Instant;
 
 use crate::messages::member_slots;
-use crate::{ConsumerMemberDescription, MemberIdentity, MemberProtocol, PartitionSet};
+use crate::{ConsumerMemberDescription, MemberAtFault, MemberIdentity, MemberProtocol, PartitionSet};
 
 /// A member of a consumer group. `metadata`, `target` and `current` are each stored in a record of their own, and the
 /// rest is only in memory.
@@ -66,6 +66,12 @@ pub enum ConsumerMemberState {
     UnrevokedPartitions = 1,
     /// Other members still hold some partitions of this member's target.
     UnreleasedPartitions = 2,
+}
+
+impl ConsumerMemberMetadata {
+    pub fn at_fault(&self, id: &str) -> MemberAtFault {
+        MemberAtFault::new(id, &self.client_id, &self.client_host)
+    }
 }
 
 impl ConsumerMember {

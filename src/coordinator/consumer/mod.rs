@@ -28,8 +28,9 @@ use subscriptions::SubscriptionCache;
 pub use subscriptions::compile_pattern;
 
 use crate::embedded_protocol::PROTOCOL_TYPE;
+use crate::rebalances::RebalanceNote;
 use crate::runtime::StepContext;
-use crate::{GroupDescription, GroupListing, MemberIdentity, OffsetRequester};
+use crate::{GroupDescription, GroupListing, MemberIdentity, OffsetRequester, Rebalance, RebalanceReason};
 
 /// The most bytes of tombstones that expiring members may write in one batch. It is enough for the three tombstones of
 /// one member, however long its id and the group's are.
@@ -52,6 +53,9 @@ pub(crate) struct ConsumerGroup {
     written_epochs: Option<GroupEpochs>,
     /// The last written state of each member that has changed since. `None` means that the member did not exist.
     undo_log: BTreeMap<String, Option<ConsumerMember>>,
+    /// Why the group epoch has been bumped since the last write.
+    unwritten_rebalance: Option<Box<Rebalance>>,
+    rebalance_notes: Vec<RebalanceNote>,
 }
 
 /// The group epoch and the target assignment epoch.
@@ -80,6 +84,8 @@ impl ConsumerGroup {
             subscriptions: SubscriptionCache::new(config.filters_topics_by_acl),
             written_epochs: None,
             undo_log: BTreeMap::new(),
+            unwritten_rebalance: None,
+            rebalance_notes: Vec::new(),
         }
     }
 
@@ -116,6 +122,11 @@ impl ConsumerGroup {
     pub fn keep_changes(&mut self) {
         self.undo_log.clear();
         self.written_epochs = self.epochs;
+        self.rebalance_notes.extend(self.unwritten_rebalance.take().map(RebalanceNote::Began));
+    }
+
+    pub fn take_rebalance_notes(&mut self) -> Vec<RebalanceNote> {
+        std::mem::take(&mut self.rebalance_notes)
     }
 
     /// Undoes every change since the last [`Self::keep_changes`].
@@ -124,6 +135,7 @@ impl ConsumerGroup {
             self.replace_member(&id, member);
         }
         self.epochs = self.written_epochs;
+        self.unwritten_rebalance = None;
     }
 
     pub fn renew_sessions(&mut self, now: Instant, image: &MetadataImage) {
@@ -148,16 +160,20 @@ impl ConsumerGroup {
         };
         let expired = self.members.iter().filter(|(_, member)| has_expired(member)).map(|(id, _)| id);
         let expired = Vec::from_iter(expired.take_while(fits).cloned());
-        self.remove_members(&expired, step.image);
+        let reason = |member: &ConsumerMember| match member.session_deadline {
+            Some(deadline) if deadline <= step.now => RebalanceReason::SessionTimeout,
+            _ => RebalanceReason::RebalanceTimeout,
+        };
+        self.remove_members(&expired, reason, None, step);
     }
 
     /// Has every member revoke all its partitions before it gets its target. A new epoch alone would move nothing, and
     /// the members would not notice it.
-    pub fn force_rebalance(&mut self, image: &MetadataImage) {
+    pub fn force_rebalance(&mut self, step: &StepContext<'_>) {
         for member in self.members.values_mut() {
             member.must_revoke_all = true;
         }
-        self.maybe_bump_group_epoch(true, image);
+        self.maybe_bump_group_epoch(Some(Rebalance::new(RebalanceReason::Forced, step.wall_clock_ms)), step);
     }
 
     /// Checks that `requester` may commit offsets for `partitions`. A member may use an earlier epoch of its own for
@@ -257,16 +273,24 @@ impl ConsumerGroup {
         members.find(|(_, member)| member.metadata.instance_id.as_deref() == Some(instance)).map(|(id, _)| id.clone())
     }
 
-    fn remove_members(&mut self, ids: &[String], image: &MetadataImage) {
+    fn remove_members(
+        &mut self,
+        ids: &[String],
+        reason: impl Fn(&ConsumerMember) -> RebalanceReason,
+        client_reason: Option<&str>,
+        step: &StepContext<'_>,
+    ) {
+        let mut departures = Vec::new();
         for id in ids {
+            departures.extend(self.members.get(id).map(|member| (member.metadata.at_fault(id), reason(member))));
             self.set_member(id, None);
         }
-        if !ids.is_empty() {
-            self.maybe_bump_group_epoch(true, image);
+        if let Some(rebalance) = Rebalance::after_departures(&departures, step.wall_clock_ms) {
+            self.maybe_bump_group_epoch(Some(rebalance.with_client_reason(client_reason)), step);
         }
         // An empty group gets no heartbeat that would update the assignment epoch.
         if self.is_empty() {
-            self.update_target_assignment(image);
+            self.update_target_assignment(step.image);
         }
     }
 

@@ -11,6 +11,8 @@ use regex_lite::{Regex, RegexBuilder};
 use super::assignors::{Subscriber, assign};
 use super::member::{ConsumerMember, ConsumerMemberMetadata};
 use super::{ConsumerGroup, GroupEpochs};
+use crate::runtime::StepContext;
+use crate::{Rebalance, RebalanceReason};
 
 /// Limits the size of a compiled pattern, because the time to match is proportional to it.
 const MAX_COMPILED_PATTERN_BYTES: usize = 64 << 10;
@@ -147,11 +149,16 @@ impl ConsumerGroup {
         topics.map(|topic| topic.name.to_string()).collect()
     }
 
-    /// Bumps the group epoch if `must_bump`, or if a subscribed topic has been created, has grown or has been deleted.
-    pub(super) fn maybe_bump_group_epoch(&mut self, must_bump: bool, image: &MetadataImage) {
+    /// Bumps the group epoch if the caller has a `rebalance` to begin, or if a subscribed topic has been created, has
+    /// grown or has been deleted.
+    pub(super) fn maybe_bump_group_epoch(&mut self, rebalance: Option<Rebalance>, step: &StepContext<'_>) {
         let epochs = self.epochs();
-        let topics_fingerprint = self.subscriptions.refresh(&self.members, image);
-        if must_bump || topics_fingerprint != epochs.topics_fingerprint {
+        let topics_fingerprint = self.subscriptions.refresh(&self.members, step.image);
+        let have_topics_changed = topics_fingerprint != epochs.topics_fingerprint;
+        let for_topics =
+            have_topics_changed.then(|| Rebalance::new(RebalanceReason::TopicsChanged, step.wall_clock_ms));
+        if let Some(rebalance) = rebalance.or(for_topics) {
+            self.unwritten_rebalance = Some(rebalance.into());
             self.epochs = Some(GroupEpochs { group: epochs.group.saturating_add(1), topics_fingerprint, ..epochs });
         }
     }

@@ -4,8 +4,8 @@
 use floodmark_wire::{ApiError, ErrorCode};
 
 use super::Group;
-use crate::ConsumerHeartbeat;
 use crate::runtime::StepContext;
+use crate::{ConsumerHeartbeat, Rebalance, RebalanceReason};
 
 impl Group {
     /// Makes this a consumer group, for the heartbeat `request`. This is only in memory, and is written or rolled back
@@ -51,7 +51,8 @@ impl Group {
         self.consumer.reset();
         if self.write_consumer_changes(Some(self.classic.record_before_rebalance(step.wall_clock_ms)), step).is_ok() {
             self.classic.renew_sessions(step.now);
-            self.classic.begin_rebalance(step.now);
+            self.classic
+                .begin_rebalance(Rebalance::new(RebalanceReason::ProtocolChanged, step.wall_clock_ms), step.now);
         } else {
             self.classic.reset();
         }

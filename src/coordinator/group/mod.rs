@@ -20,7 +20,7 @@ use crate::runtime::{CoordinatorRecord, EXPIRY_RETRY_BACKOFF, StepContext};
 use crate::timer_map::TimerMapItem;
 use crate::{
     ConsumerHeartbeat, ConsumerHeartbeatResult, GroupDescription, GroupListing, JoinGroupParams, MemberIdentity,
-    SyncGroupParams,
+    Rebalance, RebalanceHistory, RebalanceReason, SyncGroupParams,
 };
 
 /// A group, which passes each request to the protocol that it uses. That is the consumer protocol if `consumer` exists,
@@ -31,6 +31,7 @@ pub(crate) struct Group {
     classic: ClassicGroup,
     consumer: ConsumerGroup,
     offsets: GroupOffsetStore,
+    rebalances: RebalanceHistory,
     /// Set by OffsetDelete. A group whose last offsets were deleted that way still exists until the next expiry check.
     outlives_offsets: bool,
 }
@@ -50,7 +51,15 @@ impl Group {
     pub fn new(id: Arc<str>, config: GroupConfig) -> Self {
         let classic = ClassicGroup::new(id.clone(), config);
         let consumer = ConsumerGroup::new(id.clone(), config.consumers);
-        Self { id, config, classic, consumer, offsets: GroupOffsetStore::default(), outlives_offsets: false }
+        Self {
+            id,
+            config,
+            classic,
+            consumer,
+            offsets: GroupOffsetStore::default(),
+            rebalances: RebalanceHistory::default(),
+            outlives_offsets: false,
+        }
     }
 
     pub fn exists(&self) -> bool {
@@ -73,6 +82,18 @@ impl Group {
 
     pub fn describe(&self) -> Option<GroupDescription> {
         self.exists().then(|| if self.consumer.exists() { self.consumer.describe() } else { self.classic.describe() })
+    }
+
+    pub fn rebalances(&self) -> &RebalanceHistory {
+        &self.rebalances
+    }
+
+    /// Logs and remembers the rebalances that the last operation has begun.
+    pub fn record_rebalances(&mut self) {
+        let of_consumer_protocol = self.consumer.take_rebalance_notes();
+        for note in of_consumer_protocol.into_iter().chain(self.classic.take_rebalance_notes()) {
+            self.rebalances.add(&self.id, note);
+        }
     }
 
     /// Handles JoinGroup. The response goes to `responder`. `unique_suffix` completes a new member id, and must never
@@ -120,14 +141,15 @@ impl Group {
     pub fn leave(
         &mut self,
         leaving_members: &[MemberIdentity],
+        reason: Option<&str>,
         step: &mut StepContext<'_>,
     ) -> Result<Vec<Result<(), ErrorCode>>, ErrorCode> {
         if self.consumer.exists() {
             self.change_consumer_group(step, |group, step| {
-                Ok(group.consumer.classic_leave(leaving_members, step.image))
+                Ok(group.consumer.classic_leave(leaving_members, reason, step))
             })
         } else {
-            Ok(self.classic.leave(leaving_members, step))
+            Ok(self.classic.leave(leaving_members, reason, step))
         }
     }
 
@@ -148,12 +170,12 @@ impl Group {
     pub fn force_rebalance(&mut self, step: &mut StepContext<'_>) -> Result<bool, ErrorCode> {
         if !self.consumer.is_empty() {
             return self.change_consumer_group(step, |group, step| {
-                group.consumer.force_rebalance(step.image);
+                group.consumer.force_rebalance(step);
                 Ok(true)
             });
         }
         if !self.classic.is_empty() {
-            self.classic.begin_rebalance(step.now);
+            self.classic.begin_rebalance(Rebalance::new(RebalanceReason::Forced, step.wall_clock_ms), step.now);
         }
         Ok(!self.classic.is_empty())
     }

@@ -8,7 +8,7 @@ use floodmark_wire::{ErrorCode, PartitionId};
 
 use super::Group;
 use crate::runtime::{StepContext, TransactionContext};
-use crate::{CommittedOffset, GroupOffsetStore, MemberIdentity, OffsetRequester, TopicPartition};
+use crate::{CommittedOffset, GroupOffsetStore, MemberIdentity, OffsetChange, OffsetRequester, TopicPartition};
 
 impl Group {
     /// Checks that `requester` may commit for this group, then commits `offsets`.
@@ -42,6 +42,21 @@ impl Group {
             }
             (refused, _) => refused,
         }
+    }
+
+    /// Runs `work`, and also returns how that has changed the committed offsets of `partitions`.
+    pub fn track_offset_changes<T>(
+        &mut self,
+        partitions: BTreeSet<TopicPartition>,
+        work: impl FnOnce(&mut Self) -> Result<T, ErrorCode>,
+    ) -> Result<(T, Vec<OffsetChange>), ErrorCode> {
+        let before = Vec::from_iter(partitions.iter().map(|partition| self.offsets.offset_of(partition)));
+        let result = work(self)?;
+        let changes = partitions.into_iter().zip(before).filter_map(|(partition, old)| {
+            let new = self.offsets.offset_of(&partition);
+            (old != new).then_some(OffsetChange { partition, old, new })
+        });
+        Ok((result, changes.collect()))
     }
 
     pub fn end_transaction(&mut self, marker: TransactionMarker) {

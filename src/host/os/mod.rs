@@ -7,6 +7,7 @@ mod direct_file;
 mod disk;
 mod network;
 #[cfg(target_os = "linux")]
+mod process;
 mod removed_file;
 
 use std::io;
@@ -194,6 +195,10 @@ impl Machine for OsMachine {
 
     fn cores(&self) -> usize {
         self.data.metrics().num_workers()
+    }
+
+    fn process_usage(&self) -> Option<crate::ProcessUsage> {
+        process::process_usage()
     }
 
     fn boot_id(&self) -> Option<String> {

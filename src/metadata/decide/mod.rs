@@ -5,6 +5,7 @@ mod access;
 mod brokers;
 mod damage;
 mod elections;
+mod events;
 mod format;
 mod growth;
 mod isr;
@@ -27,6 +28,7 @@ pub use access::{AccessEdit, AlterAccess};
 pub use brokers::{AllocateProducerIds, BrokerIdAndEpoch, GenerateNodeId, Register, SetBrokerState, Unregister};
 pub use damage::{ForfeitLogs, TakeOffline};
 pub use elections::{elect_preferred_leaders, reconcile_partitions};
+pub use events::RecordEvents;
 pub use format::RaiseFormat;
 pub use growth::GrowTopic;
 pub use isr::{AlterIsr, IsrProposal};
@@ -77,6 +79,10 @@ impl<'a> DraftBatch<'a> {
 
     pub fn is_full(&self) -> bool {
         self.size_bytes >= FULL_BATCH_BYTES
+    }
+
+    pub fn has_changes(&self) -> bool {
+        !self.changes.is_empty()
     }
 
     pub fn into_changes(self) -> Vec<MetadataChange> {
@@ -150,7 +156,7 @@ macro_rules! commands {
 
         impl Command {
             /// Runs the decision, and returns its response in encoded form.
-            pub fn decide(self, draft: &mut DraftBatch<'_>) -> Result<Vec<u8>, ApiError> {
+            fn decide(self, draft: &mut DraftBatch<'_>) -> Result<Vec<u8>, ApiError> {
                 draft.within_size_limit(|draft| match self {
                     $(Self::$name(decision) => decision.decide(draft).map(|response| native::encode(&response))),*
                 })
@@ -179,4 +185,5 @@ commands!(
     RaiseFormat,
     AlterAccess,
     GrowTopic,
+    RecordEvents,
 );

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use floodmark_controller::timeline::TimelineEvent;
 use floodmark_host::DiskError;
+use floodmark_metadata::timeline::AffectedPartition;
 use floodmark_wire::{LeaderEpoch, Offset};
 use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
@@ -156,7 +156,10 @@ impl EffectRunner<'_> {
         host.report_to_simulator(&ReplicaEvent::Truncated);
         metrics.truncations.fetch_add(1, Relaxed);
         metrics.truncated_offsets.fetch_add((from - to).max(0) as u64, Relaxed);
-        let event = TimelineEvent::Truncated { broker: broker.id, from, to };
-        control.timeline.record(control.metadata.image().version, Some(self.replica.id()), event);
+        let id = self.replica.id();
+        if let Some(topic) = control.metadata.image().topic(id.topic) {
+            let partition = AffectedPartition { topic: topic.name.clone(), index: id.index, old: from.0, new: to.0 };
+            control.event_reporter.report_truncation(broker.id, partition);
+        }
     }
 }

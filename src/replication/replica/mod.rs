@@ -153,6 +153,11 @@ impl Replica {
         })
     }
 
+    /// The log directory that holds this replica.
+    pub fn data_directory(&self) -> std::path::PathBuf {
+        self.inspect_log(|log| log.data_directory().to_owned())
+    }
+
     /// Looks at the state under the replica's lock.
     pub(crate) fn inspect<T>(&self, look: impl FnOnce(&ReplicaState) -> T) -> T {
         look(&self.lock().state)

@@ -197,6 +197,11 @@ impl ReplicaReader<'_> {
         self.0.inspect(|state| state.local.high_watermark)
     }
 
+    /// The log start offset and the high watermark, at one moment.
+    pub fn readable_range(self) -> (Offset, Offset) {
+        self.0.inspect(|state| (state.local.log.start_offset(), state.local.high_watermark))
+    }
+
     pub fn log_offsets(self) -> LogOffsets {
         self.0.inspect(|state| {
             let log = &state.local.log;

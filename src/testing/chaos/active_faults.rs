@@ -9,6 +9,8 @@ use floodmark_faults::protocol::{LinkFaults, NodeFaults, Peer, RequestRule};
 use super::target::LinkEnd;
 use crate::cluster::ClusterNode;
 
+pub const MAX_REQUEST_RULES: usize = 1000;
+
 /// A [`LinkEnd`] whose node has been found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Endpoint {
@@ -44,6 +46,14 @@ impl ActiveFaults {
     pub fn reconnect(&mut self, one: Endpoint, other: Endpoint) {
         self.cuts.retain(|&cut| cut != (one, other) && cut != (other, one));
         self.set_delay(one, other, 0);
+    }
+
+    /// At the limit, this forgets the rules whose count is used up. Returns whether another rule fits.
+    pub fn make_room_for_request_rule(&mut self) -> bool {
+        if self.request_rules.len() >= MAX_REQUEST_RULES {
+            self.request_rules.retain(|(rule, _)| rule.max_hits != Some(rule.hits()));
+        }
+        self.request_rules.len() < MAX_REQUEST_RULES
     }
 
     pub fn link(&self, from: Endpoint, to: Endpoint) -> LinkFaults {

@@ -5,7 +5,7 @@
 use clap::{Args, Subcommand};
 use serde::{Deserialize, Serialize};
 
-use super::target::{LinkEnd, PartitionTarget, Target};
+use super::target::{LinkEnd, PartitionTarget, Target, deserialize_node_id, deserialize_optional_text, parse_node_id};
 
 // A fault to inject, or an action that ends one.
 #[derive(Clone, Debug, PartialEq, Subcommand, Serialize, Deserialize)]
@@ -27,6 +27,8 @@ pub enum Fault {
     #[command(after_help = "Example:\n  floodmark chaos start 2")]
     Start {
         /// The node's id
+        #[arg(value_parser = parse_node_id)]
+        #[serde(deserialize_with = "deserialize_node_id")]
         node: u16,
     },
     /// Freeze a node. Its connections stay open.
@@ -39,6 +41,8 @@ pub enum Fault {
     #[command(after_help = "Example:\n  floodmark chaos resume 2")]
     Resume {
         /// The node's id
+        #[arg(value_parser = parse_node_id)]
+        #[serde(deserialize_with = "deserialize_node_id")]
         node: u16,
     },
     /// Cut a node's links to all the other nodes. Clients still reach it.
@@ -135,6 +139,7 @@ pub enum Fault {
 pub struct RequestFaults {
     /// Answer with this Kafka error, by name or code. The request has no effect
     #[arg(long, allow_negative_numbers = true)]
+    #[serde(deserialize_with = "deserialize_optional_text")]
     pub error: Option<String>,
     /// Serve the request this much later
     #[arg(long, value_name = "MS")]

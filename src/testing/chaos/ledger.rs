@@ -42,6 +42,8 @@ pub struct ProducerRisk {
     /// With acks=0, these are the records that were appended.
     pub acknowledged_records: i64,
     pub truncated_records: i64,
+    /// Those in topics that have been deleted since. Whether they were truncated before that is not known.
+    pub unchecked_records: i64,
 }
 
 impl OffsetRanges {
@@ -79,12 +81,17 @@ impl WriteLedger {
             Some(&EpochFate::TruncatedFrom(first)) => ranges.count_from(first),
             _ => 0,
         };
+        let unchecked = |(epoch, ranges): (&PartitionEpoch, &OffsetRanges)| match fates.get(epoch) {
+            Some(EpochFate::TopicDeleted) => ranges.count_from(Offset(0)),
+            _ => 0,
+        };
         let assess = |(kind, epochs): (&ProducerKind, &BTreeMap<_, OffsetRanges>)| ProducerRisk {
             client_id: kind.client_id.clone(),
             acks: kind.acks,
             is_idempotent: kind.is_idempotent,
             acknowledged_records: epochs.values().map(|ranges| ranges.count_from(Offset(0))).sum(),
             truncated_records: epochs.iter().map(truncated).sum(),
+            unchecked_records: epochs.iter().map(unchecked).sum(),
         };
         self.0.iter().map(assess).collect()
     }
@@ -102,7 +109,9 @@ impl Chaos {
         let deadline = Instant::now() + LEADER_TIMEOUT;
         loop {
             for (_, node) in self.cluster.running() {
-                let reply: Vec<EpochFate> = node.connection.query(Query::EpochFates(unknown.clone())).await?;
+                // The partitions of a node that fails now get other leaders, which are asked in a later round.
+                let reply = node.connection.query::<Vec<EpochFate>>(Query::EpochFates(unknown.clone())).await;
+                let reply = reply.unwrap_or_default();
                 fates.extend(unknown.iter().copied().zip(reply).filter(|&(_, fate)| fate != EpochFate::Unknown));
                 unknown.retain(|epoch| !fates.contains_key(epoch));
             }

@@ -3,6 +3,7 @@
 mod active_faults;
 mod fault;
 mod ledger;
+mod node_lifecycle;
 mod observer;
 mod request_rule;
 mod schedule;
@@ -10,11 +11,11 @@ mod status;
 mod target;
 mod timeline;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use floodmark_faults::protocol::Query;
@@ -23,7 +24,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use active_faults::{ActiveFaults, Endpoint};
+use active_faults::{ActiveFaults, Endpoint, MAX_REQUEST_RULES};
 pub use fault::{Fault, RequestFaults};
 pub use ledger::{ProducerRisk, WriteLedger};
 use observer::Observation;
@@ -35,12 +36,6 @@ pub use timeline::TimelineEntry;
 
 use crate::cluster::{Incarnation, LocalCluster, chaos_directory};
 
-const MAX_REQUEST_RULES: usize = 1000;
-/// How long `start` waits for a node that no fault should keep from becoming ready.
-const START_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long `start` waits for any other node. That is enough for it to fail, if it cannot run at all.
-const HINDERED_START_TIMEOUT: Duration = Duration::from_secs(1);
-
 /// The faults of one cluster.
 pub struct Chaos {
     pub cluster: Arc<LocalCluster>,
@@ -48,6 +43,8 @@ pub struct Chaos {
     /// Held while faults are sent to the nodes, and while a node is started or wiped. So no node misses a change, or
     /// gets two in the wrong order. Nothing holds it while it waits for the cluster.
     change_lock: tokio::sync::Mutex<()>,
+    /// The voters that have been wiped, and have not been seen with a vote since.
+    wiped_voters: Mutex<BTreeSet<u16>>,
     timeline: Mutex<Timeline>,
     next_rule_number: AtomicU64,
 }
@@ -66,6 +63,7 @@ impl Chaos {
             cluster,
             faults: Mutex::default(),
             change_lock: Default::default(),
+            wiped_voters: Mutex::default(),
             timeline: Mutex::new(Timeline::new()),
             next_rule_number: AtomicU64::new(0),
         }
@@ -75,6 +73,7 @@ impl Chaos {
     pub async fn apply(&self, fault: Fault) -> Result<AppliedFault> {
         let on_node = |id, description| AppliedFault { description, node: Some(id) };
         let on_cluster = |description| AppliedFault { description, node: None };
+        self.require_no_node_started_by_hand().await?;
         let applied = match fault {
             Fault::Kill { node } => {
                 let id = self.resolve(&node).await?;
@@ -159,7 +158,7 @@ impl Chaos {
     /// Sends `query` to the node with the newest view of the cluster that is not paused.
     pub async fn ask_best_informed<T: DeserializeOwned>(&self, query: Query) -> Result<T> {
         let observation = Observation::take(&self.cluster).await;
-        let (node, _) = observation.best_informed(|id| self.is_awake(id)).context("no node is up to answer")?;
+        let (node, _) = observation.best_informed(|id| self.is_awake(id)).context("every node is down or paused")?;
         node.connection.query(query).await
     }
 
@@ -237,8 +236,8 @@ impl Chaos {
     }
 
     async fn add_request_rule(&self, requests: &RequestFaults) -> Result<String> {
-        let rule_count = self.faults.lock().request_rules.len();
-        ensure!(rule_count < MAX_REQUEST_RULES, "{MAX_REQUEST_RULES} request faults are in effect; heal them first");
+        let has_room = self.faults.lock().make_room_for_request_rule();
+        ensure!(has_room, "{MAX_REQUEST_RULES} request faults are in effect; heal them first");
         let number = self.next_rule_number.fetch_add(1, Relaxed);
         let rule = requests.to_rule(chaos_directory(self.cluster.data_dir()).join(format!("hits-{number}")))?;
         fs::write(&rule.hit_file, "").with_context(|| format!("cannot write {}", rule.hit_file.display()))?;
@@ -262,65 +261,21 @@ impl Chaos {
                 Err(error) => problems += &format!(", unless it is on {error:#}"),
             }
         }
+        for node in self.cluster.nodes() {
+            if node.incarnation().is_none() || !self.is_awake(node.id) {
+                problems += &format!(", unless it is on node {}, which is down or paused", node.id);
+            }
+        }
         if ids.is_empty() {
             bail!("{nothing_to_do}{problems}");
         }
         Ok(ids.join(", "))
     }
 
-    async fn kill(&self, id: u16) -> Result<String> {
-        let Some(node) = self.cluster.node(id)?.incarnation() else { return Ok(format!("node {id} was down already")) };
-        node.kill().await;
-        self.faults.lock().paused.remove(&id);
-        Ok(format!("killed node {id}"))
-    }
-
-    async fn stop(&self, id: u16) -> Result<String> {
-        let Some(node) = self.cluster.node(id)?.incarnation() else { return Ok(format!("node {id} was down already")) };
-        self.change(|faults| faults.paused.remove(&id)).await?;
-        node.request_stop();
-        node.exited().await;
-        Ok(format!("stopped node {id}"))
-    }
-
-    async fn wipe(&self, id: u16) -> Result<String> {
-        let _changing = self.change_lock.lock().await;
-        self.kill(id).await?;
-        self.cluster.directory.wipe_data_directory(id)?;
-        Ok(format!("killed node {id} and deleted its data"))
-    }
-
-    /// Starts the node if it is down, or once it has stopped if it is stopping. Returns `None` if it is running.
-    async fn start_if_down(&self, id: u16) -> Result<Option<Arc<Incarnation>>> {
-        let node = self.cluster.node(id)?;
-        if let Some(ending) = node.incarnation().filter(|incarnation| incarnation.is_ending()) {
-            ending.exited().await;
-        }
-        let _changing = self.change_lock.lock().await;
-        if node.incarnation().is_some() {
-            return Ok(None);
-        }
-        self.faults.lock().paused.remove(&id);
-        let faults = self.faults.lock().for_node(id, self.cluster.nodes());
-        self.cluster.start_node(id, faults).map(Some)
-    }
-
-    async fn start(&self, id: u16) -> Result<String> {
-        let Some(node) = self.start_if_down(id).await? else { return Ok(format!("node {id} was running already")) };
-        let limit = if self.can_become_ready(id) { START_TIMEOUT } else { HINDERED_START_TIMEOUT };
-        let is_ready = observer::wait_until_ready(id, &node, limit).await?;
-        Ok(if is_ready { format!("started node {id}") } else { format!("started node {id}, which is not ready yet") })
-    }
-
-    /// Whether the faults leave the node and a majority of the voters alone.
-    fn can_become_ready(&self, id: u16) -> bool {
-        let faults = self.faults.lock();
-        let voters = || self.cluster.nodes().iter().filter(|node| node.controller_port.is_some());
-        let working = voters().filter(|voter| voter.incarnation().is_some() && faults.leaves_working(voter.id));
-        faults.leaves_working(id) && 2 * working.count() > voters().count()
-    }
-
     async fn heal(&self) -> Result<String> {
+        for (_, node) in self.cluster.running() {
+            node.continue_process();
+        }
         for (rule, _) in self.change(std::mem::take).await?.request_rules {
             match fs::remove_file(&rule.hit_file) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
@@ -331,6 +286,7 @@ impl Chaos {
             self.start_if_down(node.id).await?;
         }
         observer::wait_until_recovered(&self.cluster).await?;
+        self.wiped_voters.lock().clear();
         Ok("healed the cluster".to_owned())
     }
 }

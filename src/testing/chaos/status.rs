@@ -1,8 +1,8 @@
 //! What `floodmark chaos status` shows: the nodes, and the faults that are in effect.
 
 use std::collections::BTreeSet;
-use std::fs;
 
+use floodmark_faults::protocol::RequestRule;
 use serde::{Deserialize, Serialize};
 
 use super::observer::Observation;
@@ -104,16 +104,15 @@ impl Chaos {
                 delay_ms: link.delay.as_millis() as u32,
             }
         });
-        let requests = faults.request_rules.iter().map(|(rule, description)| {
-            // The file is gone only if the cluster has just been healed.
-            let chosen = fs::metadata(&rule.hit_file).map_or(0, |file| file.len());
-            RequestRuleStatus { description: description.clone(), hits: chosen.min(rule.max_hits.unwrap_or(u64::MAX)) }
-        });
+        let rule_status = |(rule, description): &(RequestRule, String)| RequestRuleStatus {
+            description: description.clone(),
+            hits: rule.hits(),
+        };
         ChaosStatus {
             nodes: nodes.collect(),
             controller: observation.controller(),
             links: links.collect(),
-            requests: requests.collect(),
+            requests: faults.request_rules.iter().map(rule_status).collect(),
             timeline: self.timeline(),
         }
     }

@@ -117,6 +117,30 @@ impl fmt::Display for LinkEnd {
     }
 }
 
+pub fn parse_node_id(text: &str) -> Result<u16, String> {
+    text.parse().map_err(|_| format!("{text:?} is not a node's id; a node that is down or paused has no role"))
+}
+
+pub fn deserialize_node_id<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u16, D::Error> {
+    parse_node_id(&deserialize_text(deserializer)?).map_err(de::Error::custom)
+}
+
+/// Reads a JSON string, or a number as its digits.
+fn deserialize_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    Value::deserialize(deserializer).map(into_text)
+}
+
+pub fn deserialize_optional_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    Ok(Option::<Value>::deserialize(deserializer)?.map(into_text))
+}
+
+fn into_text(value: Value) -> String {
+    match value {
+        Value::String(text) => text,
+        other => other.to_string(),
+    }
+}
+
 /// In JSON each of these types is its text. A node's id is a number, and may be given as either.
 macro_rules! json_as_text {
     ($($name:ty),*) => {$(
@@ -129,8 +153,7 @@ macro_rules! json_as_text {
 
         impl<'de> Deserialize<'de> for $name {
             fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                let value = Value::deserialize(deserializer)?;
-                value.as_str().map_or_else(|| value.to_string().parse(), str::parse).map_err(de::Error::custom)
+                deserialize_text(deserializer)?.parse().map_err(de::Error::custom)
             }
         }
     )*};

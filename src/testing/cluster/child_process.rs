@@ -53,6 +53,7 @@ fn send_signals(process: &Child, order: NodeOrder) {
         // SIGCONT wakes a node that somebody has stopped with a signal, so that it handles the SIGTERM.
         NodeOrder::Stop => &[Signal::TERM, Signal::CONT],
         NodeOrder::Kill => &[Signal::KILL],
+        NodeOrder::Continue => &[Signal::CONT],
     };
     for &signal in signals {
         // An error means that the node has already exited.

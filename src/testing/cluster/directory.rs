@@ -90,6 +90,13 @@ impl ClusterDirectory {
         remove_if_exists(&chaos_directory(&self.path))
     }
 
+    /// Whether some process runs a node in this node's data directory. The check takes the lock for a moment, so the
+    /// node must not be started meanwhile.
+    pub fn is_node_locked(&self, id: u16) -> bool {
+        let lock = File::open(self.data_directory(id).join(NODE_LOCK_FILE));
+        lock.is_ok_and(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock)))
+    }
+
     /// Deletes all the data of a node that is down.
     pub fn wipe_data_directory(&self, id: u16) -> Result<()> {
         let path = self.data_directory(id);

@@ -40,11 +40,13 @@ pub struct Incarnation {
     exit: watch::Sender<Option<NodeExit>>,
 }
 
-/// How an incarnation is told to end.
+/// What an incarnation is told to do.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum NodeOrder {
     Stop,
     Kill,
+    /// Undoes a SIGSTOP that somebody has sent to the node's process.
+    Continue,
 }
 
 /// What a launcher has started.
@@ -99,6 +101,12 @@ impl ClusterNode {
         self.latest_incarnation.lock().clone().filter(|incarnation| incarnation.exit.borrow().is_none())
     }
 
+    /// The last line of the node's log that is a warning or an error.
+    pub(crate) fn last_warning(&self) -> Option<String> {
+        let log = fs::read_to_string(&self.log_path).ok()?;
+        log.lines().rfind(|line| line.contains("WARN") || line.contains("ERROR")).map(str::to_owned)
+    }
+
     pub(super) fn begin_incarnation(
         &self,
         pid: Option<u32>,
@@ -123,8 +131,12 @@ impl Incarnation {
         self.order(NodeOrder::Stop);
     }
 
+    pub fn continue_process(&self) {
+        self.order(NodeOrder::Continue);
+    }
+
     pub(super) fn order(&self, order: NodeOrder) {
-        self.is_ending.store(true, SeqCst);
+        self.is_ending.fetch_or(order != NodeOrder::Continue, SeqCst);
         // This fails only if the node has ended already.
         let _ = self.orders.send(order);
     }

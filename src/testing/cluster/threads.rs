@@ -56,8 +56,12 @@ fn run_on_own_runtimes(
         let agent = FaultAgent::start(host, socket)?;
         let stop = Notify::new();
         let until_killed = async {
-            while orders.recv().await == Some(NodeOrder::Stop) {
-                stop.notify_one();
+            loop {
+                match orders.recv().await {
+                    Some(NodeOrder::Stop) => stop.notify_one(),
+                    Some(NodeOrder::Continue) => {}
+                    Some(NodeOrder::Kill) | None => break,
+                }
             }
         };
         let mut node = std::pin::pin!(agent.run_as_node(run_node(&agent, config, &stop)));

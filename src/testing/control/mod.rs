@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::body::Bytes;
+use axum::extract::rejection::BytesRejection;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, WWW_AUTHENTICATE};
 use axum::http::uri::Authority;
@@ -76,12 +77,16 @@ pub fn serve(host: &Host, listener: Box<dyn Listener>, endpoint: &ControlEndpoin
         .route("/view/cluster", get(view_cluster))
         .route("/view/logs", get(view_logs))
         .route("/view/timeline", get(view_timeline))
+        .method_not_allowed_fallback(async || {
+            Failure(StatusCode::METHOD_NOT_ALLOWED, "the path does not take this method".to_owned())
+        })
         .route_layer(middleware::from_fn_with_state(controls.clone(), require_token))
         .with_state(controls)
         .route("/", get(Html(page::shell().into_string())))
         .route("/chaos.js", get(([(CONTENT_TYPE, JAVASCRIPT)], include_str!("assets/chaos.js"))))
         .route("/chaos.css", get(([(CONTENT_TYPE, CSS)], include_str!("assets/chaos.css"))))
         .merge(assets::router())
+        .fallback(async || Failure(StatusCode::NOT_FOUND, "there is no such path; try /faults or /status".to_owned()))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(middleware::from_fn(require_loopback_name));
     HttpServer { router, authenticator: None }.spawn(host, listener)
@@ -109,7 +114,8 @@ fn json_response(value: &impl Serialize) -> Response {
     ([(CONTENT_TYPE, "application/json")], format!("{}\n", json!(value))).into_response()
 }
 
-async fn apply_fault(controls: SharedControls, body: Bytes) -> Result<Response, Failure> {
+async fn apply_fault(controls: SharedControls, body: Result<Bytes, BytesRejection>) -> Result<Response, Failure> {
+    let body = body.map_err(|rejection| Failure(rejection.status(), rejection.body_text()))?;
     let malformed = |error| Failure(StatusCode::BAD_REQUEST, format!("the body is not a fault: {error}"));
     let fault: Fault = serde_json::from_slice(&body).map_err(malformed)?;
     let chaos = controls.chaos.clone();

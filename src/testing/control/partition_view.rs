@@ -33,7 +33,10 @@ impl PartitionViews {
         let current = join_all(running.iter().map(async |(id, node)| {
             let reply = node.connection.query::<Option<LogOffsets>>(Query::LogOffsets(partition.into()));
             let offsets = timeout(OFFSETS_TIMEOUT, reply).await.ok()?.ok()??;
-            Some((NodeId((*id).into()), SeenLog { offsets, is_current: true }))
+            Some((
+                NodeId((*id).into()),
+                SeenLog { offsets, at_ms: floodmark_host::os::current().wall_clock_ms(), is_current: true },
+            ))
         }));
         let logs = self.remember(partition, current.await.into_iter().flatten());
         chaos.ask_best_informed(Query::RenderLogs(partition.into(), logs)).await

@@ -5,6 +5,7 @@
 mod batch;
 mod builder;
 mod compression;
+mod filter;
 mod header;
 mod lz4;
 mod marker;
@@ -16,6 +17,7 @@ mod validate;
 pub use batch::{Batch, Batches};
 pub use builder::BatchBuilder;
 pub use compression::{Codec, CompressionLevels};
+pub use filter::{RecordFilter, RecordMatcher};
 pub use header::{BatchHeader, BatchProducer, HEADER_BYTES};
 pub use marker::{TransactionMarker, TransactionResult};
 pub use mirrored::{MAX_MIRRORED_OFFSETS, MIRRORED_BATCHES_TAG, validate_mirrored_batches};

@@ -6,10 +6,10 @@ use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 
 use regex_lite::Regex;
-use rustix::process::{Pid, test_kill_process};
+use rustix::process::{Pid, Signal, test_kill_process};
 use serde_json::Value;
 
-use crate::harness::{Cluster, Process, floodmark};
+use crate::harness::{Cluster, Process, floodmark, send_signal};
 use crate::http::Http;
 
 fn chaos(cluster: &Cluster, arguments: &str) -> Process {
@@ -53,6 +53,23 @@ fn a_cluster_stops_cleanly_whatever_faults_it_has_and_restarts_without_them() {
     assert!(chaos(&cluster, "status").error_line().contains("no `floodmark cluster` is running in"));
     cluster.restart();
     assert_eq!(chaos(&cluster, "status").output().matches(" ready").count(), 3);
+}
+
+#[test]
+fn healing_continues_a_node_that_a_signal_has_stopped() {
+    let cluster = Cluster::start(1, &[]);
+    send_signal(cluster.pid(1), Signal::STOP);
+    assert_eq!(chaos(&cluster, "heal").output(), "healed the cluster\n");
+}
+
+#[test]
+fn a_wipe_is_refused_if_no_quorum_could_follow_it() {
+    let cluster = Cluster::start(3, &[]);
+    chaos(&cluster, "wipe 1").output();
+    assert!(chaos(&cluster, "wipe 2").error_line().contains("no majority of the voters"));
+    for fault in ["heal", "wipe 2", "heal"] {
+        chaos(&cluster, fault).output();
+    }
 }
 
 #[test]
@@ -110,17 +127,21 @@ fn the_controls_do_nothing_without_the_token_which_only_the_user_can_read() {
     }
     let status: Value = serde_json::from_str(&chaos(&cluster, "status --json").output()).unwrap();
     assert_eq!(status["timeline"].as_array().unwrap().len(), 0);
-    assert_eq!(status_of("POST /faults", &headers, kill), "200");
+    let error_as_number = r#"{"fault": "requests", "api": "Produce", "error": 6}"#;
+    for fault in [error_as_number, kill, r#"{"fault": "start", "node": "1"}"#] {
+        assert_eq!(status_of("POST /faults", &headers, fault), "200", "{fault}");
+    }
 }
 
 #[test]
-fn a_node_of_floodmark_serve_has_no_controls_and_its_data_is_not_wiped_under_it() {
+fn a_node_of_floodmark_serve_has_no_controls_and_no_fault_claims_to_reach_it() {
     let mut cluster = Cluster::start(1, &[]);
     cluster.kill_node(1);
     let _by_hand = cluster.restart_node(1);
     assert!(!Http::new(cluster.console_url(1)).get("/").1.contains("Chaos"));
-    assert!(chaos(&cluster, "wipe 1").error_line().contains("started by hand"));
-    assert!(chaos(&cluster, "start 1").error_line().contains("node 1 did not start"));
+    for fault in ["wipe 1", "start 1", "kill 1", "cut 1 clients", "requests --close", "heal"] {
+        assert!(chaos(&cluster, fault).error_line().contains("node 1 was started by hand"), "{fault}");
+    }
     assert!(Process::start(floodmark().arg("cluster-node")).error_line().contains("only `floodmark cluster` can"));
 }
 
@@ -135,6 +156,13 @@ fn a_seed_repeats_its_faults_and_the_exit_code_is_the_commands() {
     });
     assert_eq!(first, again);
     assert_ne!(first, other);
+}
+
+#[test]
+fn the_report_says_that_it_cannot_check_a_deleted_topic() {
+    let mut run = run_script("--chaos --topic=t", r#""$F" produce t one two; "$F" topics delete t --yes"#);
+    run.output();
+    assert!(run.stderr().ends_with("deleted, which had 2 of the records.\n"), "{}", run.stderr());
 }
 
 #[test]

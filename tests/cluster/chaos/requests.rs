@@ -165,3 +165,18 @@ fn a_closed_connection_has_no_effect_and_a_dropped_or_delayed_reply_has() {
         assert_eq!(read_all(&cluster, "t").await, "dropped delayed");
     });
 }
+
+#[test]
+fn healing_releases_the_requests_that_are_being_delayed() {
+    TestCluster::new().nodes(1).topic("t", 1).run(async |cluster| {
+        apply(&cluster, json!({"fault": "requests", "api": "Produce", "delay_ms": 3_600_000})).await;
+        let mut connection = connect(&cluster, 1, "test").await;
+        let produce = async { connection.call(&produce_request(&["t"], "held"), 9).await.unwrap() };
+        let heal = async {
+            let is_held = async || (cluster.status().await.unwrap().requests[0].hits == 1).then_some(());
+            eventually("the request is held", is_held).await;
+            apply(&cluster, json!({"fault": "heal"})).await;
+        };
+        timeout(WAIT_TIMEOUT, async { tokio::join!(produce, heal) }).await.expect("the request is still held");
+    });
+}

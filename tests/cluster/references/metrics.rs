@@ -1,20 +1,27 @@
 //! Generates `docs/metrics.md` from a scrape of a running node.
 
+use rdkafka::producer::BaseRecord;
 use regex_lite::Regex;
 
 use super::{assert_page_is_current, escape_markdown, inline_code, markdown_table};
 use crate::harness::Cluster;
 use crate::http::Http;
+use crate::librdkafka::{flush_and_list_offsets, idempotent_producer};
 
 #[test]
 fn the_manual_has_every_metric_and_the_alerts_use_no_other() {
-    // Produce, consume in a group and cause an error, so that every metric has at least one series to take its labels
-    // from.
+    // Produce, consume in a group, cause an error and lose a broker, so that every metric has at least one series to
+    // take its labels from.
     let cluster = Cluster::start(1, &["offsets.topic.num.partitions=1"]);
-    cluster.run("produce t a");
+    let producer = idempotent_producer(&cluster, &[]);
+    producer.send(BaseRecord::<(), _, _>::with_opaque_to("t", 0).payload("a")).unwrap();
+    flush_and_list_offsets(&producer);
     cluster.run("consume t --group g --from-beginning --until-end");
     cluster.command("topics create t", "").error_line();
-    let scrape = Http::new(cluster.console_url(1)).get("/metrics").1;
+    let console = Http::new(cluster.console_url(1));
+    drop(cluster.add_node(2, "broker", &["data"]));
+    console.wait_for_metric("cluster_problems{kind=\"broker_down\"}", 1.0);
+    let scrape = console.get("/metrics").1;
 
     let family = Regex::new(r"# HELP (\S+) (.*)\n# TYPE \S+ (\S+)\n([^#].*)?").unwrap();
     let label = Regex::new(r#"[{,](\w+)=""#).unwrap();

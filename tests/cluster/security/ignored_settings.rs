@@ -3,7 +3,7 @@
 use tempfile::TempDir;
 
 use super::assert_contains;
-use crate::harness::{Process, eventually, floodmark, free_ports};
+use crate::harness::{Process, eventually, floodmark, free_ports, without_version_line};
 
 /// Starts a node with these extra properties and environment variables. Returns its standard error once it has either
 /// failed or become ready.
@@ -15,7 +15,7 @@ fn startup_output(file: &str, variables: &[(&str, &str)]) -> String {
     let node = Process::start(command.current_dir(&directory).args(["serve", "file"]).envs(variables.iter().copied()));
     let has_started_or_failed =
         |output: &String| output.contains("is ready") || output.starts_with("error: ") && output.ends_with('\n');
-    eventually("the node starts or fails", || Some(node.stderr()).filter(has_started_or_failed))
+    eventually("the node starts or fails", || Some(without_version_line(&node.stderr())).filter(has_started_or_failed))
 }
 
 fn assert_start_refused(output: &str, expected_error: &str) {

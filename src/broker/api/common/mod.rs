@@ -6,5 +6,6 @@ pub mod duplicates;
 pub mod endpoints;
 pub mod errors;
 pub mod ids;
+pub mod offset_changes;
 pub mod partitions;
 pub mod timeouts;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::{BufMut, BytesMut};
 use floodmark_host::Payload;
+use floodmark_inspection::Usage;
 use floodmark_metadata::MetadataImage;
 use floodmark_replication::ConsumerFetchResult;
 use floodmark_wire::{ErrorCode, FrameWriter, LeaderEpoch, NodeId, Offset, PutExt, error_code};
@@ -63,14 +64,25 @@ impl FetchResponseEncoder<'_> {
     }
 
     fn record_metrics(&self, session: Result<i32, ErrorCode>, reads: &[PartitionRead]) {
-        let errors = reads.iter().filter_map(|read| read.result.as_ref().err().copied()).chain(session.err());
-        for error in errors {
-            self.context.record_error_metric(error.code());
+        let context = self.context;
+        let topic_of = |read: &PartitionRead| read.partition.map(|id| id.topic);
+        if let Err(error) = session {
+            context.record_error_metric(error.code(), None);
         }
-        for read in reads.iter().filter(|read| read.record_bytes() > 0) {
-            if let Some(id) = read.partition {
-                self.context.broker.inspector.traffic.record_fetched(id.topic, read.record_bytes());
+        for read in reads {
+            if let Err(error) = read.result {
+                context.record_error_metric(error.code(), topic_of(read));
             }
+        }
+        for topic_reads in reads.chunk_by(|one, next| topic_of(one) == topic_of(next)) {
+            let Some(topic) = topic_of(&topic_reads[0]) else { continue };
+            let bytes = topic_reads.iter().map(PartitionRead::record_bytes).sum();
+            if bytes > 0 {
+                context.broker.inspector.traffic.record_fetched(topic, bytes);
+            }
+            let throttled_seconds = context.quotas.throttle_seconds();
+            let usage = Usage { requests: 1.0, bytes_out: bytes as f64, throttled_seconds, ..Usage::default() };
+            context.meter.record_for_topic(topic, usage);
         }
     }
 

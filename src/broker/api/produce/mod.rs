@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use floodmark_inspection::Usage;
 use floodmark_metadata::{Topic, is_internal_topic};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::records::{BatchHeader, MIRRORED_BATCHES_TAG, ValidationBudget};
@@ -99,6 +100,9 @@ fn resolve_writes(
     for (topic_position, data) in topics.into_iter().enumerate() {
         let topic_ref = TopicRef::new(&data.name, data.topic_id, context.header.version >= 13);
         let topic = context.authorized_topic(Operation::Write, &topic_ref, &image);
+        if let Ok(topic) = topic {
+            context.meter.record_for_topic(topic.id, usage_of_topic(context, &data));
+        }
         writes.extend(data.partition_data.into_iter().map(|mut data| {
             let records = data.records.unwrap_or_default();
             let is_small = records.len() < request_bytes / SMALL_BATCH_DIVISOR;
@@ -114,6 +118,12 @@ fn resolve_writes(
         }));
     }
     writes
+}
+
+fn usage_of_topic(context: &RequestContext<'_>, data: &TopicProduceData) -> Usage {
+    let records = data.partition_data.iter().flat_map(|partition| &partition.records);
+    let bytes_in = records.map(Bytes::len).sum::<usize>() as f64;
+    Usage { requests: 1.0, bytes_in, throttled_seconds: context.quotas.throttle_seconds(), ..Usage::default() }
 }
 
 /// The partitions in `writes` that this broker does not lead but could be elected to lead.

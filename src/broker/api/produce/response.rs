@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use floodmark_wire::{ErrorCode, LeaderEpoch, RequestHead, encode_response, text};
+use floodmark_wire::{ErrorCode, LeaderEpoch, PartitionId, RequestHead, TopicId, encode_response, text};
 use kafka_protocol::messages::ProduceResponse;
 use kafka_protocol::messages::produce_request::TopicProduceData;
 use kafka_protocol::messages::produce_response::{LeaderIdAndEpoch, NodeEndpoint, TopicProduceResponse};
@@ -42,10 +42,9 @@ impl ProduceResponseBuilder {
         for (_, outcome) in &mut self.outcomes {
             report_to_hooks(context.broker.fault_hooks.as_deref(), outcome.tracked_write.take());
         }
-        let Some(error) = self.outcomes.into_iter().find_map(|(_, outcome)| outcome.result.err()) else {
-            return Ok(());
-        };
-        context.record_error_metric(error.code());
+        let failure = |(_, outcome): (usize, AppendOutcome)| Some((outcome.partition, outcome.result.err()?));
+        let Some((partition, error)) = self.outcomes.into_iter().find_map(failure) else { return Ok(()) };
+        context.record_error_metric(error.code(), known_topic(partition));
         Err(CloseReason::Routine(format!("a write with acks=0 failed with {error:?}")))
     }
 
@@ -58,6 +57,7 @@ impl ProduceResponseBuilder {
         let replicas = context.broker.replicas.clone();
         let listener = context.client.listener.clone();
         let request_metrics = context.broker.inspector.request_metrics.clone();
+        let meter = context.meter.clone();
         let fault_hooks = context.broker.fault_hooks.clone();
         Box::pin(async move {
             for (topic_position, outcome) in outcomes {
@@ -75,6 +75,7 @@ impl ProduceResponseBuilder {
                 };
                 if let Err(error) = result {
                     request_metrics.record_error(api_key, error.code());
+                    meter.record_error(known_topic(partition));
                     partition_response.error_code = error.code();
                     let image = replicas.image();
                     if let Some((leader, epoch)) = leader_hint(&image, partition, error, &listener)
@@ -92,6 +93,11 @@ impl ProduceResponseBuilder {
             encode_response(&response, version, correlation_id)
         })
     }
+}
+
+/// A write to a topic that was not found, or that the client may not write, has the default id.
+fn known_topic(partition: PartitionId) -> Option<TopicId> {
+    Some(partition.topic).filter(|&topic| topic != TopicId::default())
 }
 
 fn report_to_hooks(hooks: Option<&dyn FaultHooks>, write: Option<Box<AcknowledgedWrite>>) {

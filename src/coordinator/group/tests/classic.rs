@@ -78,7 +78,7 @@ fn only_an_empty_group_takes_commits_from_outside() {
     assert_eq!(coordinator.commit(dynamic_member(""), -1, 5), Err(ErrorCode::UnknownMemberId));
     let left = coordinator
         .step(|group, step| {
-            group.leave(&[dynamic_member("c-1"), dynamic_member("c-2"), dynamic_member("nobody")], step)
+            group.leave(&[dynamic_member("c-1"), dynamic_member("c-2"), dynamic_member("nobody")], None, step)
         })
         .unwrap();
     assert_eq!(left, [Ok(()), Ok(()), Err(ErrorCode::UnknownMemberId)]);

@@ -128,6 +128,7 @@ impl GroupFixture {
                 .collect(),
             requires_known_member_id: false,
             can_skip_assignment: true,
+            reason: None,
         };
         self.join_count += 1;
         let unique_suffix = self.join_count.to_string();

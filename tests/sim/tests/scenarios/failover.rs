@@ -474,7 +474,7 @@ fn an_outage_of_the_whole_network_fences_nobody() {
     for seed in 0..5 {
         simulate(seed, async |world| {
             let cluster = Cluster::started(&world, 4, &[]).await;
-            let before = cluster.image().version;
+            let before = cluster.image().timeline.newest_serial();
             for id in 1..=4 {
                 cluster.isolate(id);
             }
@@ -486,7 +486,9 @@ fn an_outage_of_the_whole_network_fences_nobody() {
                 sleep(ms(300)).await;
             }
             sleep(SETTLE_TIME).await;
-            assert_eq!(cluster.image().version, before);
+            let image = cluster.image();
+            let kinds = Vec::from_iter(image.timeline.range(before + 1..).map(|(_, event)| event.detail.kind()));
+            assert!(kinds.contains(&"quorum_regained") && !kinds.contains(&"broker_state_changed"), "{kinds:?}");
         });
     }
 }

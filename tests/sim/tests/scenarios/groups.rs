@@ -92,7 +92,12 @@ fn a_new_coordinator_serves_nothing_older_than_the_last_acknowledged_commit() {
         create_topic(cluster, &[&[1, 2, 3]]).await;
         let coordinator = find_coordinator(cluster, 1).await;
         eventually("the coordinator has loaded", async || commit_offset(cluster, coordinator, 10).await.ok()).await;
-        commit_offset(cluster, coordinator, 20).await.unwrap();
+        // A connection's first commit also waits for the timeline, which gives the high watermark time to spread.
+        let mut connection = cluster.connect(coordinator).await;
+        for offset in [15, 20] {
+            let response = connection.call(&commit_request(offset), 8).await.unwrap();
+            assert_eq!(response.topics[0].partitions[0].error_code, 0);
+        }
         // The coordinator's followers have the last commit, but their high watermark is still below it.
         let others = [coordinator % 3 + 1, (coordinator + 1) % 3 + 1];
         cluster.block(others[0], others[1], BROKER_PORT);

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use floodmark_client::{
-    BrokerConnection, ConfigResource, Consumer, NewTopic, Producer, ProducerOptions, ProducerRecord, StartAt,
+    BrokerConnection, Client, ConfigResource, Consumer, NewTopic, Producer, ProducerOptions, ProducerRecord, StartAt,
 };
 use floodmark_host::OpenMode;
+use floodmark_inspection::{HealthProblem, OperatorQuery};
 use floodmark_metadata::Partition;
 use floodmark_sim::{Cluster, eventually};
 use floodmark_wire::records::{BatchBuilder, BatchProducer, Batches, Codec};
-use floodmark_wire::{ErrorCode, NodeId, PartitionId, ProducerEpoch, ProducerId, text};
+use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId, ProducerEpoch, ProducerId, text};
 use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
@@ -21,6 +22,7 @@ use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProdu
 use kafka_protocol::messages::{
     BrokerId, FetchRequest, FetchResponse, ListOffsetsRequest, ProduceRequest, ProduceResponse,
 };
+use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 
 pub const ACKS_ALL: i16 = -1;
@@ -273,8 +275,18 @@ pub async fn wait_for_log_line(cluster: &Cluster, text: &str) {
 
 /// The kinds of the problems that `floodmark health` would report about one broker's stored data.
 pub async fn storage_findings(cluster: &Cluster, id: i32) -> Vec<String> {
-    let findings = cluster.client().fetch_storage_findings(NodeId(id)).await.unwrap();
-    findings.into_iter().map(|finding| finding.kind).collect()
+    let problems = fetch_storage_problems(&cluster.client(), id).await.unwrap();
+    problems.into_iter().map(|problem| problem.kind).collect()
+}
+
+pub async fn fetch_storage_problems(client: &Client, id: i32) -> floodmark_client::Result<Vec<HealthProblem>> {
+    ask(client, id, OperatorQuery::StorageProblems).await
+}
+
+/// Sends an operator query to one broker.
+pub async fn ask<T: DeserializeOwned>(client: &Client, id: i32, query: OperatorQuery) -> floodmark_client::Result<T> {
+    let answer = client.send_operator_query(Some(NodeId(id)), serde_json::to_vec(&query).unwrap().into()).await?;
+    Ok(serde_json::from_slice::<Result<T, ApiError>>(&answer.unwrap()).unwrap()?)
 }
 
 /// Writes one record without a key to `topic` with a new producer, which finds the leader and retries.

@@ -14,12 +14,13 @@ use std::time::Duration;
 use floodmark_client::StartAt;
 use floodmark_host::PlantedBugs;
 use floodmark_sim::{Cluster, PERMANENT_FILE_KINDS, eventually, file_kind_of, simulate, try_simulate};
-use floodmark_wire::NodeId;
 use floodmark_wire::records::Batches;
 use tokio::time::{sleep, timeout};
 
 use damage::{FileContents, FileDamage, files_under};
 use history::*;
+
+use crate::helpers::fetch_storage_problems;
 
 const DATA_DIRECTORY: &str = "/data";
 /// The sample takes one case in this many. It is a prime above the number of kinds of damage, so that the sample
@@ -189,7 +190,7 @@ impl DamageCase {
             for (topic, content) in EXPECTED_VALUES {
                 has_all_records &= read_committed(cluster, topic).await.is_some_and(|values| values == content);
             }
-            let findings = cluster.client().fetch_storage_findings(NodeId(1)).await.unwrap();
+            let findings = fetch_storage_problems(&cluster.client(), 1).await.unwrap();
             assert!(has_all_records || !findings.is_empty(), "records are gone, and the node reports no problem");
             let kind = file_kind_of(self.path.strip_prefix(DATA_DIRECTORY).unwrap());
             let is_derived = !["<partition>", "<partition>/*.log"].contains(&&*kind) && !kind.starts_with("quorum");
@@ -238,7 +239,7 @@ async fn check_one_of_three(cluster: &mut Cluster, victim: i32) {
     write(cluster, STREAM_TOPIC, "", Some("i")).await;
     eventually("the cluster is healthy", async || {
         for id in cluster.ids() {
-            client.fetch_storage_findings(NodeId(id)).await.ok().filter(Vec::is_empty)?;
+            fetch_storage_problems(&client, id).await.ok().filter(Vec::is_empty)?;
         }
         let has_three_voters = client.describe_quorum().await.ok()?.voters.len() == 3;
         let is_in_sync = cluster.image().partitions().all(|(_, partition)| partition.in_sync_replicas.len() == 3);

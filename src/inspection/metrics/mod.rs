@@ -1,22 +1,19 @@
 //! Builds the response to a Prometheus scrape. A metric with `cluster` in its name describes the whole cluster as this
 //! node sees it, and every other metric describes this node.
 
+mod clients;
+mod groups;
+mod process;
+
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use floodmark_metadata::BrokerState;
 use floodmark_metrics::{Exposition, MetricFamily};
 use floodmark_replication::StorageReport;
 use floodmark_security::{Operation, Resource};
-use floodmark_wire::{ApiError, TopicId};
+use floodmark_wire::{ApiError, RELEASE, TopicId};
 
-use crate::groups::GroupLag;
-use crate::{AuthorizedView, DirectoryView, GroupPosition, Inspector, PartitionCounts};
-
-/// The most bytes of lag series in one scrape. Each line repeats a group's id, which a client chooses and can make very
-/// long. A group that does not fit is left out.
-const MAX_LAG_BYTES: usize = 32 << 20;
-/// The estimated size of one line of lag, without the group's id and the topic's name.
-const LAG_LINE_BYTES: usize = 64;
+use crate::{AuthorizedView, DirectoryView, Inspector, NameSearch, ObservedCluster};
 
 /// The bytes that each topic's logs take on this broker.
 type LogSizes = Vec<(TopicId, u64)>;
@@ -32,15 +29,18 @@ impl AuthorizedView {
             (directories, log_sizes)
         };
         let group_lags = async {
-            let (listings, _) = self.local_group_listings(|_| true, usize::MAX).await;
-            self.group_lags(listings).await
+            let (ids, _) = self.local_group_ids(NameSearch::default()).await;
+            self.with_lag_in_time(self.group_lags(ids).await).await
         };
-        let (group_lags, disks) = tokio::join!(biased; group_lags, self.inspector.run_disk_job(measure));
+        let (group_lags, disks, cluster) =
+            tokio::join!(biased; group_lags, self.inspector.run_disk_job(measure), self.observe_cluster());
         let storage = self.inspector.storage_report().await;
         let expose = move |view: &Self| {
             let mut out = Exposition::default();
             view.expose_node(&mut out);
-            view.expose_cluster(&mut out);
+            process::expose_process(&mut out, &view.inspector.host);
+            expose_health(&mut out, &cluster);
+            view.expose_cluster(&mut out, cluster);
             view.expose_replication(&mut out);
             view.expose_disks(&mut out, disks);
             if let Some(report) = &storage {
@@ -48,7 +48,8 @@ impl AuthorizedView {
             }
             view.inspector.request_metrics.expose(&mut out);
             view.expose_traffic(&mut out);
-            expose_lag(&mut out, &group_lags);
+            view.expose_clients(&mut out);
+            groups::expose_groups(&mut out, &group_lags);
             out.finish()
         };
         Ok(self.run_blocking(expose).await)
@@ -61,7 +62,7 @@ impl AuthorizedView {
         let cluster = self.cluster_name().unwrap_or_default();
         let node = started_node.map(|started_node| started_node.id.to_string()).unwrap_or_default();
         out.gauge("floodmark_node_info", "Always 1. The labels say which node this is.")
-            .add(&[("cluster_id", &cluster), ("node", &node), ("version", &env!("CARGO_PKG_VERSION"))], 1);
+            .add(&[("cluster_id", &cluster), ("node", &node), ("version", &RELEASE)], 1);
         out.gauge("floodmark_ready", "1 if the readiness probe passes.")
             .add(&[], u8::from(inspector.check_ready().is_ok()));
         out.gauge("floodmark_metadata_version", "How many batches of metadata this node has applied.")
@@ -93,25 +94,26 @@ impl AuthorizedView {
         .add_histogram(&[], &control.commit_times);
     }
 
-    fn expose_cluster(&self, out: &mut Exposition) {
+    fn expose_cluster(&self, out: &mut Exposition, ObservedCluster { liveness, .. }: ObservedCluster) {
         let node_id = self.inspector.node_id();
-        let mut counts = PartitionCounts::default();
         let mut replica_count = 0;
         let mut leader_count = 0;
         for (_, partition) in self.image.partitions() {
-            counts.add_partition(partition);
             replica_count += usize::from(node_id.is_some_and(|node_id| partition.replicas.contains(&node_id)));
             leader_count += usize::from(node_id.is_some() && partition.leader == node_id);
         }
-        let active = self.image.active_brokers().count();
-        let inactive = self.image.registered_brokers().filter(|broker| broker.state != BrokerState::Active).count();
+        let active = self.image.active_brokers().filter(|broker| liveness.may_be_up(broker.id)).count();
+        let inactive = self.image.registered_brokers().count() - active;
+        // These counts name no topic, so they cover those that the caller may not describe too.
+        let view = Self { liveness: liveness.into(), ..self.clone() };
+        let counts = view.count_partitions(self.image.topics().map(|topic| &**topic));
         let mut family = out.gauge("floodmark_cluster_brokers", "The registered brokers.");
         family.add(&[("state", &"active")], active);
         family.add(&[("state", &"inactive")], inactive);
         for (name, help, value) in [
             ("floodmark_cluster_topics", "The cluster's topics.", self.image.topic_count()),
             ("floodmark_cluster_partitions", "The cluster's partitions.", counts.partitions),
-            ("floodmark_cluster_offline_partitions", "The partitions with no leader.", counts.offline),
+            ("floodmark_cluster_offline_partitions", "The partitions with no leader that is up.", counts.offline),
             (
                 "floodmark_cluster_under_min_isr_partitions",
                 "The partitions that have a leader, and refuse acks=all.",
@@ -143,7 +145,7 @@ impl AuthorizedView {
             let short = partitions.filter(|(_, partition)| partition.original_replicas().len() < wanted);
             family.add(&[("topic", &topic.name)], short.count());
         }
-        let totals = self.inspector.control.timeline.totals();
+        let totals = self.inspector.control.event_observer.totals();
         let mut family = out.counter(
             "floodmark_cluster_elections_total",
             "New partition leaders. An unclean one may lack committed records.",
@@ -198,7 +200,7 @@ impl AuthorizedView {
             }
         };
         gauge("floodmark_directory_failed", "1 for a data directory that has failed.", |directory| {
-            Some(directory.space.is_none().into())
+            Some(directory.has_failed.into())
         });
         gauge("floodmark_directory_usable_bytes", "The free space on a data directory's file system.", |directory| {
             Some(directory.space?.0)
@@ -236,6 +238,20 @@ impl AuthorizedView {
     }
 }
 
+fn expose_health(out: &mut Exposition, cluster: &ObservedCluster) {
+    out.gauge("floodmark_cluster_healthy", "1 if this node finds nothing that `floodmark health` would report.")
+        .add(&[], u8::from(cluster.problems.is_empty()));
+    let mut counts = BTreeMap::<_, usize>::new();
+    for problem in &cluster.problems {
+        *counts.entry(&problem.kind).or_default() += 1;
+    }
+    let mut family = out
+        .gauge("floodmark_cluster_problems", "The problems that this node finds, by the kinds of `floodmark health`.");
+    for (kind, count) in counts {
+        family.add(&[("kind", kind)], count);
+    }
+}
+
 fn expose_storage(out: &mut Exposition, report: &StorageReport) {
     out.gauge("floodmark_log_damaged_replicas", "The replicas on this broker with damage that is not repaired yet.")
         .add(&[], report.damaged.len());
@@ -244,58 +260,4 @@ fn expose_storage(out: &mut Exposition, report: &StorageReport) {
     let unflushed_for = report.longest_unflushed.as_ref().map(|&(_, age)| age).unwrap_or_default();
     out.gauge("floodmark_log_unsynced_age_seconds", "The age of the oldest write on this broker that is not flushed.")
         .add(&[], unflushed_for.as_secs_f64());
-}
-
-fn expose_lag(out: &mut Exposition, group_lags: &[GroupLag]) {
-    let help = "The high watermark minus a group's committed offset, on the group's coordinator.";
-    let mut family = out.gauge("floodmark_group_lag", help);
-    let mut bytes_left = MAX_LAG_BYTES;
-    let mut unknown_by_group = Vec::new();
-    for GroupLag { listing, positions } in group_lags {
-        let line_bytes = |position: &GroupPosition| LAG_LINE_BYTES + listing.id.len() + position.topic.len();
-        let bytes: usize = positions.iter().map(line_bytes).sum();
-        let mut unknown = positions.len();
-        if bytes <= bytes_left {
-            bytes_left -= bytes;
-            family.reserve(bytes);
-            for (position, lag) in positions.iter().filter_map(|position| Some((position, position.lag()?))) {
-                let GroupPosition { topic, partition, .. } = position;
-                family.add(&[("group", &listing.id), ("topic", topic), ("partition", &partition.index)], lag);
-                unknown -= 1;
-            }
-        }
-        unknown_by_group.push((&listing.id, unknown));
-    }
-    let mut family = out.gauge(
-        "floodmark_group_unknown_lag_partitions",
-        "The partitions whose lag is missing, because no leader has responded or the group does not fit in the scrape.",
-    );
-    for (group, count) in unknown_by_group {
-        family.add(&[("group", group)], count);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use floodmark_coordinator::GroupListing;
-    use floodmark_wire::{Offset, PartitionId};
-
-    use super::*;
-
-    #[test]
-    fn a_group_with_a_huge_id_is_counted_and_does_not_crowd_out_the_others() {
-        let group_lag = |id: String| GroupLag {
-            listing: GroupListing { id, is_classic: true, protocol_type: String::new(), state: "Empty" },
-            positions: Vec::from_iter((0..2000).map(|index| GroupPosition {
-                topic: "t".into(),
-                partition: PartitionId::new(TopicId(1), index),
-                committed: Offset(1),
-                high_watermark: Some(Offset(3)),
-            })),
-        };
-        let mut out = Exposition::default();
-        expose_lag(&mut out, &[group_lag("a".repeat(32_000)), group_lag("b".to_owned())]);
-        let text = out.finish();
-        assert!(text.len() < 1 << 20 && text.contains("aaa\"} 2000\n") && text.contains("partition=\"1999\"} 2\n"));
-    }
 }

@@ -1,21 +1,26 @@
-//! `floodmark topics`: creates, lists, describes, alters and deletes topics.
+//! `floodmark topics`: creates, lists, describes, alters and deletes topics, and moves their records out and in.
+
+mod delete_records;
+mod describe;
+mod export;
+mod import;
 
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
-use comfy_table::{Table, presets};
-use floodmark_client::{Client, ConfigResource, NewTopic, ReplicaDescription, TopicDescription};
+use floodmark_client::{Client, ClientOptions, ConfigResource, NewTopic};
 use floodmark_wire::{ErrorCode, NodeId};
 use serde_json::json;
 
+use describe::{describe, format_topic};
+
 use super::configs::require_known_settings;
-use super::connect::ConnectionArgs;
-use super::output::format_list;
+use super::connect::{ConnectionArgs, set_isolation_level};
 use super::reassignment::{ReassignmentArgs, ReplicaLayout};
 use super::settings::{KeyValue, parse_key_value};
 use super::snapshot::ClusterSnapshot;
 use super::{Confirmation, parse_node_id, print, print_json};
 
-/// Create, list, describe, alter and delete topics.
+/// Create, list, describe, alter and delete topics, and export, import or delete their records.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark topics create orders --partitions 6")]
 pub struct TopicsCommand {
@@ -56,7 +61,7 @@ enum TopicsAction {
         #[arg(long)]
         internal: bool,
     },
-    /// Show each partition's leader and replicas, and each replica's offsets
+    /// Show each partition's leader, replicas, start and size, and each replica's offsets
     #[command(after_help = "Example:\n  floodmark topics describe orders")]
     Describe {
         /// The topics [default: all but the internal ones]
@@ -84,6 +89,15 @@ enum TopicsAction {
         #[command(flatten)]
         confirmation: Confirmation,
     },
+    /// Delete the oldest records of a topic, up to an offset or a time
+    #[command(after_help = "Example:\n  floodmark topics delete-records orders --before-time 48h --dry-run")]
+    DeleteRecords(delete_records::DeleteRecordsArgs),
+    /// Write a topic's records, or a range of them, to a file of JSON Lines
+    #[command(after_help = "Example:\n  floodmark topics export orders --output orders.jsonl --from-time 24h")]
+    Export(export::ExportArgs),
+    /// Append the records in a file of JSON Lines to a topic, with their partitions and timestamps
+    #[command(after_help = "Example:\n  floodmark topics import orders --input orders.jsonl")]
+    Import(import::ImportArgs),
 }
 
 // What `floodmark topics alter` changes.
@@ -116,7 +130,12 @@ fn parse_replicas(text: &str) -> Result<ReplicaList, String> {
 
 impl TopicsCommand {
     pub async fn run(self) -> Result<()> {
-        let client = self.connection.connect().await?;
+        let adjust_options = |options: &mut ClientOptions| {
+            if let TopicsAction::Export(export) = &self.action {
+                set_isolation_level(options, Some(&export.isolation_level));
+            }
+        };
+        let client = self.connection.connect_with(adjust_options).await?;
         let report = |value: serde_json::Value, sentence: String| self.connection.print_result(&value, sentence);
         match self.action {
             TopicsAction::Create {
@@ -185,6 +204,9 @@ impl TopicsCommand {
                 client.delete_topic(&topic).await?;
                 report(json!({ "topic": topic, "deleted": true }), format!("Deleted topic {topic}."))
             }
+            TopicsAction::DeleteRecords(deletion) => deletion.run(&self.connection, &client).await,
+            TopicsAction::Export(export) => export.run(&self.connection, &client).await,
+            TopicsAction::Import(import) => import.run(&self.connection, &client).await,
         }
     }
 }
@@ -231,63 +253,4 @@ impl TopicChanges {
         let grown = self.partitions.map(|count| format!("Topic {topic} now has {count} partitions."));
         set.chain(deleted).chain(grown).collect::<Vec<_>>().join("\n")
     }
-}
-
-/// Describes the named topics, or all topics except the internal ones if `names` is empty.
-async fn describe(client: &Client, names: &[String]) -> Result<Vec<TopicDescription>> {
-    let names: Vec<&str> = names.iter().map(String::as_str).collect();
-    let cluster = client.fetch_metadata((!names.is_empty()).then_some(&names), false).await?;
-    let mut described = Vec::new();
-    for topic in cluster.topics.iter().filter(|topic| !names.is_empty() || !topic.is_internal) {
-        described.push(client.describe_topic(&cluster, topic).await?);
-    }
-    Ok(described)
-}
-
-fn format_topic(topic: &TopicDescription) -> String {
-    let ids = |ids: &[NodeId]| format_list(ids);
-    let offsets = |logs: &[ReplicaDescription], pick: fn(&ReplicaDescription) -> Option<i64>| {
-        let format_replica = |log: &ReplicaDescription| {
-            format!("{}:{}", log.broker, pick(log).map_or("?".to_owned(), |offset| offset.to_string()))
-        };
-        logs.iter().map(format_replica).collect::<Vec<_>>().join(" ")
-    };
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header([
-        "PARTITION",
-        "LEADER",
-        "EPOCH",
-        "REPLICAS",
-        "ISR",
-        "OUT OF SYNC",
-        "LOG END",
-        "HIGH WATERMARK",
-    ]);
-    for partition in &topic.partitions {
-        let leader = match partition.leader {
-            Some(id) => id.to_string(),
-            None if partition.waiting_for.is_empty() => "none".to_owned(),
-            None => format!("none, waiting for {}", ids(&partition.waiting_for)),
-        };
-        table.add_row([
-            partition.partition.to_string(),
-            leader,
-            partition.leader_epoch.to_string(),
-            ids(&partition.replicas),
-            ids(&partition.isr),
-            ids(&partition.out_of_sync),
-            offsets(&partition.logs, |log| log.log_end),
-            offsets(&partition.logs, |log| log.high_watermark),
-        ]);
-    }
-    let configs: Vec<_> =
-        topic.configs.iter().map(|(name, value)| format!("  {name}={}", value.escape_debug())).collect();
-    format!(
-        "Topic {}  id {}  partitions {}{}\n{}",
-        topic.name,
-        topic.id,
-        topic.partitions.len(),
-        configs.concat(),
-        table.trim_fmt()
-    )
 }

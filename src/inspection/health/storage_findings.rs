@@ -6,9 +6,9 @@ use std::time::Duration;
 use floodmark_metadata::{MetadataImage, Partition};
 use floodmark_replication::{DamagedLog, QuarantinedFileReport, StorageReport};
 use floodmark_storage::{LogName, StrayLog, StrayReason};
-use floodmark_wire::{NodeId, StorageFinding};
+use floodmark_wire::NodeId;
 
-use crate::Inspector;
+use crate::{HealthProblem, Inspector};
 
 /// The background flush runs every five seconds, so an unflushed write this old shows that the disk is not keeping up.
 const MAX_UNFLUSHED_AGE: Duration = Duration::from_secs(15);
@@ -16,12 +16,12 @@ const MAX_UNFLUSHED_AGE: Duration = Duration::from_secs(15);
 const MAX_FINDINGS_PER_KIND: usize = 50;
 
 impl Inspector {
-    /// The problems with this node's stored data. `broker` is this node's id.
-    pub async fn storage_findings(self: &Arc<Self>, broker: NodeId) -> Vec<StorageFinding> {
-        match self.storage_report().await {
-            Some(report) => findings_from_report(broker, &report, &self.image()),
-            None => Vec::new(),
-        }
+    /// The problems with this node's stored data.
+    pub(crate) async fn storage_problems(self: &Arc<Self>) -> Vec<HealthProblem> {
+        let Some((broker, report)) = self.node_id().zip(self.storage_report().await) else { return Vec::new() };
+        // This is no blocking job, because it must get through when a stuck disk holds all of those up.
+        let findings = findings_from_report(broker, &report, &self.image());
+        findings.into_iter().map(|finding| HealthProblem { node: Some(broker), ..finding }).collect()
     }
 
     /// Returns `None` on a node without the broker role. If the disks do not respond in time, the report lacks the
@@ -41,7 +41,7 @@ impl Inspector {
     }
 }
 
-fn findings_from_report(broker: NodeId, report: &StorageReport, image: &MetadataImage) -> Vec<StorageFinding> {
+fn findings_from_report(broker: NodeId, report: &StorageReport, image: &MetadataImage) -> Vec<HealthProblem> {
     let quarantined = report.quarantined_files.iter().map(|file| quarantined_file_finding(broker, file));
     let strays = report.strays.iter().map(|(stray, bytes)| stray_folder_finding(broker, stray, *bytes));
     let mut findings = limit_findings(broker, report.damaged.iter().map(|log| damaged_log_finding(broker, log, image)));
@@ -57,11 +57,11 @@ fn findings_from_report(broker: NodeId, report: &StorageReport, image: &Metadata
 }
 
 /// Keeps the first [`MAX_FINDINGS_PER_KIND`] findings, and replaces the rest with one that counts them.
-fn limit_findings(broker: NodeId, mut findings: impl Iterator<Item = StorageFinding>) -> Vec<StorageFinding> {
+fn limit_findings(broker: NodeId, mut findings: impl Iterator<Item = HealthProblem>) -> Vec<HealthProblem> {
     let mut first = Vec::from_iter(findings.by_ref().take(MAX_FINDINGS_PER_KIND));
     if let Some(next) = findings.next() {
         let message = format!("Broker {broker} has {} more findings of this kind.", 1 + findings.count());
-        first.push(StorageFinding { message, partition: None, ..next });
+        first.push(HealthProblem { message, partitions: Vec::new(), ..next });
     }
     first
 }
@@ -70,7 +70,7 @@ fn damaged_log_finding(
     broker: NodeId,
     DamagedLog { name, range }: &DamagedLog,
     image: &MetadataImage,
-) -> StorageFinding {
+) -> HealthProblem {
     let has_other_replicas = image.partition(name.id).is_some_and(|partition| partition.replicas.len() > 1);
     let what = match range {
         Some(range) if range.offsets.end - range.offsets.start > 1 => {
@@ -96,7 +96,7 @@ fn damaged_log_finding(
 
 /// A finding for each partition that only an operator can give a leader. Only the partition's first live replica
 /// reports it, so that it appears once in the cluster.
-fn lost_records_findings(broker: NodeId, image: &MetadataImage) -> impl Iterator<Item = StorageFinding> {
+fn lost_records_findings(broker: NodeId, image: &MetadataImage) -> impl Iterator<Item = HealthProblem> {
     let is_first_live_replica = move |partition: &Partition| {
         partition.replicas.iter().find(|&&id| image.live_replica(partition, id).is_some()) == Some(&broker)
     };
@@ -119,7 +119,7 @@ fn lost_records_findings(broker: NodeId, image: &MetadataImage) -> impl Iterator
 fn quarantined_file_finding(
     broker: NodeId,
     QuarantinedFileReport { log, path, bytes }: &QuarantinedFileReport,
-) -> StorageFinding {
+) -> HealthProblem {
     let message = format!(
         "Broker {broker} has quarantined {bytes} bytes of {log} in {path:?}. It removes the file once the log is \
          sure to have those records again. After an unclean election or a restore it cannot be sure, and the file \
@@ -128,7 +128,7 @@ fn quarantined_file_finding(
     new_finding("data_kept_aside", Some(log), message)
 }
 
-fn stray_folder_finding(broker: NodeId, stray: &StrayLog, bytes: u64) -> StorageFinding {
+fn stray_folder_finding(broker: NodeId, stray: &StrayLog, bytes: u64) -> HealthProblem {
     let what = stray.former_name.as_deref().unwrap_or("a log").escape_debug();
     let reason = stray.reason.map(|reason| format!(", because {}", reason.explain())).unwrap_or_default();
     let advice = match stray.reason {
@@ -145,6 +145,7 @@ fn stray_folder_finding(broker: NodeId, stray: &StrayLog, bytes: u64) -> Storage
     new_finding("data_kept_aside", None, message)
 }
 
-fn new_finding(kind: &str, log: Option<&LogName>, message: String) -> StorageFinding {
-    StorageFinding { kind: kind.to_owned(), message, partition: log.map(|log| (log.topic.to_string(), log.id.index)) }
+fn new_finding(kind: &str, log: Option<&LogName>, message: String) -> HealthProblem {
+    let partitions = log.map(|log| (log.topic.to_string(), log.id.index)).into_iter().collect();
+    HealthProblem { partitions, ..HealthProblem::new(kind, None, message) }
 }

@@ -1,0 +1,125 @@
+//! `floodmark groups describe`: a group's state, members, lag and last rebalances.
+
+use anyhow::Result;
+use floodmark_client::{Client, GroupListing};
+use floodmark_inspection::{GroupDetail, GroupMemberView, OperatorQuery, RebalanceView};
+use floodmark_wire::{ErrorCode, printable};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde_json::{Value, json};
+
+use super::lag::{self, Lag};
+use crate::cli::connect::ConnectionArgs;
+use crate::cli::output::{format_count, format_list, format_table};
+use crate::cli::{operator_query, time};
+
+const CONCURRENT_QUERIES: usize = 8;
+
+pub struct DescribedGroup {
+    listing: GroupListing,
+    pub lags: Vec<Lag>,
+    /// `None` if the broker is not Floodmark.
+    detail: Option<GroupDetail>,
+}
+
+/// A group that has gone since it was listed is left out.
+pub async fn fetch_groups(client: &Client, listings: &[&GroupListing]) -> Result<Vec<DescribedGroup>> {
+    let queries = stream::iter(listings).map(|listing| fetch_group(client, listing));
+    let groups: Vec<_> = queries.buffered(CONCURRENT_QUERIES).try_collect().await?;
+    Ok(groups.into_iter().flatten().collect())
+}
+
+async fn fetch_group(client: &Client, listing: &GroupListing) -> Result<Option<DescribedGroup>> {
+    let group = &listing.group;
+    let query = OperatorQuery::Group(group.clone());
+    // The coordinator is sure to have the offsets topic in its metadata, and another broker may not have it yet.
+    let ask = || operator_query::ask::<GroupDetail>(client, Some(listing.coordinator), &query);
+    let detail = match client.backoff().retry(ask).await {
+        Err(error) if error.code() == Some(ErrorCode::GroupIdNotFound) => return Ok(None),
+        answer => answer?,
+    };
+    let mut listing = listing.clone();
+    let lags = match &detail {
+        Some(detail) => {
+            listing.state.clone_from(&detail.summary.state);
+            detail.positions.iter().map(|(position, owner)| Lag::new(group, position, owner.as_ref())).collect()
+        }
+        None => lag::fetch_from_offsets(client, group).await?,
+    };
+    Ok(Some(DescribedGroup { listing, lags, detail }))
+}
+
+pub fn print(connection: &ConnectionArgs, groups: &[DescribedGroup]) -> Result<()> {
+    for group in groups {
+        lag::print_warnings(&group.lags);
+    }
+    let value = Vec::from_iter(groups.iter().map(DescribedGroup::to_json));
+    connection.print_result(&value, Vec::from_iter(groups.iter().map(DescribedGroup::to_text)).join("\n\n"))
+}
+
+impl DescribedGroup {
+    fn to_json(&self) -> Value {
+        let mut value = json!(self.listing);
+        value["partitions"] = json!(self.lags);
+        if let Some(detail) = &self.detail {
+            let members = Vec::from_iter(detail.members.iter().map(member_to_json));
+            value["members"] = json!((!detail.are_members_hidden).then_some(members));
+            value["rebalances"] = detail.rebalances.iter().map(rebalance_to_json).collect();
+            value["rebalance_count"] = json!(detail.rebalance_count);
+        }
+        value
+    }
+
+    fn to_text(&self) -> String {
+        let GroupListing { group, coordinator, protocol, state } = &self.listing;
+        let mut sections =
+            vec![format!("Group {}  state {state}  protocol {protocol}  coordinator {coordinator}", printable(group))];
+        if let Some(detail) = self.detail.as_ref().filter(|detail| !detail.members.is_empty()) {
+            let header = ["MEMBER", "CLIENT ID", "HOST", "INSTANCE", "PARTITIONS"];
+            sections.push(format_table(header, detail.members.iter().map(member_row)));
+        }
+        if self.detail.as_ref().is_some_and(|detail| detail.are_members_hidden) {
+            sections.push("The members read a topic that you may not see.".to_owned());
+        }
+        if !self.lags.is_empty() {
+            sections.push(lag::format_lags(&self.lags));
+        }
+        sections.push(
+            self.detail
+                .as_ref()
+                .map_or("Only Floodmark reports members and rebalances here.".to_owned(), format_rebalances),
+        );
+        sections.join("\n\n")
+    }
+}
+
+fn member_row(GroupMemberView { name, instance_id, partitions }: &GroupMemberView) -> [String; 5] {
+    let by_topic =
+        Vec::from_iter(partitions.iter().map(|(topic, indexes)| format!("{topic}:{}", format_list(indexes))));
+    let partitions = if by_topic.is_empty() { "-".to_owned() } else { by_topic.join(" ") };
+    let instance = format_list(instance_id.as_deref().map(printable));
+    [printable(&name.id), printable(&name.client_id), printable(&name.host), instance, partitions]
+}
+
+fn format_rebalances(detail: &GroupDetail) -> String {
+    let count = format_count(detail.rebalance_count as usize, "rebalance");
+    let mut text = format!("{count} since broker {} became the coordinator", detail.summary.coordinator);
+    text += if detail.rebalances.is_empty() { "." } else { ", newest first:" };
+    for rebalance in &detail.rebalances {
+        text += &format!("\n {}  {}", time::format(rebalance.at_ms), rebalance.description);
+    }
+    text
+}
+
+fn member_to_json(GroupMemberView { name, instance_id, partitions }: &GroupMemberView) -> Value {
+    let partitions = partitions
+        .iter()
+        .flat_map(|(topic, indexes)| indexes.iter().map(move |index| json!({ "topic": topic, "partition": index })));
+    let mut value = json!(name);
+    value["instance_id"] = json!(instance_id);
+    value["partitions"] = partitions.collect();
+    value
+}
+
+fn rebalance_to_json(RebalanceView { at_ms, reason, member, description }: &RebalanceView) -> Value {
+    json!({ "timestamp": at_ms, "reason": reason, "member": member, "message": description })
+}

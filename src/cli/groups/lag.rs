@@ -1,0 +1,112 @@
+//! How far a group is behind in each partition.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use floodmark_client::{Client, StartAt, TopicPartition};
+use floodmark_inspection::time::format_span;
+use floodmark_inspection::{GroupPosition, MemberName};
+use floodmark_wire::printable;
+use serde::Serialize;
+
+use crate::cli::output::{format_list, format_table, print_stderr};
+
+/// One group's lag in one partition. `--json` prints it in its serialized form.
+#[derive(Serialize)]
+pub struct Lag {
+    group: String,
+    #[serde(flatten)]
+    topic_partition: TopicPartition,
+    /// `None` in an assigned partition with no commit yet.
+    committed: Option<i64>,
+    /// The partition's end offset. This and the lags are `None` while the partition has no leader.
+    end: Option<i64>,
+    lag: Option<i64>,
+    /// The age of the oldest unread record.
+    lag_seconds: Option<f64>,
+    /// The id of the member that is assigned the partition.
+    member: Option<String>,
+    /// How many offsets were deleted before the group read them.
+    #[serde(skip)]
+    missed: i64,
+    #[serde(skip)]
+    client_id: Option<String>,
+}
+
+impl Lag {
+    pub fn new(group: &str, position: &GroupPosition, owner: Option<&MemberName>) -> Self {
+        Self {
+            group: group.to_owned(),
+            topic_partition: TopicPartition::new(&position.topic, position.partition.index),
+            committed: position.committed.map(|offset| offset.0),
+            end: position.log.map(|log| log.high_watermark.0),
+            lag: position.lag(),
+            lag_seconds: position.lag_ms.map(|ms| ms as f64 / 1000.0),
+            member: owner.map(|owner| owner.id.clone()),
+            missed: position.missed(),
+            client_id: owner.map(|owner| owner.client_id.clone()),
+        }
+    }
+}
+
+/// Works out the lag in records from the committed offsets alone, which is all that Apache Kafka allows.
+pub async fn fetch_from_offsets(client: &Client, group: &str) -> Result<Vec<Lag>> {
+    let mut lags = Vec::new();
+    let offsets = Vec::from_iter(client.committed_offsets(group).await?);
+    for same_topic in offsets.chunk_by(|(one, _), (other, _)| one.topic == other.topic) {
+        let topic = client.fetch_topic_metadata(&same_topic[0].0.topic).await?;
+        let has_leader = |index: &i32| topic.partitions.get(index).is_some_and(|info| info.leader.is_some());
+        let with_leader =
+            Vec::from_iter(same_topic.iter().map(|(topic_partition, _)| topic_partition.partition).filter(has_leader));
+        let ends = client.resolve_offsets(&topic.name, &with_leader, StartAt::Latest).await?;
+        lags.extend(same_topic.iter().cloned().map(|(topic_partition, committed)| {
+            let end = ends.get(&topic_partition.partition).copied();
+            Lag {
+                group: group.to_owned(),
+                topic_partition,
+                committed: Some(committed),
+                end,
+                lag: end.map(|end| (end - committed).max(0)),
+                lag_seconds: None,
+                member: None,
+                missed: 0,
+                client_id: None,
+            }
+        }));
+    }
+    Ok(lags)
+}
+
+/// Says what the numbers alone would hide.
+pub fn print_warnings(lags: &[Lag]) {
+    let unmeasured = lags.iter().filter(|entry| entry.end.is_none()).map(|entry| &entry.topic_partition);
+    for topic_partition in BTreeSet::from_iter(unmeasured) {
+        print_stderr(format_args!("warning: {topic_partition} has no leader that answers, so its lag is not known"));
+    }
+    for Lag { group, topic_partition, committed, end, missed, .. } in lags {
+        if *missed > 0 {
+            print_stderr(format_args!(
+                "warning: {missed} offsets of {topic_partition} were deleted before {group:?} read them"
+            ));
+        } else if end.is_some() && committed > end {
+            print_stderr(format_args!(
+                "warning: {group:?} has committed past the end of {topic_partition}, and may skip records"
+            ));
+        }
+    }
+}
+
+pub fn format_lags(lags: &[Lag]) -> String {
+    let row = |entry: &Lag| {
+        [
+            printable(&entry.group),
+            entry.topic_partition.to_string(),
+            format_list(entry.committed),
+            format_list(entry.end),
+            format_list(entry.lag),
+            format_list(entry.lag_seconds.map(|seconds| format_span((seconds * 1000.0) as i64))),
+            format_list(entry.client_id.as_deref().map(printable)),
+        ]
+    };
+    format_table(["GROUP", "PARTITION", "COMMITTED", "END", "LAG", "BEHIND", "CLIENT ID"], lags.iter().map(row))
+}

@@ -1,0 +1,9 @@
+//! What `consume`, `topics export` and `topics import` share: choosing records, reading them, and their JSON form.
+
+pub mod json;
+mod last;
+mod reader;
+mod selection;
+
+pub use reader::TopicReader;
+pub use selection::RecordSelection;
