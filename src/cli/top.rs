@@ -153,7 +153,11 @@ impl TopCommand {
         match &report.missing_brokers[..] {
             [] => table.trim_fmt(),
             missing => {
-                format!("Not counted, for want of an answer: broker {}.\n{}", format_list(missing), table.trim_fmt())
+                format!(
+                    "There is no answer from broker {}, whose clients are not counted.\n{}",
+                    format_list(missing),
+                    table.trim_fmt()
+                )
             }
         }
     }

@@ -53,7 +53,7 @@ fn client_table(query: &Query, ClientReport { rows, missing_brokers }: ClientRep
     html! {
         div {
             @if !missing_brokers.is_empty() {
-                p.notice { "Not counted, for want of an answer: " (format_brokers(&missing_brokers)) "." }
+                p.notice { "There is no answer from " (format_brokers(&missing_brokers).to_lowercase()) ", whose clients are not counted." }
             }
         }
         (table(headings, page.items.iter().map(client_row), "No client matches."))

@@ -93,6 +93,7 @@ fn explain_refusal(partition: &PartitionView) -> Option<String> {
         .replicas
         .iter()
         .filter(|replica| !replica.is_live || !partition.in_sync_replicas.contains(&replica.broker));
-    let awaited = format_brokers(&Vec::from_iter(awaited.map(|replica| replica.broker)));
-    (partition.counts.under_min_isr > 0).then(|| format!("It refuses writes with acks=all, and commits nothing, until enough replicas are in sync. It waits for {awaited}."))
+    let awaited = format_brokers(&Vec::from_iter(awaited.map(|replica| replica.broker))).to_lowercase();
+    let refusal = "It refuses writes with acks=all, and commits nothing, until enough replicas are in sync.";
+    (partition.counts.under_min_isr > 0).then(|| format!("{refusal} It waits for {awaited}."))
 }

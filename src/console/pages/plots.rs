@@ -50,9 +50,9 @@ pub fn gap_notice(gaps: &[ThroughputGap]) -> Markup {
     html! {
         p.gaps {
             @if !silent.is_empty() {
-                span.warn { "These rates are too low. No answer, and so no traffic even from earlier: " (format_brokers(&silent)) ". " }
+                span.warn { "These rates are too low. They lack the present and past traffic of " (format_brokers(&silent).to_lowercase()) ". " }
             }
-            @if !started.is_empty() { small { "Shaded where traffic is missing from before a start: " (format_brokers(&started)) "." } }
+            @if !started.is_empty() { small { "The shaded time is before the start of " (format_brokers(&started).to_lowercase()) "." } }
         }
     }
 }
