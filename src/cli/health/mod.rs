@@ -105,7 +105,8 @@ impl HealthCommand {
             text += &format!("\n{line}");
         }
         let answer_key = if self.restart.is_some() { "safe_to_restart" } else { "healthy" };
-        let mut value = json!({ answer_key: problems.is_empty(), "problems": Vec::from_iter(problems.iter().map(problem_to_json)) });
+        let problems = Vec::from_iter(problems.iter().map(problem_to_json));
+        let mut value = json!({ answer_key: problems.is_empty(), "problems": problems });
         if self.restart.is_none() {
             value["versions"] = json!(releases);
         }

@@ -53,12 +53,16 @@ fn client_table(query: &Query, ClientReport { rows, missing_brokers }: ClientRep
     html! {
         div {
             @if !missing_brokers.is_empty() {
-                p.notice { "There is no answer from " (format_brokers(&missing_brokers).to_lowercase()) ", whose clients are not counted." }
+                p.notice {
+                    "There is no answer from " (format_brokers(&missing_brokers).to_lowercase()) ", whose clients are not counted."
+                }
             }
         }
         (table(headings, page.items.iter().map(client_row), "No client matches."))
         (pager(query, "skip", &page))
-        @if page.total == MAX_CLIENT_ROWS { p.empty { "Only the heaviest " (format_number(MAX_CLIENT_ROWS)) " are listed." } }
+        @if page.total == MAX_CLIENT_ROWS {
+            p.empty { "Only the heaviest " (format_number(MAX_CLIENT_ROWS)) " are listed." }
+        }
     }
 }
 

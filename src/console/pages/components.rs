@@ -69,7 +69,9 @@ pub fn table<const N: usize>(
                     @for row in rows {
                         tr {
                             @for (heading, cell) in headings.iter().zip(row) {
-                                td.n[heading.starts_with('#')].text[heading.starts_with('~')] data-label=(label(heading)) { (cell) }
+                                td.n[heading.starts_with('#')].text[heading.starts_with('~')] data-label=(label(heading)) {
+                                    (cell)
+                                }
                             }
                         }
                     }
@@ -106,7 +108,10 @@ pub fn pager<T>(query: &Query, key: &str, page: &Paged<T>) -> Markup {
 
 /// A form's field for text, filled in from the query.
 pub fn text_field(query: &Query, name: &str, label: &str) -> Markup {
-    html! { input type="search" name=(name) value=(query.text(name)) placeholder=(label) aria-label=(label); }
+    html! {
+        input type="search" name=(name) value=(query.text(name)) size=(label.len().max(10) + 2)
+            placeholder=(label) aria-label=(label);
+    }
 }
 
 pub fn menu<T>(query: &Query, name: &str, label: &str, choices: &[Choice<T>]) -> Markup {

@@ -45,7 +45,11 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
         }
         section.card #offsets {
             h2 { "Offsets" }
-            form { input type="hidden" name="id" value=(summary.id); (menu(query, "sort", "Order", &ORDERS)) button { "Sort" } }
+            form {
+                input type="hidden" name="id" value=(summary.id); (menu(query, "sort", "Order", &ORDERS)) button {
+                    "Sort"
+                }
+            }
             (table(
                 ["~Partition", "~Owner", "#Committed", "#High watermark", "#Lag", "#Behind"],
                 positions.items.iter().map(position_row),
@@ -69,7 +73,9 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
         section.card #rebalances {
             h2 {
                 "Rebalances "
-                small { (format_count(rebalance_count as usize, "rebalance")) " since broker " (summary.coordinator) " became the coordinator · UTC" }
+                small {
+                    (format_count(rebalance_count as usize, "rebalance")) " since broker " (summary.coordinator) " became the coordinator · UTC"
+                }
             }
             ol.timeline { @for rebalance in &rebalances { (rebalance_item(rebalance, view.now_ms())) } }
         }
@@ -100,8 +106,12 @@ fn committed_offset(position: &GroupPosition) -> Markup {
     let records =
         partition_query("/records", &position.topic, position.partition.index).with("from", format_number(committed));
     html! {
-        @if position.missed() > 0 { (chip(Tone::Bad, format!("{} deleted unread", format_number(position.missed())))) " " }
-        @if position.past_the_end() > 0 { (chip(Tone::Bad, format!("{} past the end", format_number(position.past_the_end())))) " " }
+        @if position.missed() > 0 {
+            (chip(Tone::Bad, format!("{} deleted unread", format_number(position.missed())))) " "
+        }
+        @if position.past_the_end() > 0 {
+            (chip(Tone::Bad, format!("{} past the end", format_number(position.past_the_end())))) " "
+        }
         a href=(records.href()) { (format_number(committed)) }
     }
 }
@@ -116,5 +126,11 @@ fn member_row(GroupMemberView { name, instance_id, partitions }: &GroupMemberVie
 }
 
 fn rebalance_item(rebalance: &RebalanceView, now_ms: i64) -> Markup {
-    html! { li { (timeline::event_time(rebalance.at_ms, now_ms)) (dot(Tone::Accent)) span { "Because " (rebalance.description) } } }
+    html! {
+        li {
+            (timeline::event_time(rebalance.at_ms, now_ms)) (dot(Tone::Accent)) span {
+                "Because " (rebalance.description)
+            }
+        }
+    }
 }

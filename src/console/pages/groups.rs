@@ -34,10 +34,16 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
     let when_empty =
         if query.filled_name("name").is_some() { "No group matches." } else { "There are no groups to show." };
     let body = html! {
-        h1 { "Groups " small { (format_count(page.total, "group")) ", lag " (at_least(!is_complete, format_number(total_lag))) } }
+        h1 {
+            "Groups " small {
+                (format_count(page.total, "group")) ", lag " (at_least(!is_complete, format_number(total_lag)))
+            }
+        }
         div { @if !is_complete { p.notice { "Some groups or lags may be missing, since not every broker answers." } } }
         section.card {
-            form { (text_field(query, "name", "Part of an id")) (menu(query, "sort", "Order", &ORDERS)) button { "Find" } }
+            form {
+                (text_field(query, "name", "Part of an id")) (menu(query, "sort", "Order", &ORDERS)) button { "Find" }
+            }
             (table(headings, page.items.iter().map(row), when_empty))
             (pager(query, "skip", &page))
         }

@@ -50,7 +50,9 @@ fn problem_list(ObservedCluster { problems, .. }: &ObservedCluster) -> Markup {
             ul #problems .notice.bad {
                 @for problem in problems.iter().take(MAX_PROBLEMS_SHOWN) { li { (printable(&problem.message)) } }
                 @if problems.len() > MAX_PROBLEMS_SHOWN {
-                    li { "And " (format_number(problems.len() - MAX_PROBLEMS_SHOWN)) " more, which `floodmark health` lists." }
+                    li {
+                        "And " (format_number(problems.len() - MAX_PROBLEMS_SHOWN)) " more, which `floodmark health` lists."
+                    }
                 }
             }
         }

@@ -23,7 +23,9 @@ pub fn throughput_plots(Throughput { series, gaps }: &Throughput) -> Markup {
         div.plots {
             @for (name, unit, select) in plots {
                 figure.card {
-                    figcaption { span { (name) " " small { (AVERAGE_SECONDS) " s average" } } strong { (recent_rate(rates, select, unit)) } }
+                    figcaption {
+                        span { (name) " " small { (AVERAGE_SECONDS) " s average" } } strong { (recent_rate(rates, select, unit)) }
+                    }
                     (curve(rates, select, gaps))
                     div.axis {
                         span { (rates.len() as u32 * SLOT_SECONDS / 60) " min ago" }
@@ -47,12 +49,14 @@ pub fn gap_notice(gaps: &[ThroughputGap]) -> Markup {
             ThroughputGap::StartedLately(broker, _) => started.push(broker),
         }
     }
+    let names = |brokers: &[_]| format_brokers(brokers).to_lowercase();
     html! {
         p.gaps {
             @if !silent.is_empty() {
-                span.warn { "These rates are too low. They lack the present and past traffic of " (format_brokers(&silent).to_lowercase()) ". " }
+                span.warn { "These rates are too low. They lack the present and past traffic of " (names(&silent)) "." }
+            } @else if !started.is_empty() {
+                small { "The shaded time is before the start of " (names(&started)) "." }
             }
-            @if !started.is_empty() { small { "The shaded time is before the start of " (format_brokers(&started).to_lowercase()) "." } }
         }
     }
 }

@@ -32,7 +32,9 @@ pub fn record_article(title: Markup, record: &RecordView, format: RecordFormat) 
                 }
             }
             @match record.transaction {
-                TransactionState::Marker(TransactionResult::Commit) => div { (chip(Tone::Good, "a transaction commits")) },
+                TransactionState::Marker(TransactionResult::Commit) => div {
+                    (chip(Tone::Good, "a transaction commits"))
+                },
                 TransactionState::Marker(TransactionResult::Abort) => div { (chip(Tone::Bad, "a transaction aborts")) },
                 _ => dl {
                     @if record.key.is_some() {

@@ -60,7 +60,9 @@ async fn record_list(query: &Query, view: &AuthorizedView, topic: &str, index: i
         (pager(query, &window))
         div.records {
             (records)
-            @if records.0.is_empty() { p.empty { "There is no record from offset " (format_number(window.from)) " on." } }
+            @if records.0.is_empty() {
+                p.empty { "There is no record from offset " (format_number(window.from)) " on." }
+            }
         }
     })
 }
@@ -87,7 +89,9 @@ fn pager(query: &Query, window: &RecordWindow) -> Markup {
     html! {
         nav.pager {
             a href=(from(window.log_start)) { "Oldest" }
-            @if window.from > window.log_start { a rel="prev" href=(newest.clone().with("before", window.from).href()) { "Earlier" } }
+            @if window.from > window.log_start {
+                a rel="prev" href=(newest.clone().with("before", window.from).href()) { "Earlier" }
+            }
             @if window.next < window.high_watermark { a rel="next" href=(from(window.next)) { "Later" } }
             a href=(newest.href()) { "Newest, live" }
         }

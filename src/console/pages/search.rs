@@ -45,9 +45,9 @@ async fn search_one_step(query: &Query, view: &AuthorizedView) -> Result<Markup,
     let search = parse_search(query, view.now_ms())?;
     if search.filter.is_empty() && search.from.is_none() && search.to.is_none() && search.last.is_none() {
         view.topic_view(topic).await?;
-        return Ok(
-            html! { p.empty { "Give a key, a text, a header or a range. Every partition is searched unless one is named." } },
-        );
+        return Ok(html! {
+            p.empty { "Give a key, a text, a header or a range. Every partition is searched unless one is named." }
+        });
     }
     let step = view.search(topic, search, parse_cursor(query)?).await?;
     let query = query.clone();
@@ -95,7 +95,9 @@ fn render_step(query: &Query, step: &SearchStep, format: RecordFormat) -> Markup
                 }
             }
             span #found role="status" {}
-            @if let Some(cursor) = &step.next { a #continue rel="next" href=(with_cursor(query, cursor).href()) { "Continue" } }
+            @if let Some(cursor) = &step.next {
+                a #continue rel="next" href=(with_cursor(query, cursor).href()) { "Continue" }
+            }
             button #stop type="button" hidden { "Stop" }
         }
         div #matches .records {

@@ -11,11 +11,18 @@ use super::formatting::format_time;
 use crate::query::Query;
 
 const PAGE_EVENTS: usize = 100;
+const FIELDS: [(&str, &str); 5] = [
+    ("topic", "Topic"),
+    ("group", "Group"),
+    ("principal", "Principal"),
+    ("from", "From, in UTC"),
+    ("to", "To, in UTC"),
+];
 
 pub async fn render(query: &Query, view: &AuthorizedView) -> Page {
     let form = html! {
         form {
-            @for (name, label) in [("topic", "Topic"), ("group", "Group"), ("principal", "Principal"), ("from", "From, in UTC"), ("to", "To, in UTC")] {
+            @for (name, label) in FIELDS {
                 (text_field(query, name, label))
             }
             label { input type="checkbox" name="admin" checked[query.flag("admin")]; "Only administrative changes" }
@@ -54,8 +61,12 @@ async fn event_page(query: &Query, view: &AuthorizedView) -> Result<Markup, ApiE
         (event_list(view, &page.events, !has_newer))
         nav.pager {
             @if query.flag("after") || query.flag("before") { a href=(newest.href()) { "Newest" } }
-            @if let Some(first) = page.events.first().filter(|_| has_newer) { a rel="prev" href=(link("after", first)) { "Newer" } }
-            @if let Some(last) = page.events.last().filter(|_| has_older) { a rel="next" href=(link("before", last)) { "Older" } }
+            @if let Some(first) = page.events.first().filter(|_| has_newer) {
+                a rel="prev" href=(link("after", first)) { "Newer" }
+            }
+            @if let Some(last) = page.events.last().filter(|_| has_older) {
+                a rel="next" href=(link("before", last)) { "Older" }
+            }
         }
     })
 }
@@ -80,7 +91,11 @@ pub fn event_list(view: &AuthorizedView, events: &[EventView], reaches_present: 
             @if let Some(at_ms) = controller_lost_at_ms {
                 li {
                     (event_time(at_ms, now_ms)) (dot(Tone::Bad))
-                    span { "This node loses the controller" span.cause { ", and nothing is recorded until a quorum is back" } }
+                    span {
+                        "This node loses the controller" span.cause {
+                            ", and nothing is recorded until a quorum is back"
+                        }
+                    }
                 }
             }
             @for EventView { at_ms, sentence, severity, .. } in events {

@@ -36,6 +36,7 @@ mod safety;
 mod scale;
 mod slow_nodes;
 mod stored_files;
+mod timeline;
 mod topics;
 mod transactions;
 mod truncation;
