@@ -228,6 +228,7 @@ fn shorten(text: &str) -> &str {
 }
 
 #[cfg(test)]
+#[allow(clippy::disallowed_methods, reason = "an async test blocks on its runtime")]
 mod tests {
     use std::net::Ipv4Addr;
 
