@@ -11,8 +11,9 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep};
 
 use super::connect::{ConnectionArgs, READ_COMMITTED, READ_UNCOMMITTED, set_isolation_level};
+use super::output::format_json;
 use super::records::json::record_to_json;
-use super::records::{RecordSelection, TopicReader};
+use super::records::{ReadEnd, RecordSelection, TopicReader};
 use super::signals::stop_requested;
 use super::{print_stderr, time};
 
@@ -65,9 +66,9 @@ impl ConsumeCommand {
             .connection
             .connect_with(|options| set_isolation_level(options, self.isolation_level.as_deref()))
             .await?;
-        let mut reader =
-            TopicReader::open(&client, &self.selection, self.group.as_deref(), self.stops_at_end()).await?;
-        if !self.selection.filter().is_empty() && !self.selection.has_start() && !self.stops_at_end() {
+        let end = self.stops_at_end().then_some(ReadEnd::LastStableOffset);
+        let mut reader = TopicReader::open(&client, &self.selection, self.group.as_deref(), end).await?;
+        if !self.selection.filter(false).is_empty() && !self.selection.has_start() && !self.stops_at_end() {
             print_stderr(format_args!(
                 "note: waiting for new records that match; --until-end searches those that exist"
             ));
@@ -103,7 +104,7 @@ impl ConsumeCommand {
             let mut output = Vec::new();
             for record in &records {
                 if self.connection.json {
-                    writeln!(output, "{}", record_to_json(record))?;
+                    writeln!(output, "{}", format_json(&record_to_json(record))?)?;
                 } else {
                     self.write_text(&mut output, record, is_terminal)?;
                 }

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::connect::ConnectionArgs;
 use super::operator_query::ask_floodmark;
-use super::output::print_or_fail_if_closed;
+use super::output::{format_json, print_or_fail_if_closed};
 use super::signals::stop_requested;
 use super::{print_stderr, time};
 
@@ -77,8 +77,13 @@ impl EventsCommand {
 
     /// Returns the newest `count` events, oldest first, and the serial number that the timeline had reached.
     async fn fetch_newest(&self, client: &Client, count: usize) -> Result<(Vec<EventView>, u64)> {
-        let EventPage { mut events, mut has_more, newest_serial } =
+        let EventPage { mut events, mut has_more, newest_serial, may_be_stale } =
             self.fetch(client, EventCursor::NEWEST, count).await?;
+        if may_be_stale {
+            print_stderr(format_args!(
+                "warning: the broker hears no controller, so recent events may be missing; see `floodmark health`"
+            ));
+        }
         while let Some(oldest) = events.last().filter(|_| has_more && events.len() < count) {
             let page = self.fetch(client, EventCursor::Before(oldest.serial), count - events.len()).await?;
             has_more = page.has_more;
@@ -126,7 +131,7 @@ impl EventsCommand {
     fn print(&self, events: &[EventView]) -> Result<()> {
         for event in events {
             if self.connection.json {
-                print_or_fail_if_closed(event_to_json(event))?;
+                print_or_fail_if_closed(format_json(&event_to_json(event))?)?;
             } else {
                 print_or_fail_if_closed(format_args!("{}  {}", time::format(event.at_ms), event.sentence))?;
             }

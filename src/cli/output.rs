@@ -1,6 +1,6 @@
 //! Printing to standard output and standard error, and formatting tables, lists, counts and sizes.
 
-use std::fmt::Display;
+use std::fmt::{Display, Write as _};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -91,7 +91,20 @@ pub fn print_or_fail_if_closed(line: impl Display) -> Result<()> {
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    print(serde_json::to_string(value)?)
+    print(format_json(value)?)
+}
+
+/// Formats one line of JSON without any control character. serde_json leaves those from U+007F to U+009F as they are,
+/// and a terminal may act on them.
+pub fn format_json(value: &impl serde::Serialize) -> Result<String> {
+    let json = serde_json::to_string(value)?;
+    let mut escaped = String::with_capacity(json.len());
+    let mut copied_to = 0;
+    for (position, control) in json.char_indices().filter(|(_, character)| character.is_control()) {
+        write!(escaped, "{}\\u{:04x}", &json[copied_to..position], u32::from(control))?;
+        copied_to = position + control.len_utf8();
+    }
+    Ok(escaped + &json[copied_to..])
 }
 
 pub fn format_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {

@@ -6,7 +6,7 @@ use floodmark_wire::{ApiError, ErrorCode, text};
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::{BrokerId, ListOffsetsRequest};
 
-use crate::{Client, Result, StartAt, TopicInfo, check_error_code, single_entry};
+use crate::{Client, Result, StartAt, TopicInfo, single_entry};
 
 /// The special ListOffsets timestamp that requests the end of a partition.
 pub(crate) const LATEST_TIMESTAMP: i64 = -1;
@@ -77,7 +77,8 @@ impl Client {
             let mut results = BTreeMap::from_iter(results.into_iter().map(|result| (result.partition_index, result)));
             for index in indexes {
                 let result = single_entry(results.remove(&index))?;
-                check_error_code(result.error_code)?;
+                let problem = format!("broker {leader} cannot give the offsets of {}-{index}", topic.name);
+                ApiError::check(result.error_code, Some(&problem))?;
                 offsets.insert(index, result.offset);
             }
         }

@@ -51,6 +51,8 @@ pub struct EventPage {
     pub has_more: bool,
     /// The serial number of the newest event in the timeline, whether or not the caller may see it.
     pub newest_serial: u64,
+    /// Whether the node hears no controller, so that newer events may be missing.
+    pub may_be_stale: bool,
 }
 
 /// One event, without what the caller may not see.
@@ -93,7 +95,12 @@ impl AuthorizedView {
                 EventCursor::After(serial) => Box::new(timeline.range((Bound::Excluded(serial), Bound::Unbounded))),
                 EventCursor::Before(serial) => Box::new(timeline.range(..serial).rev()),
             };
-            let mut page = EventPage { events: Vec::new(), has_more: false, newest_serial: timeline.newest_serial() };
+            let mut page = EventPage {
+                events: Vec::new(),
+                has_more: false,
+                newest_serial: timeline.newest_serial(),
+                may_be_stale: view.inspector.control.health.view().has_lost_controller,
+            };
             let mut listed_items = 0;
             for event in candidates.filter_map(|(serial, event)| view.view_event(serial, event, &filter)) {
                 page.has_more = page.events.len() >= limit.min(MAX_EVENTS) || listed_items >= MAX_LISTED_ITEMS;

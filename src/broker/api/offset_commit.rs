@@ -1,9 +1,7 @@
 //! OffsetCommit. Up to v4 a request may say how long to keep the offsets. v6 adds leader epochs, v7 static members, and
 //! v9 member epochs and GROUP_ID_NOT_FOUND.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-
-use floodmark_coordinator::{CommittedOffset, OffsetChange, OffsetRequester, TopicPartition};
+use floodmark_coordinator::{CommittedOffset, OffsetRequester, TopicPartition};
 use floodmark_metadata::timeline::AdminAction;
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, error_code};
@@ -16,8 +14,6 @@ use super::{Handler, RequestContext};
 use crate::topics::find_partition;
 
 const DEFAULT_RETENTION: i64 = -1;
-/// The limit on one connection's `groups_committed_from_outside`.
-const MAX_GROUPS_REMEMBERED: usize = 1000;
 
 /// Collects the offsets of one OffsetCommit or TxnOffsetCommit request that pass validation.
 pub(super) struct ValidatedOffsets<'a> {
@@ -99,13 +95,14 @@ impl Handler for OffsetCommitRequest {
             epoch: self.generation_id_or_member_epoch,
             supports_member_epochs: context.header.version >= 9,
         };
+        let has_leader_epochs = validated.offsets.iter().any(|(_, committed)| committed.leader_epoch >= 0);
         let coordinator = &context.broker.group_coordinator;
         let outcome = match coordinator.commit_offsets(&self.group_id, &requester, None, validated.offsets).await {
             Err(ErrorCode::GroupIdNotFound) if context.header.version < 9 => Err(ErrorCode::IllegalGeneration),
             outcome => outcome,
         };
         if let Ok(changes) = &outcome
-            && is_reset(context, &self.group_id, changes)
+            && context.client.offset_resets.lock().is_reset(&self.group_id, changes, has_leader_epochs)
         {
             context.record_changes(describe_offset_changes(AdminAction::SetOffsets, &self.group_id, changes)).await;
         }
@@ -117,20 +114,4 @@ impl Handler for OffsetCommitRequest {
         }
         response
     }
-}
-
-/// Whether a commit from outside the group, which has made these changes, counts as a reset.
-///
-/// A reset is the same request as the commit of a consumer that assigns its own partitions. But such a consumer keeps its
-/// connection, commits again and again, and moves forwards. Recording all of that would bury the resets.
-fn is_reset(context: &RequestContext<'_>, group: &str, changes: &[OffsetChange]) -> bool {
-    if changes.is_empty() {
-        return false;
-    }
-    let mut groups = context.client.groups_committed_from_outside.lock();
-    if groups.len() >= MAX_GROUPS_REMEMBERED {
-        groups.clear();
-    }
-    let is_first_on_connection = groups.insert(BuildHasherDefault::<DefaultHasher>::new().hash_one(group));
-    is_first_on_connection || changes.iter().any(|change| change.new < change.old)
 }

@@ -6,10 +6,10 @@
 mod faults;
 mod listener;
 mod metering;
+mod offset_resets;
 mod pipeline;
 mod quota_tracker;
 
-use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
@@ -28,6 +28,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 pub use listener::listen;
 use metering::Metering;
+use offset_resets::OffsetResetDetector;
 use pipeline::ProducePipeline;
 pub use quota_tracker::ClientQuotaTracker;
 
@@ -51,8 +52,7 @@ pub struct ClientInfo {
     pub caller: Caller,
     /// Connections are numbered in the order in which they were opened.
     pub connection_number: u64,
-    /// The hashed ids of the groups whose offsets this connection has changed without being a member.
-    pub groups_committed_from_outside: Mutex<BTreeSet<u64>>,
+    pub offset_resets: Mutex<OffsetResetDetector>,
 }
 
 /// Why a connection is being closed.
@@ -109,7 +109,7 @@ impl<'a> ClientConnection<'a> {
             remote,
             caller: session.caller().clone(),
             connection_number,
-            groups_committed_from_outside: Mutex::default(),
+            offset_resets: Mutex::default(),
         };
         let mut this = Self {
             broker,

@@ -5,6 +5,7 @@ use anyhow::{Result, anyhow, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use floodmark_client::ConsumerRecord;
+use floodmark_wire::printable;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -61,7 +62,7 @@ impl ParsedRecord {
             "it is not a JSON object; each line must be one whole record"
         );
         serde_json::from_slice(line).map_err(|error| {
-            let message = error.to_string();
+            let message = printable(&error.to_string());
             let position = format!(" at line {} column {}", error.line(), error.column());
             anyhow!("{}, at column {}", message.trim_end_matches(&position), error.column())
         })

@@ -6,4 +6,4 @@ mod reader;
 mod selection;
 
 pub use reader::TopicReader;
-pub use selection::RecordSelection;
+pub use selection::{ReadEnd, RecordSelection};

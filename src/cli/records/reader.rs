@@ -9,8 +9,8 @@ use floodmark_client::{Client, Consumer, ConsumerGap, ConsumerRecord, GroupConsu
 use floodmark_wire::records::RecordMatcher;
 use tokio::time::Instant;
 
-use super::RecordSelection;
 use super::last::LastRecordsSearch;
+use super::{ReadEnd, RecordSelection};
 use crate::cli::{is_closed_output, print_stderr};
 
 /// A partition that has been unreadable for less than this is assumed to be in a leader election, and is not reported.
@@ -21,7 +21,9 @@ pub struct TopicReader<'a> {
     selection: &'a RecordSelection,
     matcher: RecordMatcher,
     consumer: AnyConsumer,
-    /// The offset at which to stop in each partition. `None` if reading never ends.
+    /// `None` if reading never ends.
+    end: Option<ReadEnd>,
+    /// The offset that `end` stands for in each partition.
     end_offsets: Option<BTreeMap<i32, i64>>,
     /// How many gaps have been reported. Any gap makes the command fail in the end.
     gap_count: usize,
@@ -36,19 +38,22 @@ enum AnyConsumer {
 }
 
 impl<'a> TopicReader<'a> {
-    /// With `stops_at_end`, nothing is read that is written after this call.
+    /// With an `end`, nothing is read that is written after this call.
     pub async fn open(
         client: &'a Client,
         selection: &'a RecordSelection,
         group: Option<&str>,
-        stops_at_end: bool,
+        end: Option<ReadEnd>,
     ) -> Result<Self> {
         let partitions = selection.choose_partitions(client).await?;
         selection.check_range()?;
         let topic = &selection.topic;
-        let matcher = selection.filter().matcher();
-        let start = selection.start_position(stops_at_end);
-        let end_offsets = if stops_at_end { Some(selection.fetch_end_offsets(client).await?) } else { None };
+        let matcher = selection.filter(end.is_some() && group.is_none()).matcher();
+        let start = selection.start_position(end.is_some());
+        let end_offsets = match end {
+            Some(end) => Some(selection.fetch_end_offsets(client, end).await?),
+            None => None,
+        };
         let consumer = if let Some(group) = group {
             AnyConsumer::InGroup(GroupConsumer::new(client.clone(), group, topic, start).into())
         } else if let Some((count, ends)) = selection.last.zip(end_offsets.as_ref()) {
@@ -59,8 +64,16 @@ impl<'a> TopicReader<'a> {
         } else {
             AnyConsumer::Standalone(Consumer::new(client.clone(), topic, partitions.as_deref(), start).await?.into())
         };
-        let mut reader =
-            Self { client, selection, matcher, consumer, end_offsets: None, gap_count: 0, reported_stall_start: None };
+        let mut reader = Self {
+            client,
+            selection,
+            matcher,
+            consumer,
+            end,
+            end_offsets: None,
+            gap_count: 0,
+            reported_stall_start: None,
+        };
         if let Some(ends) = end_offsets {
             reader.set_end_offsets(ends);
         }
@@ -70,9 +83,11 @@ impl<'a> TopicReader<'a> {
     /// Returns the next records of the range, whether or not they match the filter.
     pub async fn poll(&mut self) -> Result<Vec<ConsumerRecord>> {
         let mut records = self.consumer.poll().await?;
-        if self.report_gaps() && self.end_offsets.is_some() {
+        if self.report_gaps()
+            && let Some(end) = self.end
+        {
             // The log was truncated or re-created, so the previous ends may never be reached.
-            self.set_end_offsets(self.selection.fetch_end_offsets(self.client).await?);
+            self.set_end_offsets(self.selection.fetch_end_offsets(self.client, end).await?);
         }
         self.report_stall();
         records.retain(|record| self.is_before_end(record.partition, record.offset));
@@ -222,5 +237,5 @@ impl AnyConsumer {
 
 pub(super) fn is_match(matcher: &RecordMatcher, record: &ConsumerRecord) -> bool {
     let headers = || record.headers.iter().map(|(name, value)| (&name[..], value.as_deref()));
-    matcher.matches(record.key.as_deref(), record.value.as_deref(), headers)
+    matcher.matches(record.timestamp, record.key.as_deref(), record.value.as_deref(), headers)
 }

@@ -31,7 +31,8 @@ pub struct RecordSelection {
     /// Stop before this offset in each partition, or at its end
     #[arg(long, value_name = "OFFSET", value_parser = clap::value_parser!(i64).range(0..))]
     to_offset: Option<i64>,
-    /// Stop before each partition's first record from this time, or at its end
+    /// Only records with a timestamp before this time. Timestamps may be in any order, so each partition is read to its
+    /// end
     #[arg(long, value_name = "TIME", value_parser = time::parse)]
     to_time: Option<i64>,
     /// Only this many of the chosen records: the newest of all partitions
@@ -64,9 +65,17 @@ enum KeyHashArg {
     Fnv1a,
 }
 
+/// Where a `read_committed` consumer stops in a partition that has an open transaction.
+#[derive(Clone, Copy)]
+pub enum ReadEnd {
+    LastStableOffset,
+    /// The consumer gets there only once the transaction has ended.
+    HighWatermark,
+}
+
 impl RecordSelection {
     /// The arguments that leave records out. A group would commit past those.
-    pub const SKIPPING_ARGUMENTS: [&str; 5] = ["partitions", "last", "key", "contains", "headers"];
+    pub const SKIPPING_ARGUMENTS: [&str; 6] = ["partitions", "to_time", "last", "key", "contains", "headers"];
 
     /// Whether a flag asks for records that exist already, so that reading stops by itself.
     pub fn has_end(&self) -> bool {
@@ -77,8 +86,15 @@ impl RecordSelection {
         self.from_beginning || self.from_offset.is_some() || self.from_time.is_some()
     }
 
-    pub fn filter(&self) -> RecordFilter {
-        RecordFilter { key: self.key.clone(), text: self.contains.clone(), headers: self.headers.clone() }
+    /// With `is_search`, `--from-time` also leaves out older records that lie after the start.
+    pub fn filter(&self, is_search: bool) -> RecordFilter {
+        RecordFilter {
+            from_ms: self.from_time.filter(|_| is_search),
+            to_ms: self.to_time,
+            key: self.key.clone(),
+            text: self.contains.clone(),
+            headers: self.headers.clone(),
+        }
     }
 
     /// Refuses a range whose ends are swapped, and says how the times were understood.
@@ -117,13 +133,13 @@ impl RecordSelection {
 
     /// Returns the offset at which to stop in each partition. Warns if an open transaction hides records from a
     /// `read_committed` consumer.
-    pub(super) async fn fetch_end_offsets(&self, client: &Client) -> Result<BTreeMap<i32, i64>> {
+    pub(super) async fn fetch_end_offsets(&self, client: &Client, end: ReadEnd) -> Result<BTreeMap<i32, i64>> {
         let partitions = match self.choose_partitions(client).await? {
             Some(chosen) => chosen,
             None => client.fetch_topic_metadata(&self.topic).await?.partitions.into_keys().collect(),
         };
-        let wanted_end = self.to_time.map_or(StartAt::Latest, StartAt::Time);
-        let mut ends = client.with_read_uncommitted().resolve_offsets(&self.topic, &partitions, wanted_end).await?;
+        let mut ends =
+            client.with_read_uncommitted().resolve_offsets(&self.topic, &partitions, StartAt::Latest).await?;
         for end in ends.values_mut() {
             *end = self.to_offset.unwrap_or(i64::MAX).min(*end);
         }
@@ -133,12 +149,18 @@ impl RecordSelection {
         // The last stable offsets are fetched second, so that a record written between the two requests is not mistaken
         // for one that a transaction hides.
         for (index, stable_end) in client.resolve_offsets(&self.topic, &partitions, StartAt::Latest).await? {
-            if let Some(end) = ends.get_mut(&index).filter(|end| stable_end < **end) {
-                *end = stable_end;
-                let topic_partition = TopicPartition::new(&self.topic, index);
-                print_stderr(format_args!(
-                    "warning: {topic_partition} is read only up to offset {end}, where a transaction is still open"
-                ));
+            let Some(end_offset) = ends.get_mut(&index).filter(|offset| stable_end < **offset) else { continue };
+            let topic_partition = TopicPartition::new(&self.topic, index);
+            match end {
+                ReadEnd::LastStableOffset => {
+                    *end_offset = stable_end;
+                    print_stderr(format_args!(
+                        "warning: {topic_partition} is read only up to offset {stable_end}, where a transaction is still open"
+                    ));
+                }
+                ReadEnd::HighWatermark => print_stderr(format_args!(
+                    "note: {topic_partition} has an open transaction at offset {stable_end}; waiting for it to end"
+                )),
             }
         }
         Ok(ends)

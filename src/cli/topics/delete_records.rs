@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use floodmark_client::{Client, StartAt, TopicPartition};
+use floodmark_client::{Client, ConfigResource, Consumer, StartAt, TopicPartition};
 use serde_json::json;
 
 use crate::cli::connect::ConnectionArgs;
@@ -47,6 +47,7 @@ struct DeletionTarget {
 impl DeleteRecordsArgs {
     pub async fn run(self, connection: &ConnectionArgs, client: &Client) -> Result<()> {
         let topic = &self.topic;
+        self.refuse_compacted_topic(client).await?;
         let mut partitions = self.partitions.clone();
         if partitions.is_empty() {
             partitions.extend(client.fetch_topic_metadata(topic).await?.partitions.keys());
@@ -84,10 +85,25 @@ impl DeleteRecordsArgs {
         )
     }
 
+    /// The brokers would refuse too, but without saying why. They alone decide for a user who may not see the settings.
+    async fn refuse_compacted_topic(&self, client: &Client) -> Result<()> {
+        let settings = client.describe_settings(ConfigResource::Topic(&self.topic)).await.unwrap_or_default();
+        let policy =
+            settings.into_iter().find(|setting| setting.name == "cleanup.policy").and_then(|found| found.value);
+        ensure!(
+            policy.is_none_or(|policy| policy.contains("delete")),
+            "the cleanup.policy of {} does not include delete; add that, or write tombstones",
+            self.topic
+        );
+        Ok(())
+    }
+
     async fn find_new_starts(&self, client: &Client, starts: &BTreeMap<i32, i64>) -> Result<BTreeMap<i32, i64>> {
         let partitions = Vec::from_iter(starts.keys().copied());
-        let limit = self.target.before_time.map_or(StartAt::Latest, StartAt::Time);
-        let mut new_starts = client.resolve_offsets(&self.topic, &partitions, limit).await?;
+        let mut new_starts = client.resolve_offsets(&self.topic, &partitions, StartAt::Latest).await?;
+        if let Some(time) = self.target.before_time {
+            return self.find_first_records_from(client, time, new_starts).await;
+        }
         if let Some(offset) = self.target.before_offset {
             for (index, end) in &mut new_starts {
                 ensure!(offset <= *end, "offset {offset} is past the end of {}-{index}, which is {end}", self.topic);
@@ -95,6 +111,29 @@ impl DeleteRecordsArgs {
             }
         }
         Ok(new_starts)
+    }
+
+    /// Returns the offset of each partition's first record from `time`, or its end if there is none.
+    ///
+    /// ListOffsets alone may find a transaction's marker, which has the broker's time, amid older records.
+    async fn find_first_records_from(
+        &self,
+        client: &Client,
+        time: i64,
+        mut ends: BTreeMap<i32, i64>,
+    ) -> Result<BTreeMap<i32, i64>> {
+        let partitions = Vec::from_iter(ends.keys().copied());
+        let mut consumer = Consumer::new(client.clone(), &self.topic, Some(&partitions), StartAt::Time(time)).await?;
+        while consumer.positions().iter().any(|(partition, position)| *position < ends[partition]) {
+            consumer.end_offsets.clone_from(&ends);
+            for record in consumer.poll().await?.iter().filter(|record| record.timestamp >= time) {
+                ends.entry(record.partition).and_modify(|end| *end = record.offset.min(*end));
+            }
+            if let Some(gap) = consumer.take_gaps().first() {
+                bail!("{gap}");
+            }
+        }
+        Ok(ends)
     }
 
     async fn delete_once(&self, client: &Client, new_starts: &BTreeMap<i32, i64>) -> floodmark_client::Result<()> {

@@ -11,10 +11,10 @@ use floodmark_client::Client;
 use serde_json::json;
 
 use crate::cli::connect::{ConnectionArgs, READ_COMMITTED, READ_UNCOMMITTED};
-use crate::cli::output::{format_count, print_stderr};
+use crate::cli::output::{format_count, format_json, print_stderr};
 use crate::cli::progress_line::ProgressLine;
 use crate::cli::records::json::record_to_json;
-use crate::cli::records::{RecordSelection, TopicReader};
+use crate::cli::records::{ReadEnd, RecordSelection, TopicReader};
 use crate::cli::signals::stop_requested;
 
 // The arguments of `floodmark topics export`.
@@ -68,14 +68,14 @@ impl ExportArgs {
 
     /// Returns how many records were written.
     async fn write_records(&self, client: &Client, output: impl Write) -> Result<usize> {
-        let mut reader = TopicReader::open(client, &self.selection, None, true).await?;
+        let mut reader = TopicReader::open(client, &self.selection, None, Some(ReadEnd::HighWatermark)).await?;
         let mut output = BufWriter::new(output);
         let mut progress = ProgressLine::new();
         let total = reader.remaining_offsets().unwrap_or(0).max(1);
         let mut count = 0;
         while !reader.has_reached_end() {
             for record in reader.poll().await?.iter().filter(|record| reader.matches(record)) {
-                writeln!(output, "{}", record_to_json(record))?;
+                writeln!(output, "{}", format_json(&record_to_json(record))?)?;
                 count += 1;
             }
             let percent = 100 - 100 * reader.remaining_offsets().unwrap_or(0) / total;

@@ -1,9 +1,9 @@
 //! The search for records. Each response holds one step's matches, and a link to the next step, which the page's script
 //! follows until the user stops it.
 
-use floodmark_inspection::{AuthorizedView, RecordSearch, SearchCursor, SearchStep};
+use floodmark_inspection::{AuthorizedView, LogPosition, RecordSearch, SearchCursor, SearchStep};
 use floodmark_wire::records::RecordFilter;
-use floodmark_wire::{ApiError, Offset, printable};
+use floodmark_wire::{ApiError, ErrorCode, Offset, printable};
 use maud::{Markup, html};
 
 use super::Page;
@@ -43,7 +43,7 @@ async fn search_one_step(query: &Query, view: &AuthorizedView) -> Result<Markup,
     let topic = query.text("topic");
     let format = query.choice("as", &RecordFormat::CHOICES)?;
     let search = parse_search(query, view.now_ms())?;
-    if search.filter.is_empty() && search.from.is_none() && search.to.is_none() && search.last.is_none() {
+    if search.is_empty() {
         view.topic_view(topic).await?;
         return Ok(html! {
             p.empty { "Give a key, a text, a header or a range. Every partition is searched unless one is named." }
@@ -57,11 +57,27 @@ async fn search_one_step(query: &Query, view: &AuthorizedView) -> Result<Markup,
 
 fn parse_search(query: &Query, now_ms: i64) -> Result<RecordSearch, ApiError> {
     let exact = |name| query.filled(name).map(str::to_owned);
+    let offset_or_time = |name| {
+        query.log_position(name, now_ms).map(|position| match position {
+            Some(LogPosition::Offset(offset)) => (Some(offset), None),
+            Some(LogPosition::Time(ms)) => (None, Some(ms)),
+            None => (None, None),
+        })
+    };
+    let (from_offset, from_ms) = offset_or_time("from")?;
+    let (to_offset, to_ms) = offset_or_time("to")?;
+    let has_swapped_offsets = from_offset.zip(to_offset).is_some_and(|(from, to)| from > to);
+    let has_swapped_times = from_ms.zip(to_ms).is_some_and(|(from, to)| from > to);
+    if has_swapped_offsets || has_swapped_times {
+        let problem = format!("The range begins at {:?}, after its end, {:?}.", query.text("from"), query.text("to"));
+        return Err(ApiError::new(ErrorCode::InvalidRequest, problem));
+    }
+    let headers = Vec::from_iter(exact("header"));
     Ok(RecordSearch {
-        filter: RecordFilter { key: exact("key"), text: exact("text"), headers: Vec::from_iter(exact("header")) },
+        filter: RecordFilter { from_ms, to_ms, key: exact("key"), text: exact("text"), headers },
         partition: query.optional_number("index")?,
-        from: query.log_position("from", now_ms)?,
-        to: query.log_position("to", now_ms)?,
+        from_offset,
+        to_offset,
         last: query.optional_number("last")?,
     })
 }

@@ -24,9 +24,9 @@ pub struct RecordSearch {
     pub filter: RecordFilter,
     /// `None` searches every partition.
     pub partition: Option<i32>,
-    pub from: Option<LogPosition>,
-    /// The position before which the search ends in each partition.
-    pub to: Option<LogPosition>,
+    pub from_offset: Option<Offset>,
+    /// The offset before which the search ends in each partition.
+    pub to_offset: Option<Offset>,
     /// Limits the search to this many offsets before that end.
     pub last: Option<u32>,
 }
@@ -71,7 +71,7 @@ struct MatchingRecords {
 impl RecordVisitor for MatchingRecords {
     fn visit(&mut self, record: &Record<'_>, state: TransactionState) -> ControlFlow<()> {
         let is_marker = matches!(state, TransactionState::Marker(_));
-        if !is_marker && self.matcher.matches(record.key, record.value, || record.headers()) {
+        if !is_marker && self.matcher.matches(record.timestamp, record.key, record.value, || record.headers()) {
             if self.found.len() == self.max_matches {
                 return ControlFlow::Break(());
             }
@@ -107,9 +107,17 @@ impl InspectionRequest for SearchRequest {
 }
 
 impl RecordSearch {
+    /// Whether nothing narrows the search down.
+    pub fn is_empty(&self) -> bool {
+        self.filter.is_empty() && self.from_offset.or(self.to_offset).is_none() && self.last.is_none()
+    }
+
+    /// A time can move the start, but not the end: a record with an early timestamp may lie anywhere in the log.
     async fn offsets_in(&self, replica: &Replica) -> Result<Range<Offset>, ApiError> {
-        let start = self.from.unwrap_or(LogPosition::Offset(Offset(0))).resolve(replica).await?;
-        let end = self.to.unwrap_or(LogPosition::Offset(Offset(i64::MAX))).resolve(replica).await?;
+        let first_in_time = self.filter.from_ms.map(LogPosition::Time);
+        let start = self.from_offset.map(LogPosition::Offset).or(first_in_time);
+        let start = start.unwrap_or(LogPosition::Offset(Offset(0))).resolve(replica).await?;
+        let end = LogPosition::Offset(self.to_offset.unwrap_or(Offset(i64::MAX))).resolve(replica).await?;
         Ok(self.last.map_or(start, |count| start.max(end + -i64::from(count)))..end)
     }
 }

@@ -33,7 +33,7 @@ const MAX_BYTES: usize = 2 << 20;
 pub struct Timeline {
     events: Map<u64, Arc<Event>>,
     /// Indexed by [`Category`].
-    categories: [CategoryIndex; 3],
+    categories: [CategoryIndex; 4],
 }
 
 /// Each category is limited by itself, so that a flapping broker or a busy consumer cannot push out a topic's deletion.
@@ -41,6 +41,7 @@ pub struct Timeline {
 enum Category {
     Administration,
     Offsets,
+    Records,
     Operation,
 }
 
@@ -53,10 +54,10 @@ struct CategoryIndex {
 impl Category {
     fn of(event: &Event) -> Self {
         match &event.detail {
-            // Kafka Streams deletes records all the time, and a consumer outside a group looks like a reset.
-            EventDetail::Admin(AdminChange {
-                action: AdminAction::SetOffsets | AdminAction::DeleteRecords, ..
-            }) => Self::Offsets,
+            // A consumer outside a group can look like a reset.
+            EventDetail::Admin(AdminChange { action: AdminAction::SetOffsets, .. }) => Self::Offsets,
+            // Kafka Streams deletes records all the time.
+            EventDetail::Admin(AdminChange { action: AdminAction::DeleteRecords, .. }) => Self::Records,
             EventDetail::Admin(_) => Self::Administration,
             _ => Self::Operation,
         }

@@ -23,13 +23,18 @@ fn image_with(events: impl IntoIterator<Item = Event>) -> MetadataImage {
 #[test]
 fn each_category_is_bounded_and_none_pushes_out_another() {
     let deletion = AdminChange::of_topic(AdminAction::DeleteTopic, "t").into_events(None, 0);
+    let purge = AdminChange::of_topic(AdminAction::DeleteRecords, "t").into_events(None, 0);
     let flapping =
         (0..20_000).map(|at_ms| Event { at_ms, detail: EventDetail::Broker(NodeId(1), BrokerState::Silent) });
     let reset = AdminChange::of_group(AdminAction::SetOffsets, &"g".repeat(30_000)).into_events(None, 0);
-    let image = image_with(deletion.iter().cloned().chain(flapping).chain(reset.into_iter().cycle().take(200)));
+    let image =
+        image_with(deletion.iter().cloned().chain(flapping).chain(purge).chain(reset.into_iter().cycle().take(200)));
 
     let count = |kind| image.timeline.range(..).filter(|(_, event)| event.detail.kind() == kind).count();
-    assert_eq!(["topic_deleted", "broker_state_changed", "offsets_set"].map(count), [1, MAX_EVENTS, 69]);
+    assert_eq!(
+        ["topic_deleted", "broker_state_changed", "records_deleted", "offsets_set"].map(count),
+        [1, MAX_EVENTS, 1, 69]
+    );
     assert_eq!(image.timeline.range(..).nth(1).unwrap().1.at_ms, 10_000);
     let mut rebuilt = MetadataImage::default();
     for record in image.records() {

@@ -1,4 +1,6 @@
-//! Choosing records by their key, their text or their headers.
+//! Choosing records by their timestamp, key, text or headers.
+
+use std::ops::{Bound, RangeBounds};
 
 use memchr::memmem::Finder;
 use serde::{Deserialize, Serialize};
@@ -6,6 +8,10 @@ use serde::{Deserialize, Serialize};
 /// A record matches if it meets every condition that is set. All comparisons are of exact bytes.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RecordFilter {
+    /// The earliest timestamp, in milliseconds since the Unix epoch.
+    pub from_ms: Option<i64>,
+    /// Every timestamp must be before this one.
+    pub to_ms: Option<i64>,
     pub key: Option<String>,
     /// Text that must occur in the key or in the value.
     pub text: Option<String>,
@@ -15,6 +21,7 @@ pub struct RecordFilter {
 
 /// A [`RecordFilter`], prepared for testing many records.
 pub struct RecordMatcher {
+    timestamps: (Bound<i64>, Bound<i64>),
     key: Option<String>,
     text: Option<Finder<'static>>,
     headers: Vec<(String, Option<String>)>,
@@ -22,7 +29,7 @@ pub struct RecordMatcher {
 
 impl RecordFilter {
     pub fn is_empty(&self) -> bool {
-        self.key.is_none() && self.text.is_none() && self.headers.is_empty()
+        self.from_ms.or(self.to_ms).is_none() && self.key.is_none() && self.text.is_none() && self.headers.is_empty()
     }
 
     pub fn matcher(&self) -> RecordMatcher {
@@ -31,6 +38,10 @@ impl RecordFilter {
             None => (header.clone(), None),
         };
         RecordMatcher {
+            timestamps: (
+                self.from_ms.map_or(Bound::Unbounded, Bound::Included),
+                self.to_ms.map_or(Bound::Unbounded, Bound::Excluded),
+            ),
             key: self.key.clone(),
             text: self.text.as_ref().map(|text| Finder::new(text).into_owned()),
             headers: self.headers.iter().map(split).collect(),
@@ -42,6 +53,7 @@ impl RecordMatcher {
     /// `headers` is called once for each header that is wanted.
     pub fn matches<'a, H: Iterator<Item = (&'a [u8], Option<&'a [u8]>)>>(
         &self,
+        timestamp: i64,
         key: Option<&[u8]>,
         value: Option<&[u8]>,
         headers: impl Fn() -> H,
@@ -51,7 +63,8 @@ impl RecordMatcher {
             let is_wanted = |value| wanted_value.as_ref().is_none_or(|wanted| Some(wanted.as_bytes()) == value);
             headers().any(|(name, value)| name == wanted_name.as_bytes() && is_wanted(value))
         };
-        self.key.as_ref().is_none_or(|wanted| Some(wanted.as_bytes()) == key)
+        self.timestamps.contains(&timestamp)
+            && self.key.as_ref().is_none_or(|wanted| Some(wanted.as_bytes()) == key)
             && self.text.as_ref().is_none_or(has_text)
             && self.headers.iter().all(has_header)
     }

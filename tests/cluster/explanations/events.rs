@@ -1,11 +1,15 @@
 //! `floodmark events`, and the log lines of administrative changes.
 
+use floodmark_wire::text;
+use kafka_protocol::messages::OffsetCommitRequest;
+use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
 use serde_json::json;
 
 use super::json_lines;
 use crate::harness::{Cluster, wait_until};
 use crate::http::Http;
 use crate::secured::SecuredCluster;
+use crate::session::Socket;
 
 fn kinds(cluster: &Cluster, flags: &str) -> Vec<String> {
     let events = json_lines(&cluster.run(&format!("events {flags} --json")));
@@ -90,6 +94,30 @@ fn a_groups_reset_and_deletion_are_events_and_its_members_commits_are_not() {
 }
 
 #[test]
+fn each_reset_on_a_kept_connection_is_an_event_and_a_consumer_outside_any_group_leaves_few() {
+    let cluster = Cluster::start(1, &["offsets.topic.num.partitions=1"]);
+    cluster.run("produce t a");
+    cluster.run("consume t --group loads-the-coordinator --until-end");
+    let mut session = Socket::connect(cluster.port);
+    let mut count_events_of_commits = |group: &str, leader_epoch, offsets: &[i64]| {
+        for &offset in offsets {
+            let partition = OffsetCommitRequestPartition::default()
+                .with_committed_offset(offset)
+                .with_committed_leader_epoch(leader_epoch);
+            let topic = OffsetCommitRequestTopic::default().with_name(text("t")).with_partitions(vec![partition]);
+            let request = OffsetCommitRequest::default().with_group_id(text(group)).with_topics(vec![topic]);
+            assert_eq!(session.call(&request, 8, 1).topics[0].partitions[0].error_code, 0);
+        }
+        kinds(&cluster, &format!("--group {group}")).len()
+    };
+    let progress = Vec::from_iter(1..50);
+    assert_eq!(count_events_of_commits("tool", -1, &[10, 5000, 130_000, 3, 100_000]), 5);
+    assert_eq!(count_events_of_commits("consumer", 0, &progress), 1);
+    assert_eq!(count_events_of_commits("consumer", 0, &[7]), 2);
+    assert_eq!(count_events_of_commits("old-consumer", -1, &progress), 10);
+}
+
+#[test]
 fn following_shows_reassignments_voters_and_elections_as_they_happen() {
     let mut cluster = Cluster::start(3, &[]);
     cluster.create_topic("t", "--replica-assignment 1:2");
@@ -105,4 +133,18 @@ fn following_shows_reassignments_voters_and_elections_as_they_happen() {
     follower.wait_for_output("took the vote from node 1");
     follower.stop();
     assert_eq!(follower.stdout().matches("created the topic t").count(), 1);
+}
+
+#[test]
+fn events_from_a_broker_without_a_quorum_come_with_a_warning() {
+    let mut cluster = Cluster::start(3, &[]);
+    let warns = |cluster: &Cluster| {
+        let mut events = cluster.command_at(&format!("127.0.0.1:{}", cluster.port), "events", "");
+        events.output();
+        events.stderr().contains("hears no controller")
+    };
+    assert!(!warns(&cluster));
+    cluster.kill_node(2);
+    cluster.kill_node(3);
+    wait_until("the command warns", || warns(&cluster));
 }

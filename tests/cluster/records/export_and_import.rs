@@ -1,14 +1,17 @@
 //! `floodmark topics export` and `floodmark topics import`.
 
 use std::fs;
+use std::io::Write;
+use std::process::Command;
 
 use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::producer::BaseRecord;
+use rdkafka::producer::{BaseRecord, Producer};
 use serde_json::json;
 
 use super::{sorted_output, to_json_lines};
-use crate::harness::Cluster;
+use crate::harness::{Cluster, WAIT_TIMEOUT, wait_until};
 use crate::librdkafka::{flush_and_list_offsets, idempotent_producer};
+use crate::transactions::begin_open_transaction;
 
 fn export(cluster: &Cluster, topic: &str) -> Vec<String> {
     sorted_output(cluster, &format!("topics export {topic} --output -"))
@@ -96,6 +99,7 @@ fn a_bad_line_is_named_with_how_much_was_written_and_the_import_can_go_on_from_t
         (r#"{"value":{"order":1}}"#, "must be a string, null or"),
         (r#"{"value":{"base64":"!"}}"#, "bad base64"),
         (r#"{"value":"v","partition":1}"#, "it is for partition 1"),
+        (r#"{"value":"v","\u001b[2J":1}"#, r"unknown field `\u{1b}[2J`"),
         (r#"[0,0,0,"k","v",[]]"#, "not a JSON object"),
     ]
     .into_iter()
@@ -122,4 +126,59 @@ fn an_import_says_when_the_topic_would_not_keep_the_timestamps_or_the_records() 
     cluster.command("topics import stamped --input - --new-timestamps", &old_record).output();
     cluster.create_topic("plain", "");
     cluster.command("topics import plain --input -", &old_record).wait_for_output("older than the retention.ms");
+}
+
+#[test]
+fn a_line_that_the_broker_refuses_is_named_and_exactly_the_lines_before_it_are_written() {
+    let cluster = Cluster::start(1, &["num.partitions=2"]);
+    let good = |number: i32| json!({ "partition": number % 2, "key": number.to_string(), "value": number.to_string() });
+    for (topic, setting, refused, cause) in [
+        (
+            "future",
+            "message.timestamp.after.max.ms=60000",
+            json!({ "timestamp": i64::MAX, "value": "v" }),
+            "out of range",
+        ),
+        ("past", "message.timestamp.before.max.ms=60000", json!({ "timestamp": 5, "value": "v" }), "out of range"),
+        ("keyless", "cleanup.policy=compact", json!({ "value": "v" }), "key"),
+        ("large", "max.message.bytes=1000", json!({ "value": "v".repeat(1000) }), "--compression"),
+    ] {
+        cluster.create_topic(topic, &format!("--config {setting} --config retention.ms=-1"));
+        let file = to_json_lines([good(1), good(2), refused, good(4), good(5)]);
+        let error = cluster.command(&format!("topics import {topic} --input -"), &file).error_line();
+        for expected in ["after writing 2 records (--from-line 3 ", "line 3: ", cause] {
+            assert!(error.contains(expected), "{error}");
+        }
+        assert_eq!(sorted_output(&cluster, &format!("consume {topic} --until-end")), ["1", "2"]);
+    }
+}
+
+#[test]
+fn an_import_fails_if_its_topic_is_created_again_meanwhile() {
+    let cluster = Cluster::start(1, &[]);
+    cluster.create_topic("t", "");
+    let fifo = cluster.directory.path().join("fifo");
+    assert!(Command::new("mkfifo").arg(&fifo).status().unwrap().success());
+    let mut import = cluster.command(&format!("topics import t --input {}", fifo.display()), "");
+    let mut input = fs::File::create(&fifo).unwrap();
+    writeln!(input, "{}", json!({ "value": "v".repeat(950_000) })).unwrap();
+    wait_until("the first line is written", || !cluster.run("consume t --until-end").is_empty());
+    cluster.run("topics delete t --yes");
+    cluster.create_topic("t", "");
+    drop(input);
+    assert_eq!(import.wait().code(), Some(1));
+    let error = import.stderr();
+    assert!(error.contains("deleted and created again"), "{error}");
+}
+
+#[test]
+fn an_export_waits_for_an_open_transaction_that_hides_later_records() {
+    let cluster = Cluster::start(1, &[]);
+    cluster.create_topic("t", "");
+    let open = begin_open_transaction(&cluster, "open", "t");
+    cluster.run("produce t later");
+    let mut export = cluster.command("topics export t --output -", "");
+    export.wait_for_output("transaction");
+    open.commit_transaction(WAIT_TIMEOUT).unwrap();
+    assert_eq!(export.output().lines().count(), 2);
 }

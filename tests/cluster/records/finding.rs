@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::{import, sorted_output};
 use crate::harness::{Cluster, WAIT_TIMEOUT, wait_until};
+use crate::http::Http;
 use crate::librdkafka::{flush_and_list_offsets, idempotent_producer};
 use crate::transactions::begin_open_transaction;
 
@@ -49,6 +50,45 @@ fn records_are_chosen_by_key_text_header_and_range() {
     }
     assert!(cluster.command("consume t --from-offset 3 --to-offset 2", "").error_line().contains("after --to-offset"));
     assert_eq!(cluster.command("consume t --group g --key k0", "").wait().code(), Some(2));
+}
+
+#[test]
+fn a_range_of_time_has_the_records_with_those_timestamps_wherever_they_lie() {
+    let cluster = Cluster::start(1, &["log.retention.ms=-1"]);
+    cluster.create_topic("t", "");
+    let record = |second: i64| json!({ "timestamp": START_MS + 1000 * second, "value": format!("at-{second}") });
+    import(&cluster, "t", [9, 3, 1, 7, 4].map(record));
+    assert_eq!(cluster.run("consume t --from-time 1700000003000 --to-time 1700000007000"), "at-3\nat-4\n");
+    assert_eq!(cluster.run("consume t --to-time 1700000007000 --last 2"), "at-1\nat-4\n");
+    assert_eq!(cluster.run("topics export t --output - --from-time 1700000007000").lines().count(), 2);
+    let console = Http::new(cluster.console_url(1));
+    let page = console.page_text("/search?topic=t&from=2023-11-14T22:13:23Z&to=2023-11-14T22:13:27Z");
+    assert_eq!(
+        ["at-1", "at-3", "at-4", "at-7", "at-9"].map(|value| page.contains(value)),
+        [false, true, true, false, false]
+    );
+}
+
+#[test]
+fn a_transaction_marker_with_the_present_time_does_not_end_a_range_of_old_records() {
+    let cluster = Cluster::start(1, &["log.retention.ms=-1"]);
+    let import_old = |value| import(&cluster, "t", [json!({ "timestamp": START_MS, "value": value })]);
+    cluster.create_topic("t", "");
+    import_old("first");
+    let producer = idempotent_producer(&cluster, &[("transactional.id", "old")]);
+    producer.init_transactions(WAIT_TIMEOUT).unwrap();
+    producer.begin_transaction().unwrap();
+    producer.send(BaseRecord::<(), _, _>::with_opaque_to("t", 0).timestamp(START_MS).payload("second")).unwrap();
+    flush_and_list_offsets(&producer);
+    producer.commit_transaction(WAIT_TIMEOUT).unwrap();
+    wait_until("the marker is written", || {
+        cluster.run("consume t --until-end --isolation-level read_committed").contains("second")
+    });
+    import_old("third");
+    cluster.run("produce t new");
+    assert_eq!(cluster.run("consume t --to-time 1h"), "first\nsecond\nthird\n");
+    cluster.run("topics delete-records t --before-time 1h --yes");
+    assert_eq!(cluster.run("consume t --until-end"), "new\n");
 }
 
 #[test]
@@ -106,4 +146,21 @@ fn records_are_deleted_only_after_confirmation_and_only_as_far_as_asked() {
     assert_eq!(left(), "v4 v6 v8 v9");
     cluster.run("topics delete-records t --all --yes");
     assert_eq!(left(), "");
+}
+
+#[test]
+fn even_a_dry_run_says_that_a_compacted_topics_records_cannot_be_deleted() {
+    let cluster = Cluster::start(1, &[]);
+    cluster.create_topic("compacted", "--config cleanup.policy=compact");
+    let error = cluster.command("topics delete-records compacted --all --dry-run", "").error_line();
+    assert!(error.contains("cleanup.policy"), "{error}");
+}
+
+#[test]
+fn json_output_has_no_character_that_controls_a_terminal() {
+    let cluster = Cluster::start(1, &[]);
+    let value = "é\u{9b}2J\x7f\x1b.";
+    cluster.run(&format!("produce t {value}"));
+    assert!(!cluster.run("consume t --until-end --json").trim_end().contains(char::is_control));
+    assert_eq!(cluster.json("consume t --until-end")["value"], value);
 }

@@ -1,21 +1,25 @@
 //! `floodmark topics import`: appends the records in a file of JSON Lines to a topic.
 
+mod destination;
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use floodmark_client::{Client, ConfigResource, Producer, ProducerOptions, ProducerRecord};
+use floodmark_client::{Client, ClientError, Producer, ProducerOptions, ProducerRecord};
+use floodmark_wire::ErrorCode;
 use floodmark_wire::records::Codec;
 use serde_json::json;
 use tokio::net::unix::pipe;
 use tokio::task::{JoinHandle, spawn_blocking};
 
+use self::destination::Destination;
 use crate::cli::connect::ConnectionArgs;
 use crate::cli::line_reader::{LineReader, UTF_8_BYTE_ORDER_MARK};
-use crate::cli::output::{format_count, print_stderr};
+use crate::cli::output::format_count;
 use crate::cli::progress_line::ProgressLine;
 use crate::cli::records::json::{Field, ParsedRecord};
 use crate::cli::signals::stop_requested;
@@ -50,11 +54,7 @@ struct Importer<'a> {
     args: &'a ImportArgs,
     client: &'a Client,
     producer: Producer,
-    partition_count: usize,
-    /// Retention deletes records from before this time. `None` if it does not, or once the user has been told.
-    retained_from_ms: Option<i64>,
-    /// Whether the topic replaces every timestamp with the time of the append.
-    has_log_append_time: bool,
+    destination: Destination<'a>,
     pending_bytes: usize,
     /// The first line that the producer has not been given.
     next_line: u64,
@@ -76,6 +76,7 @@ impl ImportArgs {
         };
         // Flush even after an error, so that every line before a bad one is written.
         importer.flush().await.and(read_result).with_context(|| importer.describe_stop())?;
+        importer.destination.require_not_recreated(client).await?;
         let count = importer.records_written;
         let sentence = format!("Imported {} into {}.", format_count(count, "record"), self.topic);
         connection.print_result(&json!({ "topic": self.topic, "records": count }), sentence)
@@ -95,21 +96,13 @@ fn open_input(path: &Path) -> io::Result<(LineReader<pipe::Receiver>, JoinHandle
 impl<'a> Importer<'a> {
     async fn new(args: &'a ImportArgs, client: &'a Client) -> Result<Self> {
         // The producer would create a missing topic, with a number of partitions that may not fit the file.
-        let partition_count = client.fetch_topic_metadata(&args.topic).await?.partitions.len();
-        // A user who may only write the topic cannot see its settings, and goes without the checks that need them.
-        let settings = client.describe_settings(ConfigResource::Topic(&args.topic)).await.unwrap_or_default();
-        let setting = |name: &str| settings.iter().find(|setting| setting.name == name)?.value.as_deref();
-        let has_retention = setting("cleanup.policy").is_some_and(|policy| policy.contains("delete"));
-        let retention_ms =
-            setting("retention.ms").and_then(|ms| ms.parse::<i64>().ok()).filter(|&ms| has_retention && ms >= 0);
+        let destination = Destination::fetch(client, &args.topic).await?;
         let options = ProducerOptions { codec: args.compression, ..ProducerOptions::default() };
         Ok(Self {
             args,
             client,
             producer: Producer::new(client.clone(), &args.topic, options).await?,
-            partition_count,
-            retained_from_ms: retention_ms.map(|ms| client.wall_clock_ms() - ms),
-            has_log_append_time: setting("message.timestamp.type") == Some("LogAppendTime"),
+            destination,
             pending_bytes: 0,
             next_line: args.from_line,
             first_unwritten_line: args.from_line,
@@ -137,7 +130,7 @@ impl<'a> Importer<'a> {
                 break;
             };
             if number >= self.args.from_line {
-                self.push_line(line).with_context(|| format!("line {number}"))?;
+                self.push_line(line).await.with_context(|| format!("line {number}"))?;
                 self.next_line = number + 1;
             }
             if self.pending_bytes >= FLUSH_BYTES {
@@ -148,7 +141,7 @@ impl<'a> Importer<'a> {
         Ok(())
     }
 
-    fn push_line(&mut self, line: &[u8]) -> Result<()> {
+    async fn push_line(&mut self, line: &[u8]) -> Result<()> {
         // Where files have been joined, a byte order mark can begin any line.
         let line = line.strip_prefix(UTF_8_BYTE_ORDER_MARK).unwrap_or(line);
         if line.trim_ascii().is_empty() {
@@ -159,42 +152,46 @@ impl<'a> Importer<'a> {
             Vec::from_iter(parsed.headers.iter().flatten().map(|header| (&header.name.0[..], bytes_of(&header.value))));
         let record = ProducerRecord { key: bytes_of(&parsed.key), value: bytes_of(&parsed.value), headers: &headers };
         let partition = match parsed.partition.filter(|_| !self.args.repartition) {
-            Some(partition) => self.check_partition(partition)?,
+            Some(partition) => self.destination.check_partition(partition)?,
             None => self.producer.choose_partition(record.key),
         };
         let timestamp = match parsed.timestamp.filter(|_| !self.args.new_timestamps) {
-            Some(timestamp) => self.check_timestamp(timestamp)?,
+            Some(timestamp) => self.destination.check_timestamp(timestamp)?,
             None => self.client.wall_clock_ms(),
         };
+        if self.destination.may_refuse(&record, timestamp, self.client.wall_clock_ms()) {
+            return self.write_alone(partition, timestamp, record).await;
+        }
         self.pending_bytes += record.max_size();
         self.producer.push_to(partition, timestamp, record);
         Ok(())
     }
 
-    fn check_partition(&self, partition: i32) -> Result<i32> {
-        ensure!(
-            usize::try_from(partition).is_ok_and(|index| index < self.partition_count),
-            "it is for partition {partition}, and {} has {}; add partitions, or give --repartition",
-            self.args.topic,
-            format_count(self.partition_count, "partition")
-        );
-        Ok(partition)
+    /// Writes the record of `next_line` after all earlier ones, so that a refusal of it takes no other line along.
+    async fn write_alone(&mut self, partition: i32, timestamp: i64, record: ProducerRecord<'_>) -> Result<()> {
+        self.flush().await?;
+        self.producer.push_to(partition, timestamp, record);
+        if let Err(error) = self.producer.flush().await {
+            return Err(self.explain_failed_line(error));
+        }
+        self.records_written += 1;
+        self.first_unwritten_line = self.next_line + 1;
+        Ok(())
     }
 
-    fn check_timestamp(&mut self, timestamp: i64) -> Result<i64> {
-        let topic = &self.args.topic;
-        ensure!(
-            !self.has_log_append_time,
-            "its timestamp would be lost, because {topic} has message.timestamp.type=LogAppendTime; change that, or give \
-             --new-timestamps"
-        );
-        if self.retained_from_ms.take_if(|retained_from| (0..*retained_from).contains(&timestamp)).is_some() {
-            print_stderr(format_args!(
-                "warning: some records are older than the retention.ms of {topic}, and may be deleted within minutes; raise \
-                 that, or give --new-timestamps"
-            ));
+    fn explain_failed_line(&mut self, error: ClientError) -> anyhow::Error {
+        match error.code() {
+            Some(ErrorCode::MessageTooLarge) => {
+                anyhow!(error).context("raise the topic's max.message.bytes, or give --compression")
+            }
+            Some(ErrorCode::InvalidRecord | ErrorCode::InvalidTimestamp) => error.into(),
+            // After any other error, the line may be written.
+            _ => {
+                self.has_failed_flush = true;
+                self.next_line += 1;
+                error.into()
+            }
         }
-        Ok(timestamp)
     }
 
     async fn flush(&mut self) -> Result<()> {
