@@ -22,17 +22,19 @@ fn the_heaviest_client_comes_first_with_its_software_topic_errors_and_throttling
     let cluster = Cluster::start(3, &[]);
     cluster.create_topic("t", "--partitions 3");
     cluster.create_topic("small", "--config max.message.bytes=100");
-    cluster.run("quotas set --client-id hammer producer_byte_rate=100000");
+    cluster.run("quotas set --client-id hammer producer_byte_rate=9000");
     let producer = idempotent_producer(&cluster, &[("client.id", "hammer")]);
     let send = |topic, partition, number| {
         let record = BaseRecord::<(), _, _>::with_opaque_to(topic, number).partition(partition).payload(&[0; 50_000]);
         producer.send(record).unwrap();
     };
-    let heaviest = |flags| cluster.json(&format!("top {flags}"))["rows"][0].take();
+    let heaviest = |flags| cluster.json(&format!("top {flags}"))["rows"][0].clone();
     let mut sent = 0;
     let row = eventually("the client is throttled", || {
-        send("t", sent as i32 % 3, sent);
-        sent += 1;
+        for partition in 0..3 {
+            send("t", partition, sent);
+            sent += 1;
+        }
         flush_and_list_offsets(&producer);
         Some(heaviest("--sort throttled")).filter(|row| row["total"]["throttled_seconds"].as_f64() > Some(0.0))
     });
