@@ -13,7 +13,7 @@ use floodmark_metadata::{MetadataImage, OverridesOwner, Partition, Topic};
 use floodmark_wire::records::{Batch, BatchHeader, HEADER_BYTES};
 use serde_json::{Value, json};
 
-use super::output::print_or_fail_if_closed;
+use super::output::{format_json, print_or_fail_if_closed};
 use super::records::json::record_to_json;
 
 /// Print a segment or the metadata straight from the disk. This needs no running node, and changes nothing.
@@ -166,11 +166,16 @@ impl DumpCommand {
     /// false or empty.
     fn print_line(&self, kind: &str, fields: &[(&str, Value)]) -> Result<()> {
         if self.json {
-            return print_or_fail_if_closed(Value::from_iter(fields.iter().cloned().chain([("kind", json!(kind))])));
+            let object = Value::from_iter(fields.iter().cloned().chain([("kind", json!(kind))]));
+            return print_or_fail_if_closed(format_json(&object)?);
         }
         let shown =
             fields.iter().filter(|(_, value)| ![json!(null), json!(false), json!([]), json!({})].contains(value));
-        print_or_fail_if_closed(shown.fold(kind.to_owned(), |line, (name, value)| format!("{line} {name}={value}")))
+        let mut line = kind.to_owned();
+        for (name, value) in shown {
+            line += &format!(" {name}={}", format_json(value)?);
+        }
+        print_or_fail_if_closed(line)
     }
 }
 

@@ -125,7 +125,11 @@ fn an_import_says_when_the_topic_would_not_keep_the_timestamps_or_the_records() 
     assert!(cluster.command("topics import stamped --input -", &old_record).error_line().contains("LogAppendTime"));
     cluster.command("topics import stamped --input - --new-timestamps", &old_record).output();
     cluster.create_topic("plain", "");
-    cluster.command("topics import plain --input -", &old_record).wait_for_output("older than the retention.ms");
+    let error = cluster.command("topics import plain --input -", &old_record).error_line();
+    assert!(error.contains("line 1: ") && error.contains("older than the retention.ms"), "{error}");
+    assert_eq!(cluster.run("consume plain --until-end"), "");
+    let output = cluster.command("topics import plain --input - --allow-expired", &old_record).output();
+    assert_eq!(output, "Imported 1 record into plain.\n");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use rdkafka::producer::{BaseRecord, Producer};
 use serde_json::json;
 
 use super::{import, sorted_output};
-use crate::harness::{Cluster, WAIT_TIMEOUT, wait_until};
+use crate::harness::{Cluster, Process, WAIT_TIMEOUT, floodmark, wait_until};
 use crate::http::Http;
 use crate::librdkafka::{flush_and_list_offsets, idempotent_producer};
 use crate::transactions::begin_open_transaction;
@@ -163,4 +163,9 @@ fn json_output_has_no_character_that_controls_a_terminal() {
     cluster.run(&format!("produce t {value}"));
     assert!(!cluster.run("consume t --until-end --json").trim_end().contains(char::is_control));
     assert_eq!(cluster.json("consume t --until-end")["value"], value);
+    let segment = cluster.data_directory(1).join("t-0/00000000000000000000.log");
+    for flags in [&["--records"][..], &["--records", "--json"]] {
+        let dump = Process::start(floodmark().args(["dump", "segment"]).arg(&segment).args(flags)).output();
+        assert!(dump.contains(r"é\u009b2J"), "{dump:?}");
+    }
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use floodmark_client::{Client, ConfigResource, ProducerRecord};
 use floodmark_wire::TopicId;
 
-use crate::cli::output::{format_count, print_stderr};
+use crate::cli::output::format_count;
 
 /// Room for a batch's header beside one record.
 const BATCH_OVERHEAD_BYTES: usize = 100;
@@ -15,7 +15,7 @@ pub struct Destination<'a> {
     name: &'a str,
     id: TopicId,
     partition_count: usize,
-    /// Retention deletes records from before this time. `None` if it does not, or once the user has been told.
+    /// Retention deletes records from before this time. `None` if it does not.
     retained_from_ms: Option<i64>,
     /// Whether the topic replaces every timestamp with the time of the append.
     has_log_append_time: bool,
@@ -58,19 +58,19 @@ impl<'a> Destination<'a> {
         Ok(partition)
     }
 
-    pub fn check_timestamp(&mut self, timestamp: i64) -> Result<i64> {
+    pub fn check_timestamp(&self, timestamp: i64, allows_expired: bool) -> Result<i64> {
         let topic = self.name;
         ensure!(
             !self.has_log_append_time,
             "its timestamp would be lost, because {topic} has message.timestamp.type=LogAppendTime; change that, or give \
              --new-timestamps"
         );
-        if self.retained_from_ms.take_if(|retained_from| (0..*retained_from).contains(&timestamp)).is_some() {
-            print_stderr(format_args!(
-                "warning: some records are older than the retention.ms of {topic}, and may be deleted within minutes; raise \
-                 that, or give --new-timestamps"
-            ));
-        }
+        let is_expired = self.retained_from_ms.is_some_and(|retained_from| (0..retained_from).contains(&timestamp));
+        ensure!(
+            allows_expired || !is_expired,
+            "it is older than the retention.ms of {topic}, and could be deleted within minutes; raise that, or give \
+             --new-timestamps or --allow-expired"
+        );
         Ok(timestamp)
     }
 

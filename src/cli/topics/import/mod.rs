@@ -44,6 +44,9 @@ pub struct ImportArgs {
     /// Give each record the time of its import
     #[arg(long)]
     new_timestamps: bool,
+    /// Import records that are older than the topic's retention.ms, although retention may delete them at once
+    #[arg(long, conflicts_with = "new_timestamps")]
+    allow_expired: bool,
     /// The compression codec: none, gzip, snappy, lz4 or zstd
     #[arg(long, value_name = "CODEC", default_value = "none")]
     compression: Codec,
@@ -156,7 +159,7 @@ impl<'a> Importer<'a> {
             None => self.producer.choose_partition(record.key),
         };
         let timestamp = match parsed.timestamp.filter(|_| !self.args.new_timestamps) {
-            Some(timestamp) => self.destination.check_timestamp(timestamp)?,
+            Some(timestamp) => self.destination.check_timestamp(timestamp, self.args.allow_expired)?,
             None => self.client.wall_clock_ms(),
         };
         if self.destination.may_refuse(&record, timestamp, self.client.wall_clock_ms()) {
