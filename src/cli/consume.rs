@@ -68,7 +68,7 @@ impl ConsumeCommand {
             .await?;
         let end = self.stops_at_end().then_some(ReadEnd::LastStableOffset);
         let mut reader = TopicReader::open(&client, &self.selection, self.group.as_deref(), end).await?;
-        if !self.selection.filter(false).is_empty() && !self.selection.has_start() && !self.stops_at_end() {
+        if !self.selection.filter().is_empty() && !self.selection.has_start() && !self.stops_at_end() {
             print_stderr(format_args!(
                 "note: waiting for new records that match; --until-end searches those that exist"
             ));

@@ -39,6 +39,7 @@ mod top;
 mod topics;
 mod transactions;
 mod users;
+mod visible_settings;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};

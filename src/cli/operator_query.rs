@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use floodmark_client::Client;
 use floodmark_inspection::OperatorQuery;
-use floodmark_wire::{ApiError, Malformed, NodeId};
+use floodmark_wire::{ApiError, ErrorCode, Malformed, NodeId};
 use serde::de::DeserializeOwned;
 
 /// Asks `broker`, or any broker, once. Returns `None` if the broker is not Floodmark.
@@ -23,7 +23,15 @@ pub async fn ask<T: DeserializeOwned>(
 
 /// Asks any broker, with retries, and fails if it is not Floodmark.
 pub async fn ask_floodmark<T: DeserializeOwned>(client: &Client, query: &OperatorQuery) -> Result<T> {
-    let answer = client.backoff().retry(|| ask(client, None, query)).await?;
+    let mut backoff = client.backoff();
+    let answer = loop {
+        match ask(client, None, query).await {
+            // Kafka counts this error as retriable, but here it comes only from a broker that has caught up.
+            Err(error) if error.code() == Some(ErrorCode::UnknownTopicOrPartition) => return Err(error.into()),
+            Err(error) => backoff.wait_or_fail(error).await?,
+            Ok(answer) => break answer,
+        }
+    };
     answer.context("this command needs Floodmark, and the broker is something else, or a release that lacks it")
 }
 

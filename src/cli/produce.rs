@@ -10,6 +10,7 @@ use floodmark_wire::records::{Codec, HEADER_BYTES};
 use super::connect::ConnectionArgs;
 use super::line_reader::LineReader;
 use super::settings::{KeyValue, parse_key_value};
+use super::visible_settings::VisibleTopicSettings;
 use super::{print_json, print_stderr};
 
 /// Write records to a topic: the given values, or else one for each line of standard input.
@@ -129,13 +130,11 @@ impl ProduceCommand {
     /// Normally the producer splits and resends a batch that is rejected as too large. With acks=0 it never sees the
     /// rejection, so the topic's size limit is applied from the start.
     async fn max_pending_bytes(&self, client: &Client) -> usize {
-        // The user may not be allowed to describe the topic's settings. `--batch-size` alone applies then.
-        let topic_limit = async || {
-            let settings =
-                client.describe_topic_settings(&[&self.topic], &[MAX_MESSAGE_BYTES.setting.name]).await.ok()?;
-            settings.get(&self.topic)?.first()?.value.as_ref()?.parse::<usize>().ok()
-        };
-        let limit = if matches!(self.acks, AcksArg::None) { topic_limit().await } else { None };
+        if !matches!(self.acks, AcksArg::None) {
+            return self.batch_size;
+        }
+        let settings = VisibleTopicSettings::fetch(client, &self.topic).await;
+        let limit = settings.number::<usize>(MAX_MESSAGE_BYTES.setting.name);
         limit.map_or(self.batch_size, |limit| self.batch_size.min(limit.saturating_sub(HEADER_BYTES)))
     }
 

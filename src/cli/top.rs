@@ -75,10 +75,6 @@ struct FullScreen;
 impl TopCommand {
     pub async fn run(self) -> Result<()> {
         let client = self.connection.connect().await?;
-        if let Some(topic) = &self.topic {
-            // This fails at once for a missing topic, where the query would be retried.
-            client.fetch_topic_metadata(topic).await?;
-        }
         let report = self.fetch(&client).await?;
         if self.once || self.connection.json || !io::stdout().is_terminal() {
             let rows = Vec::from_iter(report.rows.iter().map(row_to_json));

@@ -77,8 +77,10 @@ impl Client {
             let mut results = BTreeMap::from_iter(results.into_iter().map(|result| (result.partition_index, result)));
             for index in indexes {
                 let result = single_entry(results.remove(&index))?;
-                let problem = format!("broker {leader} cannot give the offsets of {}-{index}", topic.name);
-                ApiError::check(result.error_code, Some(&problem))?;
+                if let Some(code) = ErrorCode::try_from_code(result.error_code) {
+                    let problem = format!("broker {leader} cannot give the offsets of {}-{index}", topic.name);
+                    return Err(ApiError::new(code, problem).into());
+                }
                 offsets.insert(index, result.offset);
             }
         }

@@ -11,8 +11,8 @@ use floodmark_coordinator::OffsetChange;
 use tokio::time::Instant;
 
 const MAX_GROUPS: usize = 1000;
-/// A pause of this length ends a run of commits.
-const PAUSE: Duration = Duration::from_secs(600);
+/// A run of commits for one group ends after this long without one.
+const RUN_TIMEOUT: Duration = Duration::from_secs(600);
 /// Beyond this many commits in a run, the client is taken for a consumer.
 const MAX_RESETS_IN_RUN: u64 = 10;
 
@@ -29,8 +29,8 @@ struct CommitRun {
 }
 
 impl OffsetResetDetector {
-    /// Notes a commit that has made `changes`, and returns whether it counts as a reset. A consumer has leader epochs
-    /// from the records that it has read, unless it is old, and a tool has none.
+    /// Notes a commit that has made `changes`, and returns whether it counts as a reset. Current consumers commit the
+    /// leader epoch of the last record that they have read. Admin tools and older consumers commit none.
     pub fn is_reset(&mut self, group: &str, changes: &[OffsetChange], has_leader_epochs: bool) -> bool {
         if changes.is_empty() {
             return false;
@@ -42,7 +42,7 @@ impl OffsetResetDetector {
         let group_hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(group);
         let run = self.runs.entry(group_hash).or_insert(CommitRun { length: 0, last_commit: now });
         let is_first_on_connection = run.length == 0;
-        run.length = if now - run.last_commit < PAUSE { run.length + 1 } else { 1 };
+        run.length = if now - run.last_commit < RUN_TIMEOUT { run.length + 1 } else { 1 };
         run.last_commit = now;
 
         let moves_back = changes.iter().any(|change| change.new < change.old);

@@ -48,7 +48,8 @@ impl<'a> TopicReader<'a> {
         let partitions = selection.choose_partitions(client).await?;
         selection.check_range()?;
         let topic = &selection.topic;
-        let matcher = selection.filter(end.is_some() && group.is_none()).matcher();
+        let is_search = end.is_some() && group.is_none();
+        let matcher = if is_search { selection.search_filter() } else { selection.filter() }.matcher();
         let start = selection.start_position(end.is_some());
         let end_offsets = match end {
             Some(end) => Some(selection.fetch_end_offsets(client, end).await?),

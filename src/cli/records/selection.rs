@@ -86,15 +86,20 @@ impl RecordSelection {
         self.from_beginning || self.from_offset.is_some() || self.from_time.is_some()
     }
 
-    /// With `is_search`, `--from-time` also leaves out older records that lie after the start.
-    pub fn filter(&self, is_search: bool) -> RecordFilter {
+    /// The filter for reading on from a position, where `--from-time` only says where to begin.
+    pub fn filter(&self) -> RecordFilter {
         RecordFilter {
-            from_ms: self.from_time.filter(|_| is_search),
+            from_ms: None,
             to_ms: self.to_time,
             key: self.key.clone(),
             text: self.contains.clone(),
             headers: self.headers.clone(),
         }
+    }
+
+    /// The filter for searching existing records, where `--from-time` also leaves out every older record.
+    pub(super) fn search_filter(&self) -> RecordFilter {
+        RecordFilter { from_ms: self.from_time, ..self.filter() }
     }
 
     /// Refuses a range whose ends are swapped, and says how the times were understood.

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use floodmark_client::{Client, ConfigResource, Consumer, StartAt, TopicPartition};
+use floodmark_client::{Client, Consumer, StartAt, TopicPartition};
 use serde_json::json;
 
 use crate::cli::connect::ConnectionArgs;
 use crate::cli::output::format_table;
+use crate::cli::visible_settings::VisibleTopicSettings;
 use crate::cli::{Confirmation, time};
 
 // The arguments of `floodmark topics delete-records`.
@@ -47,7 +48,7 @@ struct DeletionTarget {
 impl DeleteRecordsArgs {
     pub async fn run(self, connection: &ConnectionArgs, client: &Client) -> Result<()> {
         let topic = &self.topic;
-        self.refuse_compacted_topic(client).await?;
+        self.require_delete_policy(client).await?;
         let mut partitions = self.partitions.clone();
         if partitions.is_empty() {
             partitions.extend(client.fetch_topic_metadata(topic).await?.partitions.keys());
@@ -85,13 +86,11 @@ impl DeleteRecordsArgs {
         )
     }
 
-    /// The brokers would refuse too, but without saying why. They alone decide for a user who may not see the settings.
-    async fn refuse_compacted_topic(&self, client: &Client) -> Result<()> {
-        let settings = client.describe_settings(ConfigResource::Topic(&self.topic)).await.unwrap_or_default();
-        let policy =
-            settings.into_iter().find(|setting| setting.name == "cleanup.policy").and_then(|found| found.value);
+    /// Fails if the topic is compacted only. The brokers would refuse it too, but without saying why.
+    async fn require_delete_policy(&self, client: &Client) -> Result<()> {
+        let settings = VisibleTopicSettings::fetch(client, &self.topic).await;
         ensure!(
-            policy.is_none_or(|policy| policy.contains("delete")),
+            settings.has_cleanup_policy("delete") != Some(false),
             "the cleanup.policy of {} does not include delete; add that, or write tombstones",
             self.topic
         );

@@ -46,9 +46,9 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
         section.card #offsets {
             h2 { "Offsets" }
             form {
-                input type="hidden" name="id" value=(summary.id); (menu(query, "sort", "Order", &ORDERS)) button {
-                    "Sort"
-                }
+                input type="hidden" name="id" value=(summary.id);
+                (menu(query, "sort", "Order", &ORDERS))
+                button { "Sort" }
             }
             (table(
                 ["~Partition", "~Owner", "#Committed", "#High watermark", "#Lag", "#Behind"],
@@ -128,9 +128,9 @@ fn member_row(GroupMemberView { name, instance_id, partitions }: &GroupMemberVie
 fn rebalance_item(rebalance: &RebalanceView, now_ms: i64) -> Markup {
     html! {
         li {
-            (timeline::event_time(rebalance.at_ms, now_ms)) (dot(Tone::Accent)) span {
-                "Because " (rebalance.description)
-            }
+            (timeline::event_time(rebalance.at_ms, now_ms))
+            (dot(Tone::Accent))
+            span { "Because " (rebalance.description) }
         }
     }
 }

@@ -35,9 +35,8 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
         if query.filled_name("name").is_some() { "No group matches." } else { "There are no groups to show." };
     let body = html! {
         h1 {
-            "Groups " small {
-                (format_count(page.total, "group")) ", lag " (at_least(!is_complete, format_number(total_lag)))
-            }
+            "Groups "
+            small { (format_count(page.total, "group")) ", lag " (at_least(!is_complete, format_number(total_lag))) }
         }
         div { @if !is_complete { p.notice { "Some groups or lags may be missing, since not every broker answers." } } }
         section.card {

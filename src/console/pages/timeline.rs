@@ -92,9 +92,8 @@ pub fn event_list(view: &AuthorizedView, events: &[EventView], reaches_present: 
                 li {
                     (event_time(at_ms, now_ms)) (dot(Tone::Bad))
                     span {
-                        "This node loses the controller" span.cause {
-                            ", and nothing is recorded until a quorum is back"
-                        }
+                        "This node loses the controller"
+                        span.cause { ", and nothing is recorded until a quorum is back" }
                     }
                 }
             }

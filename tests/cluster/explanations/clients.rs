@@ -49,6 +49,7 @@ fn the_heaviest_client_comes_first_with_its_software_topic_errors_and_throttling
         let row = heaviest("--topic small --sort errors");
         (row["client_id"] == "hammer" && row["total"]["errors"].as_f64() >= Some(1.0)).then_some(())
     });
+    assert!(cluster.command("top --topic absent", "").error_line().contains("absent"));
     let table = cluster.run("top --sort bytes-in");
     assert!(table.lines().nth(1).unwrap().starts_with(" hammer "), "{table}");
     Http::new(cluster.console_url(2)).wait_for_text("/clients?sort=bytes-in", "hammer User:ANONYMOUS");

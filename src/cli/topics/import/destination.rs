@@ -3,10 +3,11 @@
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, ensure};
-use floodmark_client::{Client, ConfigResource, ProducerRecord};
+use floodmark_client::{Client, ProducerRecord};
 use floodmark_wire::TopicId;
 
 use crate::cli::output::format_count;
+use crate::cli::visible_settings::VisibleTopicSettings;
 
 /// Room for a batch's header beside one record.
 const BATCH_OVERHEAD_BYTES: usize = 100;
@@ -30,18 +31,17 @@ impl<'a> Destination<'a> {
     pub async fn fetch(client: &Client, name: &'a str) -> Result<Self> {
         let topic = client.fetch_topic_metadata(name).await?;
         // A user who may only write the topic cannot see its settings, and goes without the checks that need them.
-        let settings = client.describe_settings(ConfigResource::Topic(name)).await.unwrap_or_default();
-        let setting = |name: &str| settings.iter().find(|setting| setting.name == name)?.value.as_deref();
-        let number = |name| setting(name)?.parse::<i64>().ok().filter(|&number| number >= 0);
+        let settings = VisibleTopicSettings::fetch(client, name).await;
+        let number = |name| settings.number::<i64>(name).filter(|&number| number >= 0);
         let limit = |name| number(name).unwrap_or(i64::MAX);
-        let has_policy = |policy| setting("cleanup.policy").is_some_and(|policies| policies.contains(policy));
+        let has_policy = |policy| settings.has_cleanup_policy(policy) == Some(true);
         let retention_ms = number("retention.ms").filter(|_| has_policy("delete"));
         Ok(Self {
             name,
             id: topic.id,
             partition_count: topic.partitions.len(),
             retained_from_ms: retention_ms.map(|ms| client.wall_clock_ms() - ms),
-            has_log_append_time: setting("message.timestamp.type") == Some("LogAppendTime"),
+            has_log_append_time: settings.text("message.timestamp.type") == Some("LogAppendTime"),
             requires_key: has_policy("compact"),
             max_batch_bytes: limit("max.message.bytes") as usize,
             allowed_distance_ms: -limit("message.timestamp.before.max.ms")..=limit("message.timestamp.after.max.ms"),
@@ -74,14 +74,15 @@ impl<'a> Destination<'a> {
         Ok(timestamp)
     }
 
-    /// Only the broker can be sure, since it has its own clock, and measures a batch after compression.
+    /// Whether the topic's settings seem to forbid the record. Only the broker can be sure, because it has its own
+    /// clock, and measures a batch after compression.
     pub fn may_refuse(&self, record: &ProducerRecord<'_>, timestamp: i64, now_ms: i64) -> bool {
         (self.requires_key && record.key.is_none())
             || record.max_size() + BATCH_OVERHEAD_BYTES > self.max_batch_bytes
             || !self.allowed_distance_ms.contains(&timestamp.saturating_sub(now_ms))
     }
 
-    /// A producer writes to whichever topic has the name, so it would not notice.
+    /// Fails if another topic now has this name. The producer addresses topics by name, so it does not notice that.
     pub async fn require_not_recreated(&self, client: &Client) -> Result<()> {
         let topic = client.backoff().retry(|| client.fetch_topic_metadata(self.name)).await?;
         ensure!(

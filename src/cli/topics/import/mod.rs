@@ -170,19 +170,20 @@ impl<'a> Importer<'a> {
         Ok(())
     }
 
-    /// Writes the record of `next_line` after all earlier ones, so that a refusal of it takes no other line along.
+    /// Sends the record of `next_line` in a request of its own, so that the broker can refuse it without refusing others.
     async fn write_alone(&mut self, partition: i32, timestamp: i64, record: ProducerRecord<'_>) -> Result<()> {
         self.flush().await?;
         self.producer.push_to(partition, timestamp, record);
         if let Err(error) = self.producer.flush().await {
-            return Err(self.explain_failed_line(error));
+            return Err(self.note_failed_write(error));
         }
         self.records_written += 1;
         self.first_unwritten_line = self.next_line + 1;
         Ok(())
     }
 
-    fn explain_failed_line(&mut self, error: ClientError) -> anyhow::Error {
+    /// Notes whether the line is in doubt after `error`, and returns the error to show.
+    fn note_failed_write(&mut self, error: ClientError) -> anyhow::Error {
         match error.code() {
             Some(ErrorCode::MessageTooLarge) => {
                 anyhow!(error).context("raise the topic's max.message.bytes, or give --compression")

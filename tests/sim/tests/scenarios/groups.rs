@@ -32,6 +32,14 @@ pub async fn commit_offset(cluster: &Cluster, node: i32, offset: i64) -> Result<
     ErrorCode::try_from_code(response.topics[0].partitions[0].error_code).map_or(Ok(()), Err)
 }
 
+/// Creates the topic `t` on three nodes, commits `offset` for the group `g`, and returns the group's coordinator.
+pub async fn create_topic_and_commit(cluster: &Cluster, offset: i64) -> i32 {
+    create_topic(cluster, &[&[1, 2, 3]]).await;
+    let coordinator = find_coordinator(cluster, 1).await;
+    eventually("the coordinator has loaded", async || commit_offset(cluster, coordinator, offset).await.ok()).await;
+    coordinator
+}
+
 /// Sends one OffsetFetch request for the group `g` to `node`. The offset is -1 if none is committed.
 pub async fn committed_offset(cluster: &Cluster, node: i32) -> Result<i64, ErrorCode> {
     let topics = vec![OffsetFetchRequestTopic::default().with_name(text("t")).with_partition_indexes(vec![0])];
@@ -61,9 +69,7 @@ fn an_offset_commit_is_neither_acknowledged_nor_visible_until_it_is_replicated()
 #[test]
 fn a_stale_coordinator_returns_not_coordinator_instead_of_an_old_offset_or_unknown_member_id() {
     on_cluster(3, &[], async |cluster| {
-        create_topic(cluster, &[&[1, 2, 3]]).await;
-        let coordinator = find_coordinator(cluster, 1).await;
-        eventually("the coordinator has loaded", async || commit_offset(cluster, coordinator, 10).await.ok()).await;
+        let coordinator = create_topic_and_commit(cluster, 10).await;
         cluster.pause(coordinator);
         cluster.isolate(coordinator);
         let new_coordinator = eventually("another node is the coordinator", async || {
@@ -89,9 +95,7 @@ fn a_stale_coordinator_returns_not_coordinator_instead_of_an_old_offset_or_unkno
 #[test]
 fn a_new_coordinator_serves_nothing_older_than_the_last_acknowledged_commit() {
     on_cluster(3, &[], async |cluster| {
-        create_topic(cluster, &[&[1, 2, 3]]).await;
-        let coordinator = find_coordinator(cluster, 1).await;
-        eventually("the coordinator has loaded", async || commit_offset(cluster, coordinator, 10).await.ok()).await;
+        let coordinator = create_topic_and_commit(cluster, 10).await;
         // A connection's first commit also waits for the timeline, which gives the high watermark time to spread.
         let mut connection = cluster.connect(coordinator).await;
         for offset in [15, 20] {

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use floodmark_client::NewTopic;
 use floodmark_inspection::{EventCursor, EventFilter, EventPage, OperatorQuery};
-use floodmark_sim::{CONTROLLER_PORT, Cluster, eventually, simulate};
+use floodmark_sim::{CONTROLLER_PORT, Cluster, simulate};
 use floodmark_wire::{ErrorCode, NodeId};
 use tokio::time::sleep;
 
-use crate::groups::{commit_offset, find_coordinator};
+use crate::groups::create_topic_and_commit;
 use crate::helpers::*;
 use crate::on_cluster;
 
@@ -50,9 +50,7 @@ fn a_change_has_exactly_one_event_whenever_the_controller_dies_during_it() {
 #[test]
 fn a_group_that_is_deleted_without_a_quorum_is_logged_at_once_and_recorded_when_the_quorum_is_back() {
     on_cluster(3, &[], async |cluster| {
-        create_topic(cluster, &[&[1, 2, 3]]).await;
-        let coordinator = find_coordinator(cluster, 1).await;
-        eventually("the coordinator has loaded", async || commit_offset(cluster, coordinator, 10).await.ok()).await;
+        let coordinator = create_topic_and_commit(cluster, 10).await;
         for (one, other) in [(1, 2), (1, 3), (2, 3)] {
             cluster.block(one, other, CONTROLLER_PORT);
         }
