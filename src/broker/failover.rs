@@ -24,7 +24,7 @@ impl Broker {
         // By the end of this wait the voters suspect a leader that is silent to them too. If they do not, only this
         // broker's link to the leader is cut, and no election is coming.
         ping_leaders(self.timeouts.suspicion_timeout() + 2 * self.timeouts.tick_interval()).await;
-        if !self.cluster_health.view().hears_controller() {
+        if !self.server.cluster_health.view().hears_controller() {
             // Within this time either there is a new controller, or this broker finds that it is itself isolated.
             ping_leaders(self.timeouts.isolation_timeout()).await;
         }
@@ -46,7 +46,7 @@ impl Broker {
     /// Waits until `names_as_leader` matches no suspected broker. Each suspicion is waited for at most one session
     /// timeout from when it began.
     async fn wait_for_suspected_leaders(&self, names_as_leader: impl Fn(&MetadataImage, NodeId) -> bool) {
-        let mut health_views = self.cluster_health.watch_view();
+        let mut health_views = self.server.cluster_health.watch_view();
         let mut images = self.replicas.watch_image();
         loop {
             let image = images.borrow_and_update().clone();

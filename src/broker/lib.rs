@@ -1,8 +1,8 @@
 //! A whole node: its listeners, its connections, a handler for each Kafka API, and the code that starts and stops the
 //! other crates.
 //!
-//! Handlers only translate and delegate. The rules for partitions, groups and the cluster live in the crates that this
-//! one depends on.
+//! The handlers in `api/` only translate Kafka's messages. `service/` authorizes and validates what a caller asks for,
+//! and the rules for partitions, groups and the cluster live in the crates that this one depends on.
 
 mod api;
 mod broker;
@@ -13,6 +13,8 @@ mod loggers;
 mod node;
 mod replication_defaults;
 mod request_log;
+mod server;
+mod service;
 mod topics;
 mod transactions;
 

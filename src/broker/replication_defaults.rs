@@ -13,13 +13,13 @@ use floodmark_metadata::{MetadataImage, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic
 use floodmark_wire::NodeId;
 use tokio::time::{Instant, sleep};
 
-use crate::broker::{Broker, CONTROLLER_TIMEOUT};
+use crate::server::{CONTROLLER_TIMEOUT, Server};
 
 /// The shortest time between two checks for topics that need more replicas. A check visits every topic, so it must not
 /// run on every metadata change.
 const GROWTH_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-impl Broker {
+impl Server {
     /// The replication factor for a new, non-internal topic whose creator gave none.
     ///
     /// If more brokers may still register, this also adds a replication goal to `overrides`, so that the topic gets its
@@ -28,7 +28,7 @@ impl Broker {
         if let Some(factor) = self.config.default_replication_factor {
             return factor;
         }
-        let image = self.replicas.image();
+        let image = self.image();
         let factor = image.default_replication_factor();
         if factor < FULL_REPLICATION_FACTOR && !self.have_all_brokers_registered(&image) {
             overrides.insert(REPLICATION_GOAL.setting.name.to_owned(), FULL_REPLICATION_FACTOR.to_string());
@@ -38,7 +38,7 @@ impl Broker {
 
     /// The replication factor that an internal topic is created with.
     pub fn initial_replication_factor(&self, topic: InternalTopicConfig) -> i16 {
-        topic.replication_factor.unwrap_or_else(|| self.replicas.image().default_replication_factor() as i16)
+        topic.replication_factor.unwrap_or_else(|| self.image().default_replication_factor() as i16)
     }
 
     /// Whether every voter has registered as a broker. Only voters are known before they register, so a broker that is
@@ -52,7 +52,7 @@ impl Broker {
     /// Asks the controller to add replicas to the topics that were waiting for more brokers. Only the active broker
     /// with the lowest id asks. Never returns.
     pub async fn run_replication_growth(&self) {
-        let mut images = self.replicas.watch_image();
+        let mut images = self.watch_image();
         loop {
             let image = Arc::clone(&images.borrow_and_update());
             let is_in_charge = image.active_brokers().next().is_some_and(|first| first.id == self.id);

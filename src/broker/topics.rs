@@ -11,7 +11,8 @@ use floodmark_metadata::{MetadataImage, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic
 use floodmark_wire::{ErrorCode, PartitionId, TopicId};
 use tokio::time::{Instant, timeout_at};
 
-use crate::broker::{Broker, CONTROLLER_TIMEOUT};
+use crate::server::{CONTROLLER_TIMEOUT, Server};
+use crate::service::run_concurrently;
 
 /// How a request names a topic.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,6 +24,14 @@ pub enum TopicRef {
 impl TopicRef {
     pub fn new(name: &str, id: uuid::Uuid, is_by_id: bool) -> Self {
         if is_by_id { Self::WithId(id.into()) } else { Self::Named(name.into()) }
+    }
+
+    /// The topic's name, whether or not the topic exists. Only an unknown id is an error.
+    pub fn name<'a>(&'a self, image: &'a MetadataImage) -> Result<&'a str, ErrorCode> {
+        match self {
+            Self::Named(name) => Ok(name),
+            Self::WithId(_) => Ok(&self.find(image)?.name),
+        }
     }
 
     pub fn find<'a>(&self, image: &'a MetadataImage) -> Result<&'a Arc<Topic>, ErrorCode> {
@@ -42,7 +51,7 @@ pub fn find_partition(topic: &Topic, index: i32) -> Result<PartitionId, ErrorCod
     exists.then(|| PartitionId::new(topic.id, index)).ok_or(ErrorCode::UnknownTopicOrPartition)
 }
 
-impl Broker {
+impl Server {
     /// Creates the topics in `names` with default settings, unless they exist. Failures are only logged: the caller
     /// checks the metadata image to see which topics exist afterwards.
     pub async fn auto_create_topics(&self, actor: Option<Actor>, names: &[&str]) {
@@ -54,17 +63,17 @@ impl Broker {
             Err(error) if error.code() == ErrorCode::TopicAlreadyExists => {
                 // Another client created it first. Wait to see it here; after a timeout the caller finds it
                 // missing.
-                let mut images = self.replicas.watch_image();
+                let mut images = self.watch_image();
                 let _ = timeout_at(deadline, images.wait_until(|image| image.topic_named(name).is_some())).await;
             }
             Err(error) => warn_rate_limited!(self.rate_limited_log, "cannot create the topic {name}: {error}"),
             Ok(_) => {}
         };
-        crate::api::run_concurrently(names.iter().map(|name| create(name)).collect()).await;
+        run_concurrently(names.iter().map(|name| create(name)).collect()).await;
     }
 
     pub async fn create_topic_if_missing(&self, name: &str) {
-        if self.replicas.image().topic_named(name).is_none() {
+        if self.image().topic_named(name).is_none() {
             self.auto_create_topics(None, &[name]).await;
         }
     }

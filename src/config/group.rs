@@ -120,9 +120,14 @@ impl ConsumerProtocolConfig {
     }
 }
 
+/// Checks a group's overrides against each other, and against the bounds that the node sets for them.
+pub fn check_group_overrides(sources: ConfigSources<'_>) -> Result<(), ConfigError> {
+    MemberTimers::read(sources).map(drop)
+}
+
 impl MemberTimers {
     /// Reads and checks the timers. A group's overrides must lie within the bounds that the node sets for them.
-    pub fn read(sources: ConfigSources<'_>) -> Result<Self, ConfigError> {
+    fn read(sources: ConfigSources<'_>) -> Result<Self, ConfigError> {
         let timers = [
             (&CONSUMER_HEARTBEAT_INTERVAL_MS, &CONSUMER_MIN_HEARTBEAT_INTERVAL_MS, &CONSUMER_MAX_HEARTBEAT_INTERVAL_MS),
             (&CONSUMER_SESSION_TIMEOUT_MS, &CONSUMER_MIN_SESSION_TIMEOUT_MS, &CONSUMER_MAX_SESSION_TIMEOUT_MS),

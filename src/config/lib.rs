@@ -25,7 +25,7 @@ mod transaction;
 mod unknown;
 mod values;
 
-pub use group::{Assignor, ConsumerProtocolConfig, GroupConfig, MemberTimers};
+pub use group::{Assignor, ConsumerProtocolConfig, GroupConfig, MemberTimers, check_group_overrides};
 pub use http::HttpConfig;
 pub use limits::{ConnectionLimits, QuotaWindows};
 pub use listeners::{Endpoint, Listeners};

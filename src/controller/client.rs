@@ -103,6 +103,10 @@ impl ControllerClient {
         self.request(ControllerRequest::RemoveVoter(selector)).await.map(|(done, _)| done)
     }
 
+    pub async fn remove_learner(&self, id: NodeId) -> Result<(), ApiError> {
+        self.request(ControllerRequest::RemoveLearner(id)).await.map(|(done, _)| done)
+    }
+
     /// Asks the controller to activate `broker` whenever it is fenced and fit to serve. If another process has
     /// registered with the broker's id, this stops the node and returns.
     pub(crate) async fn stay_active(self, broker: BrokerIdAndEpoch) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::{FailureTimeouts, Voter};
 use floodmark_host::Address;
 use floodmark_raft::{Quorum, QuorumError, QuorumStatus, VoterId};
-use floodmark_wire::{ApiError, ErrorCode};
+use floodmark_wire::{ApiError, ErrorCode, NodeId};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::protocol::{ControlResponse, VoterSelector};
@@ -88,6 +88,20 @@ impl Voter {
             tracing::info!("node {id} is no longer a voter");
         }
         Some(ControlResponse::from_result(outcome))
+    }
+
+    /// Removes a member that has no vote, without waiting for it to have been silent. If it still runs, it joins again.
+    pub(crate) async fn remove_learner(&self, id: NodeId) -> Result<(), ApiError> {
+        let QuorumStatus { voters, addresses, .. } = self.quorum.status().borrow().clone();
+        if voters.iter().any(|voter| voter.node == id.0) {
+            let problem = format!("Node {id} is a voter, and must be removed from the voters first.");
+            return Err(ApiError::new(ErrorCode::InvalidRequest, problem));
+        }
+        let learners = BTreeSet::from_iter(addresses.into_keys().filter(|member| member.node == id.0));
+        if learners.is_empty() {
+            return Err(ApiError::new(ErrorCode::ControllerIdNotRegistered, format!("There is no controller {id}.")));
+        }
+        self.quorum.remove_learners(learners).await.map_err(unfinished_change_error)
     }
 }
 

@@ -54,6 +54,7 @@ pub enum ControllerRequest {
     Describe,
     AddVoter(VoterSelector),
     RemoveVoter(VoterSelector),
+    RemoveLearner(NodeId),
 }
 
 /// Names a member of the quorum. With no directory id, it matches the node whatever its directory.

@@ -1,4 +1,4 @@
-//! A node with the controller role: starting its member of the Raft quorum, and serving the controller listener.
+//! A node with the controller role: starting its member of the Raft quorum, and serving the other nodes.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -8,13 +8,12 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use floodmark_bugs::Bug;
-use floodmark_host::{Address, Listener, Socket, Task};
+use floodmark_host::{Address, Task};
 use floodmark_metadata::decide::{Command, RaiseFormat, Register, SetBrokerState};
 use floodmark_metadata::timeline::Actor;
 use floodmark_metadata::{AppliedMetadata, BrokerState};
-use floodmark_peer::{AcceptOptions, AuthenticatedConnection, Channel, MAX_HELLO_BYTES, PeerError, SecureListener};
+use floodmark_peer::{AuthenticatedConnection, Channel, PeerError};
 use floodmark_raft::{OpenStore, Quorum, QuorumError, QuorumOptions, VoterId};
-use floodmark_security::ConnectionPermit;
 use floodmark_wire::{ApiError, DirectoryId, ErrorCode, NodeId, RELEASE};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
@@ -32,7 +31,6 @@ const SERIALS_FILE: &str = "quorum-serials";
 const COMMAND_QUEUE_LENGTH: usize = 1024;
 /// How long a metadata fetch is held when there is no newer metadata.
 pub(crate) const METADATA_FETCH_WAIT: Duration = Duration::from_secs(2);
-const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What [`Voter::start`] needs besides the control plane.
 pub struct VoterOptions {
@@ -110,33 +108,8 @@ impl Voter {
         &self.address
     }
 
-    /// Serves a controller listener until the task is dropped.
-    pub fn serve(self: &Arc<Self>, listener: Box<dyn Listener>, secure_listener: Arc<SecureListener>) -> Task {
-        let voter = self.clone();
-        let host = self.control.host.clone();
-        let serve = move |socket: Socket| {
-            let permit = secure_listener.acquire_permit(socket.remote, None)?;
-            let voter = voter.clone();
-            let secure_listener = secure_listener.clone();
-            Some(async move {
-                let Some(authenticated) = voter.authenticate(&secure_listener, socket, permit).await else { return };
-                let remote = authenticated.remote;
-                let login = authenticated.session.stored_login();
-                let mut images = voter.control.metadata.watch_image();
-                let revoked =
-                    images.wait_until(|image| login.as_ref().is_some_and(|login| login.is_revoked(&image.access)));
-                tokio::select! {
-                    biased;
-                    () = revoked, if login.is_some() => {
-                        secure_listener.log_closed_connection(remote, "its user has been deleted");
-                    }
-                    Err(error) = voter.serve_connection(authenticated) => {
-                        tracing::debug!("closed the controller connection from {remote}: {error}");
-                    }
-                }
-            })
-        };
-        self.control.host.spawn(async move { host.serve(listener, serve).await })
+    pub fn node_id(&self) -> NodeId {
+        NodeId(self.quorum.voter().node)
     }
 
     /// Transfers the quorum's leadership to a healthy voter, if this node has it, so that stopping costs no election
@@ -154,24 +127,8 @@ impl Voter {
         self.quorum.stop().await
     }
 
-    async fn authenticate(
-        &self,
-        secure_listener: &SecureListener,
-        socket: Socket,
-        mut permit: ConnectionPermit,
-    ) -> Option<AuthenticatedConnection> {
-        let accept_options = AcceptOptions {
-            max_frame_bytes: MAX_HELLO_BYTES,
-            budget: None,
-            first_frame_timeout: HELLO_TIMEOUT,
-            access: &|| self.control.metadata.image().access.clone(),
-            respond_before_login: &|_| Err("it is a client, and this listener is for nodes".into()),
-        };
-        secure_listener.accept(socket, &mut permit, accept_options).await
-    }
-
     /// Serves one node's requests in order, until the connection fails or turns into a heartbeat connection.
-    async fn serve_connection(
+    pub async fn serve_node(
         &self,
         authenticated: AuthenticatedConnection,
     ) -> Result<std::convert::Infallible, PeerError> {
@@ -249,6 +206,7 @@ impl Voter {
             }
             ControllerRequest::AddVoter(selector) => Some(ControlResponse::from_result(self.add_voter(selector).await)),
             ControllerRequest::RemoveVoter(selector) => self.remove_voter(selector).await,
+            ControllerRequest::RemoveLearner(id) => Some(ControlResponse::from_result(self.remove_learner(id).await)),
             ControllerRequest::Decide(command, actor) => {
                 let check = match &command {
                     Command::RaiseFormat(raise) => self.check_members_support_format(*raise).await,

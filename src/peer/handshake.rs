@@ -15,9 +15,9 @@ use tokio::time::{Instant, timeout};
 /// The first bytes of a hello. Where a Kafka request has its API key, this has -1, which no API will ever have.
 const MAGIC: [u8; 4] = *b"\xff\xffFM";
 /// Raise this whenever a message between nodes changes. Nodes with different versions refuse each other.
-const PROTOCOL_VERSION: u16 = 5;
+const PROTOCOL_VERSION: u16 = 6;
 /// The limit on frames until the handshake has succeeded.
-pub const MAX_HELLO_BYTES: usize = 1024;
+const MAX_HELLO_BYTES: usize = 1024;
 const MISMATCH_LOG_INTERVAL: Duration = Duration::from_secs(60);
 /// The limit on frames after the handshake: enough for a snapshot of the metadata, or the largest batch.
 const MAX_FRAME_BYTES: usize = 1 << 30;

@@ -23,7 +23,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
 
 pub use connection::{PeerConnection, message_frame};
-pub use handshake::{Channel, FormatLevels, MAX_HELLO_BYTES, is_hello};
+pub use handshake::{Channel, FormatLevels, is_hello};
 pub use listener::{AcceptOptions, AuthenticatedConnection, SecureListener};
 pub use multiplexed::{MultiplexedClient, serve_multiplexed};
 pub use relay::Relays;

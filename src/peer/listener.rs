@@ -63,17 +63,15 @@ impl From<io::Error> for SetupFailure {
 }
 
 impl SecureListener {
-    /// Loads the listener's certificates and users, blocking. A listener that is not `for_clients` has no slots for
-    /// clients, so its connections stay on probation until they turn out to be nodes.
+    /// Loads the listener's certificates and users, blocking.
     pub fn open(
         host: &Host,
         endpoint: &Endpoint,
         connection_quotas: Arc<ConnectionQuotas>,
-        for_clients: bool,
         for_nodes: bool,
     ) -> Result<Self, String> {
         let name = endpoint.name.as_str();
-        let max_connections = if for_clients { endpoint.max_connections } else { 0 };
+        let max_connections = endpoint.max_connections;
         let authenticator = Authenticator::open(host, name, &endpoint.security)
             .map_err(|problem| format!("listener {name}: {problem}"))?;
         let quota = ListenerQuota { name: name.into(), max_connections, is_for_nodes: for_nodes };

@@ -69,6 +69,11 @@ impl ParityClient {
         self.connection = self.open_connection(node).await;
     }
 
+    /// Connects to a listener that is not a broker's.
+    pub async fn connect_to_port(&mut self, port: u16) {
+        self.connection = connect(&self.connector, port).await;
+    }
+
     /// Opens a separate connection, for a request whose response has to wait for another request.
     pub async fn open_connection(&self, node: i32) -> BrokerConnection {
         connect(&self.connector, self.first_port + node as u16 - 1).await

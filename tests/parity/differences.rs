@@ -10,8 +10,8 @@ use crate::comparison::Difference;
 /// `scenario: step: /path <Kafka's value> -> <our value>`. The quotation must appear in `docs/compatibility.md`, which
 /// keeps every difference documented.
 const DELIBERATE_DIFFERENCES: &[(&str, &str)] = &[
-    (r#"^discovery: versions: /api_keys/\d+ .* -> "absent"$"#, "advertises no others"),
-    (r"^discovery: versions: /api_keys/(2|8|9|18|27|28|35|42|80)/max_version", "at the versions of Kafka 4.1"),
+    (r#"^(discovery|controllers): versions: /api_keys/\d+ .* -> "absent"$"#, "advertises no others"),
+    (r"^controllers: another voter: /error_", "Refuses UnregisterController for a voter"),
     (r"^discovery: versions: /(supported|finalized)_features/", "each at one level"),
     (r"^discovery: quorum: .*/replica_directory_id", "DescribeQuorum gives each voter's directory id"),
     (r"^migration: classic join with another type: /member_id", "repeats the member id"),

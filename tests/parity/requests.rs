@@ -184,8 +184,10 @@ impl TestTopic {
         let partition = OffsetCommitRequestPartition::default()
             .with_committed_offset(offset)
             .with_committed_metadata(Some(text("note")));
-        let topic = OffsetCommitRequestTopic::default().with_name(text(self.name)).with_partitions(vec![partition]);
-        OffsetCommitRequest::default().with_group_id(text(group)).with_topics(vec![topic])
+        let topic = OffsetCommitRequestTopic::default().with_name(text(self.name)).with_topic_id(self.id);
+        OffsetCommitRequest::default()
+            .with_group_id(text(group))
+            .with_topics(vec![topic.with_partitions(vec![partition])])
     }
 }
 
@@ -198,7 +200,9 @@ pub fn fetch_offsets(group: &str, topic: Option<TestTopic>, version: i16) -> Off
             .map(|name| vec![OffsetFetchRequestTopic::default().with_name(name).with_partition_indexes(vec![0, 1])]);
         return request.with_group_id(text(group)).with_topics(topics);
     }
-    let topics =
-        name.map(|name| vec![OffsetFetchRequestTopics::default().with_name(name).with_partition_indexes(vec![0, 1])]);
+    let topics = topic.map(|TestTopic { name, id }| {
+        let topic = OffsetFetchRequestTopics::default().with_name(text(name)).with_topic_id(id);
+        vec![topic.with_partition_indexes(vec![0, 1])]
+    });
     request.with_groups(vec![OffsetFetchRequestGroup::default().with_group_id(text(group)).with_topics(topics)])
 }

@@ -114,8 +114,12 @@ impl TransactionalProducer {
 
     pub fn commit_offset(self, group: &str, topic: TestTopic, offset: i64) -> TxnOffsetCommitRequest {
         let partitions = vec![TxnOffsetCommitRequestPartition::default().with_committed_offset(offset)];
-        let topics =
-            vec![TxnOffsetCommitRequestTopic::default().with_name(text(topic.name)).with_partitions(partitions)];
+        let topics = vec![
+            TxnOffsetCommitRequestTopic::default()
+                .with_name(text(topic.name))
+                .with_topic_id(topic.id)
+                .with_partitions(partitions),
+        ];
         let request = TxnOffsetCommitRequest::default()
             .with_transactional_id(text(self.transactional_id))
             .with_group_id(text(group));

@@ -12,9 +12,9 @@ impl Handler for AddOffsetsToTxnRequest {
     async fn handle(self, context: &RequestContext<'_>) -> AddOffsetsToTxnResponse {
         let producer = ProducerIdAndEpoch::new(self.producer_id.0, self.producer_epoch);
         let added = async {
-            context.authorize(Operation::Write, Resource::TransactionalId(&self.transactional_id))?;
-            context.authorize(Operation::Read, Resource::Group(&self.group_id))?;
-            context.broker.create_topic_if_missing(OFFSETS_TOPIC).await;
+            context.service.authorize(Operation::Write, Resource::TransactionalId(&self.transactional_id))?;
+            context.service.authorize(Operation::Read, Resource::Group(&self.group_id))?;
+            context.broker.server.create_topic_if_missing(OFFSETS_TOPIC).await;
             let offsets_partition = context.broker.group_coordinator.partition_for(&self.group_id);
             let index = offsets_partition.ok_or(ErrorCode::CoordinatorNotAvailable)?.index;
             let partitions = [TopicPartition { topic: OFFSETS_TOPIC.to_owned(), index }];

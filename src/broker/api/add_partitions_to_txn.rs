@@ -24,7 +24,7 @@ impl Handler for AddPartitionsToTxnRequest {
                 .with_topics(self.v3_and_below_topics);
             return response.with_results_by_topic_v3_and_below(topic_results(context, &transaction).await);
         }
-        if let Err(error) = context.authorize(Operation::ClusterAction, Resource::Cluster) {
+        if let Err(error) = context.service.authorize(Operation::ClusterAction, Resource::Cluster) {
             return response.with_error_code(error.code());
         }
         for requested in self.transactions {
@@ -60,12 +60,14 @@ async fn add_or_verify_partitions(
 ) -> Vec<Result<(), ErrorCode>> {
     let is_from_producer = context.header.version < 4;
     if is_from_producer
-        && let Err(error) = context.authorize(Operation::Write, Resource::TransactionalId(&requested.transactional_id))
+        && let Err(error) =
+            context.service.authorize(Operation::Write, Resource::TransactionalId(&requested.transactional_id))
     {
         return vec![Err(error); partitions.len()];
     }
-    let authorize =
-        |name| if is_from_producer { context.authorize(Operation::Write, Resource::Topic(name)) } else { Ok(()) };
+    let authorize = |name| {
+        if is_from_producer { context.service.authorize(Operation::Write, Resource::Topic(name)) } else { Ok(()) }
+    };
     let permissions = Vec::from_iter(partitions.iter().map(|partition| (partition, authorize(&partition.topic))));
     let check = |image: &MetadataImage, &(partition, permission): &(&TopicPartition, Result<(), ErrorCode>)| {
         permission?;

@@ -1,8 +1,6 @@
 //! AlterPartitionReassignments. A null replica list cancels a reassignment. v1 can forbid a change of the replication
 //! factor.
 
-use floodmark_metadata::decide::{MAX_PARTITIONS_PER_DECISION, Reassign};
-use floodmark_security::{Operation, Resource};
 use floodmark_wire::ApiError;
 use kafka_protocol::messages::alter_partition_reassignments_request::ReassignableTopic;
 use kafka_protocol::messages::alter_partition_reassignments_response::{
@@ -14,10 +12,10 @@ use super::common::errors::code_and_message;
 use super::common::ids::node_ids;
 use super::common::partitions::find_partition_by_name;
 use super::common::timeouts::admin_deadline;
-use super::{Handler, RequestContext};
+use super::{AdminContext, AdminHandler};
 
-impl Handler for AlterPartitionReassignmentsRequest {
-    async fn handle(self, context: &RequestContext<'_>) -> AlterPartitionReassignmentsResponse {
+impl AdminHandler for AlterPartitionReassignmentsRequest {
+    async fn handle(self, context: &AdminContext<'_>) -> AlterPartitionReassignmentsResponse {
         let response = AlterPartitionReassignmentsResponse::default().with_error_message(None);
         let response = response.with_allow_replication_factor_change(self.allow_replication_factor_change);
         match reassign(context, &self).await {
@@ -31,26 +29,19 @@ impl Handler for AlterPartitionReassignmentsRequest {
 }
 
 async fn reassign(
-    context: &RequestContext<'_>,
+    context: &AdminContext<'_>,
     request: &AlterPartitionReassignmentsRequest,
 ) -> Result<Vec<ReassignableTopicResponse>, ApiError> {
-    context.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
     let deadline = admin_deadline(request.timeout_ms);
-    let image = context.broker.newest_image(deadline).await?;
+    let image = context.service.server.newest_image(deadline).await?;
     let targets = request.topics.iter().flat_map(|topic| {
         topic.partitions.iter().filter_map(|requested| {
             let id = find_partition_by_name(&image, &topic.name, requested.partition_index).ok()?;
             Some((id, requested.replicas.as_deref().map(node_ids)))
         })
     });
-    let mut outcomes = Vec::new();
-    for chunk in Vec::from_iter(targets).chunks(MAX_PARTITIONS_PER_DECISION) {
-        let decision = Reassign {
-            targets: chunk.to_vec(),
-            may_change_replication_factor: request.allow_replication_factor_change,
-        };
-        outcomes.extend(context.forward_to_controller(decision, deadline).await?);
-    }
+    let targets = Vec::from_iter(targets);
+    let outcomes = context.service.reassign(&targets, request.allow_replication_factor_change, deadline).await?;
 
     // Only the partitions that exist were sent to the controller, so only they consume an outcome.
     let mut outcomes = outcomes.into_iter();

@@ -29,7 +29,7 @@ impl Handler for AlterReplicaLogDirsRequest {
             }
         }
         let image = replicas.image();
-        let permission = context.authorize(Operation::Alter, Resource::Cluster);
+        let permission = context.service.authorize(Operation::Alter, Resource::Cluster);
         let mut changes = Vec::new();
         let results = destinations.into_iter().map(|(name, partitions)| {
             let mut values = Vec::new();
@@ -51,7 +51,7 @@ impl Handler for AlterReplicaLogDirsRequest {
             AlterReplicaLogDirTopicResult::default().with_topic_name(name.clone()).with_partitions(partitions)
         });
         let response = AlterReplicaLogDirsResponse::default().with_results(results.collect());
-        context.record_changes(changes).await;
+        context.service.record_changes(changes).await;
         response
     }
 }

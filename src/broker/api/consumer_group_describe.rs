@@ -7,16 +7,16 @@ use floodmark_wire::{ApiError, ErrorCode, text};
 use kafka_protocol::messages::consumer_group_describe_response::{Assignment, DescribedGroup, Member, TopicPartitions};
 use kafka_protocol::messages::{ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, GroupId};
 
-use super::common::admin::run_concurrently;
-use super::common::duplicates::deduplicate;
 use super::{Handler, RequestContext};
+use crate::service::duplicates::deduplicate;
+use crate::service::run_concurrently;
 
 impl Handler for ConsumerGroupDescribeRequest {
     async fn handle(self, context: &RequestContext<'_>) -> ConsumerGroupDescribeResponse {
         let describe = async |id: GroupId| match describe_group(context, &id).await {
             Ok(group) => {
                 let operations =
-                    context.authorized_operations(Resource::Group(&id), self.include_authorized_operations);
+                    context.service.authorized_operations(Resource::Group(&id), self.include_authorized_operations);
                 group.with_authorized_operations(operations).with_group_id(id)
             }
             Err(error) => DescribedGroup::default()
@@ -31,7 +31,7 @@ impl Handler for ConsumerGroupDescribeRequest {
 }
 
 async fn describe_group(context: &RequestContext<'_>, id: &str) -> Result<DescribedGroup, ApiError> {
-    context.authorize_with_reason(Operation::Describe, Resource::Group(id))?;
+    context.service.authorize_with_reason(Operation::Describe, Resource::Group(id))?;
     if id.is_empty() {
         return Err(ErrorCode::InvalidGroupId.into());
     }
@@ -43,7 +43,7 @@ async fn describe_group(context: &RequestContext<'_>, id: &str) -> Result<Descri
         return Err(ApiError::new(ErrorCode::GroupIdNotFound, format!("Group {id} {problem}.")));
     };
     let mut topics = topics.into_iter().filter_map(|id| image.topic(id));
-    if !topics.all(|topic| context.is_allowed(Operation::Describe, Resource::Topic(&topic.name))) {
+    if !topics.all(|topic| context.service.is_allowed(Operation::Describe, Resource::Topic(&topic.name))) {
         return Err(ApiError::new(
             ErrorCode::TopicAuthorizationFailed,
             "The group reads a topic that this client may not see.",

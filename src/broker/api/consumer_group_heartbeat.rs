@@ -47,9 +47,9 @@ fn parse_heartbeat(
     context: &RequestContext<'_>,
     request: &ConsumerGroupHeartbeatRequest,
 ) -> Result<ConsumerHeartbeat, ApiError> {
-    context.authorize_with_reason(Operation::Read, Resource::Group(&request.group_id))?;
+    context.service.authorize_with_reason(Operation::Read, Resource::Group(&request.group_id))?;
     for name in request.subscribed_topic_names.iter().flatten() {
-        context.authorize_with_reason(Operation::Describe, Resource::Topic(name))?;
+        context.service.authorize_with_reason(Operation::Describe, Resource::Topic(name))?;
     }
     if let Some(problem) = find_validation_error(request, context.header.version) {
         return Err(ApiError::new(ErrorCode::InvalidRequest, problem));
@@ -82,7 +82,7 @@ fn parse_heartbeat(
         pattern: request.subscribed_topic_regex.as_ref().map(StrBytes::to_string),
         assignor: request.server_assignor.as_ref().map(assignor).transpose()?,
         owned_partitions,
-        viewer: context.viewer(),
+        viewer: context.service.viewer(),
     })
 }
 

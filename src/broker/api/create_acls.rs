@@ -1,26 +1,20 @@
 //! CreateAcls. An invalid ACL fails alone, and the valid ones are stored.
 
-use floodmark_metadata::decide::AccessEdit;
-use floodmark_security::{AccessEntry, Acl, Operation};
+use floodmark_security::Acl;
 use floodmark_wire::ApiError;
 use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::create_acls_response::AclCreationResult;
 use kafka_protocol::messages::{CreateAclsRequest, CreateAclsResponse};
 
-use super::common::admin::alter_access;
 use super::common::errors::code_and_message;
-use super::{Handler, RequestContext};
+use super::common::timeouts::admin_deadline;
+use super::{AdminContext, AdminHandler};
 
-impl Handler for CreateAclsRequest {
-    async fn handle(self, context: &RequestContext<'_>) -> CreateAclsResponse {
-        let permission = context.authorize_acl_request(Operation::Alter);
-        let acls = Vec::from_iter(
-            self.creations.iter().map(|requested| permission.clone().and_then(|()| parse_acl(requested))),
-        );
-        let edits = Vec::from_iter(acls.iter().flatten().map(|acl| AccessEdit::Put(AccessEntry::Acl(acl.clone()))));
-        let stored = alter_access(context, &edits).await;
-        let results = acls.into_iter().map(|acl| {
-            let (code, message) = code_and_message(acl.and_then(|_| stored.clone()));
+impl AdminHandler for CreateAclsRequest {
+    async fn handle(self, context: &AdminContext<'_>) -> CreateAclsResponse {
+        let acls = self.creations.iter().map(parse_acl).collect();
+        let results = context.service.create_acls(acls, admin_deadline(0)).await.into_iter().map(|outcome| {
+            let (code, message) = code_and_message(outcome);
             // A success carries an empty message, not a null one.
             AclCreationResult::default()
                 .with_error_code(code)

@@ -1,52 +1,50 @@
 //! CreatePartitions. From v3 a client that is over its mutation quota is refused instead of only throttled.
 
-use floodmark_metadata::decide::{CreatePartitions, FindTopic, check_new_partitions};
+use floodmark_metadata::decide::check_new_partitions;
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode};
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
 
-use super::common::admin::run_concurrently;
-use super::common::duplicates::{deduplicate, find_duplicates};
 use super::common::ids::node_ids;
 use super::common::timeouts::admin_deadline;
-use super::{Handler, RequestContext};
+use super::{AdminContext, AdminHandler};
+use crate::service::duplicates::{deduplicate, find_duplicates};
+use crate::service::{NewPartitions, run_concurrently};
 
-impl Handler for CreatePartitionsRequest {
-    async fn handle(self, context: &RequestContext<'_>) -> CreatePartitionsResponse {
+impl AdminHandler for CreatePartitionsRequest {
+    async fn handle(self, context: &AdminContext<'_>) -> CreatePartitionsResponse {
         let deadline = admin_deadline(self.timeout_ms);
         let duplicates = find_duplicates(self.topics.iter().map(|topic| topic.name.clone()));
-        let image = context.broker.replicas.image();
+        let image = context.service.server.image();
         let new_partition_count = |requested: &CreatePartitionsTopic| {
             let current = image.topic_named(&requested.name).map_or(requested.count, |topic| topic.partition_count);
             requested.count.saturating_sub(current).max(0) as usize
         };
-        let is_allowed =
-            |requested: &&CreatePartitionsTopic| context.is_allowed(Operation::Alter, Resource::Topic(&requested.name));
+        let is_allowed = |requested: &&CreatePartitionsTopic| {
+            context.service.is_allowed(Operation::Alter, Resource::Topic(&requested.name))
+        };
         let within_limit = check_new_partitions(self.topics.iter().filter(is_allowed).map(new_partition_count).sum());
         let topics = deduplicate(self.topics, |topic| topic.name.clone());
         let grow = async |requested: &CreatePartitionsTopic| {
             if duplicates.contains(&requested.name) {
                 return Err(ApiError::new(ErrorCode::InvalidRequest, "Duplicate topic name."));
             }
-            context.authorize_with_reason(Operation::Alter, Resource::Topic(&requested.name))?;
-            within_limit.clone()?;
-            let topic = context.forward_to_controller(FindTopic::Named(requested.name.to_string()), deadline).await?;
+            if is_allowed(&requested) {
+                within_limit.clone()?;
+            }
             let assignment = requested
                 .assignments
                 .as_ref()
                 .map(|assignments| assignments.iter().map(|assignment| node_ids(&assignment.broker_ids)).collect());
-            let added = if self.validate_only {
-                0
-            } else {
-                requested.count.saturating_sub(topic.partition_count).max(0) as usize
+            let partitions = NewPartitions {
+                topic: &requested.name,
+                count: requested.count,
+                assignment,
+                validate_only: self.validate_only,
             };
-            let decision =
-                CreatePartitions { topic, count: requested.count, assignment, validate_only: self.validate_only };
-            let can_be_refused = context.header.version >= 3;
-            let creation = context.forward_to_controller(decision, deadline);
-            context.quotas.charge_mutations(added, can_be_refused, creation).await
+            context.service.create_partitions(partitions, Some(context.mutation_quota(3)), deadline).await
         };
         let outcomes = run_concurrently(topics.iter().map(grow).collect()).await;
         let results = topics.into_iter().zip(outcomes).map(|(requested, outcome)| {

@@ -4,30 +4,30 @@
 use std::collections::BTreeMap;
 
 use floodmark_config::table::TOPIC_SETTINGS;
-use floodmark_config::{ConfigSource, Overridable, Overrides};
+use floodmark_config::{ConfigSource, Overridable};
 use floodmark_metadata::Topic;
-use floodmark_metadata::decide::{CreateTopic, TopicLayout, check_new_partitions};
+use floodmark_metadata::decide::check_new_partitions;
 use floodmark_security::{Operation, Resource};
-use floodmark_wire::{ApiError, ErrorCode, TopicId};
+use floodmark_wire::{ApiError, ErrorCode};
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
 use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
 
-use super::common::admin::run_concurrently;
-use super::common::duplicates::{deduplicate, find_duplicates};
 use super::common::ids::node_ids;
 use super::common::timeouts::admin_deadline;
-use super::{Handler, RequestContext};
+use super::{AdminContext, AdminHandler};
+use crate::service::duplicates::{deduplicate, find_duplicates};
+use crate::service::{NewTopic, NewTopicLayout, run_concurrently};
 
-impl Handler for CreateTopicsRequest {
-    async fn handle(self, context: &RequestContext<'_>) -> CreateTopicsResponse {
+impl AdminHandler for CreateTopicsRequest {
+    async fn handle(self, context: &AdminContext<'_>) -> CreateTopicsResponse {
         let deadline = admin_deadline(self.timeout_ms);
         let duplicates = find_duplicates(self.topics.iter().map(|topic| topic.name.clone()));
         let topics = deduplicate(self.topics, |topic| topic.name.clone());
         // The limit on new partitions also bounds the response, which lists every setting of each topic. That is why a
         // topic counts for at least one partition.
         let partition_count = |requested: &CreatableTopic| match requested.num_partitions {
-            -1 if requested.assignments.is_empty() => context.broker.config.default_partitions as usize,
+            -1 if requested.assignments.is_empty() => context.service.server.config.default_partitions as usize,
             count => requested.assignments.len().max(count.max(1) as usize),
         };
         let within_limit = check_new_partitions(topics.iter().map(partition_count).sum());
@@ -36,18 +36,19 @@ impl Handler for CreateTopicsRequest {
             if duplicates.contains(&requested.name) {
                 return Err(ApiError::new(ErrorCode::InvalidRequest, "Duplicate topic name."));
             }
-            context.authorize_topic_creation(&requested.name)?;
-            let decision = creation_decision(context, requested, self.validate_only)?;
-            let creation = context.forward_to_controller(decision, deadline);
-            let charged_partitions = if self.validate_only { 0 } else { partition_count(requested) };
-            let can_be_refused = context.header.version >= 6;
-            context.quotas.charge_mutations(charged_partitions, can_be_refused, creation).await
+            let topic = match parse_topic(requested, self.validate_only) {
+                Ok(topic) => topic,
+                Err(error) => return context.service.authorize_topic_creation(&requested.name).and(Err(error)),
+            };
+            context.service.create_topic(topic, Some(context.mutation_quota(6)), deadline).await
         };
         let outcomes = run_concurrently(topics.iter().map(create).collect()).await;
         let results = topics.into_iter().zip(outcomes).map(|(requested, outcome)| {
             let result = CreatableTopicResult::default().with_name(requested.name).with_error_message(None);
             match outcome {
-                Ok((topic, _)) if !context.is_allowed(Operation::DescribeConfigs, Resource::Topic(&topic.name)) => {
+                Ok((topic, _))
+                    if !context.service.is_allowed(Operation::DescribeConfigs, Resource::Topic(&topic.name)) =>
+                {
                     result
                         .with_topic_id(topic.id.uuid())
                         .with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.code())
@@ -64,11 +65,7 @@ impl Handler for CreateTopicsRequest {
     }
 }
 
-fn creation_decision(
-    context: &RequestContext<'_>,
-    requested: &CreatableTopic,
-    validate_only: bool,
-) -> Result<CreateTopic, ApiError> {
+fn parse_topic(requested: &CreatableTopic, validate_only: bool) -> Result<NewTopic, ApiError> {
     let overrides = requested.configs.iter().map(|config| match &config.value {
         Some(value) => Ok((config.name.to_string(), value.to_string())),
         None => Err(ApiError::new(
@@ -76,32 +73,16 @@ fn creation_decision(
             format!("Null value not supported for topic configs: {}", config.name),
         )),
     });
-    let mut overrides = overrides.collect::<Result<_, _>>()?;
-    let layout = requested_layout(context, requested, &mut overrides)?;
-    let id = TopicId::random(&context.broker.host);
-    Ok(CreateTopic { id, name: requested.name.to_string(), layout, overrides, validate_only })
+    let overrides = overrides.collect::<Result<_, _>>()?;
+    Ok(NewTopic { name: requested.name.to_string(), layout: parse_layout(requested)?, overrides, validate_only })
 }
 
-/// The replica placement that the request asks for, where -1 means the broker's default. Using the default replication
-/// factor may add a replication goal to `overrides`.
-fn requested_layout(
-    context: &RequestContext<'_>,
-    requested: &CreatableTopic,
-    overrides: &mut Overrides,
-) -> Result<TopicLayout, ApiError> {
-    let config = &context.broker.config;
+/// The replica placement that the request asks for, where -1 means the node's default.
+fn parse_layout(requested: &CreatableTopic) -> Result<NewTopicLayout, ApiError> {
     if requested.assignments.is_empty() {
-        return Ok(TopicLayout::Spread {
-            partitions: if requested.num_partitions == -1 {
-                config.default_partitions
-            } else {
-                requested.num_partitions
-            },
-            replication_factor: if requested.replication_factor == -1 {
-                context.broker.default_replication_factor(overrides)
-            } else {
-                requested.replication_factor
-            },
+        return Ok(NewTopicLayout::Spread {
+            partitions: Some(requested.num_partitions).filter(|&count| count != -1),
+            replication_factor: Some(requested.replication_factor).filter(|&factor| factor != -1),
         });
     }
     if requested.num_partitions != -1 || requested.replication_factor != -1 {
@@ -117,11 +98,11 @@ fn requested_layout(
         let problem = "The partitions of a manual assignment must be numbered from 0, each once and with no gap.";
         return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, problem));
     }
-    Ok(TopicLayout::Assigned(by_index.into_values().collect()))
+    Ok(NewTopicLayout::Assigned(by_index.into_values().collect()))
 }
 
 fn describe_settings(
-    context: &RequestContext<'_>,
+    context: &AdminContext<'_>,
     topic: &Topic,
     replication_factor: usize,
 ) -> Vec<CreatableTopicConfigs> {
@@ -130,13 +111,13 @@ fn describe_settings(
 }
 
 fn describe_setting(
-    context: &RequestContext<'_>,
+    context: &AdminContext<'_>,
     topic: &Topic,
     replication_factor: usize,
     setting: &Overridable,
 ) -> CreatableTopicConfigs {
-    let image = context.broker.replicas.image();
-    let (value, synonyms) = context.broker.resolve_topic_setting(&image, topic, replication_factor, setting);
+    let image = context.service.server.image();
+    let (value, synonyms) = context.service.server.resolve_topic_setting(&image, topic, replication_factor, setting);
     // A value that the properties file gives in a coarser unit (hours for milliseconds, say) has no synonym. In this
     // response Kafka still reports the file as its source.
     let fallback_source =

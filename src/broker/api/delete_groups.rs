@@ -1,4 +1,4 @@
-//! DeleteGroups, which deletes empty groups together with their offsets.
+//! DeleteGroups, which deletes empty groups together with their offsets. v3 adds an error message for each group.
 
 use floodmark_metadata::timeline::{AdminAction, AdminChange};
 use floodmark_security::{Operation, Resource};
@@ -6,19 +6,23 @@ use floodmark_wire::{ErrorCode, error_code};
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
 use kafka_protocol::messages::{DeleteGroupsRequest, DeleteGroupsResponse, GroupId};
 
-use super::common::admin::run_concurrently;
-use super::common::duplicates::deduplicate;
 use super::common::offset_changes::describe_offset_changes;
 use super::{Handler, RequestContext};
+use crate::service::duplicates::deduplicate;
+use crate::service::run_concurrently;
 
 impl Handler for DeleteGroupsRequest {
     async fn handle(self, context: &RequestContext<'_>) -> DeleteGroupsResponse {
         let delete = async |id: GroupId| {
-            let outcome = match context.authorize(Operation::Delete, Resource::Group(&id)) {
+            let outcome = match context.service.authorize(Operation::Delete, Resource::Group(&id)) {
                 Ok(()) => delete_group(context, &id).await,
                 Err(error) => Err(error),
             };
-            DeletableGroupResult::default().with_group_id(id).with_error_code(error_code(&outcome))
+            let message = outcome.err().map(|error| error.to_string().into());
+            DeletableGroupResult::default()
+                .with_group_id(id)
+                .with_error_code(error_code(&outcome))
+                .with_error_message(message)
         };
         let ids = deduplicate(self.groups_names, Clone::clone);
         DeleteGroupsResponse::default().with_results(run_concurrently(ids.into_iter().map(delete).collect()).await)
@@ -29,6 +33,6 @@ async fn delete_group(context: &RequestContext<'_>, id: &str) -> Result<(), Erro
     let offsets = context.broker.group_coordinator.delete(id).await?;
     let mut changes = describe_offset_changes(AdminAction::DeleteOffsets, id, &offsets);
     changes.push(AdminChange::of_group(AdminAction::DeleteGroup, id));
-    context.record_changes(changes).await;
+    context.service.record_changes(changes).await;
     Ok(())
 }

@@ -35,7 +35,7 @@ impl Handler for DeleteRecordsRequest {
         let changes = self.topics.iter().zip(&deletions).filter_map(|(topic, deletions)| describe(topic, deletions));
         let changes = Vec::from_iter(changes);
         // The records are gone from the leader, even if the wait for its followers fails.
-        context.record_changes(changes).await;
+        context.service.record_changes(changes).await;
         for (topic_deletions, topic) in deletions.into_iter().zip(self.topics) {
             let mut partitions = Vec::new();
             for (requested, deletion) in topic.partitions.iter().zip(topic_deletions) {
@@ -74,7 +74,7 @@ fn begin_deletion(
     requested: &DeleteRecordsPartition,
 ) -> Result<Deletion, ErrorCode> {
     let replica = context.broker.find_replica(
-        context.authorized_topic_named(Operation::Delete, topic, &context.broker.replicas.image())?,
+        context.service.authorized_topic_named(Operation::Delete, topic, &context.broker.replicas.image())?,
         requested.partition_index,
     )?;
     if is_internal_topic(topic) {

@@ -5,10 +5,10 @@ use floodmark_wire::{ApiError, text};
 use kafka_protocol::messages::describe_acls_response::{AclDescription, DescribeAclsResource};
 use kafka_protocol::messages::{DescribeAclsRequest, DescribeAclsResponse};
 
-use super::{Handler, RequestContext};
+use super::{AdminContext, AdminHandler};
 
-impl Handler for DescribeAclsRequest {
-    async fn handle(self, context: &RequestContext<'_>) -> DescribeAclsResponse {
+impl AdminHandler for DescribeAclsRequest {
+    async fn handle(self, context: &AdminContext<'_>) -> DescribeAclsResponse {
         let response = DescribeAclsResponse::default();
         match find_matching_acls(context, &self) {
             Ok(resources) => response.with_resources(resources),
@@ -18,16 +18,16 @@ impl Handler for DescribeAclsRequest {
 }
 
 fn find_matching_acls(
-    context: &RequestContext<'_>,
+    context: &AdminContext<'_>,
     requested: &DescribeAclsRequest,
 ) -> Result<Vec<DescribeAclsResource>, ApiError> {
-    context.authorize_acl_request(Operation::Describe)?;
+    context.service.authorize_acl_request(Operation::Describe)?;
     let names =
         [&requested.resource_name_filter, &requested.principal_filter, &requested.host_filter].map(Option::as_deref);
     let codes =
         [requested.resource_type_filter, requested.pattern_type_filter, requested.operation, requested.permission_type];
     let filter = AclFilter::from_wire(names, codes)?;
-    let image = context.broker.replicas.image();
+    let image = context.service.server.image();
     let matching = Vec::from_iter(image.access.acls.iter().filter(|acl| filter.matches(acl)));
     let by_pattern = matching
         .chunk_by(|one, next| (one.kind, one.pattern_type, &one.name) == (next.kind, next.pattern_type, &next.name));

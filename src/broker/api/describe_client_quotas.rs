@@ -8,8 +8,8 @@ use kafka_protocol::messages::describe_client_quotas_request::ComponentData;
 use kafka_protocol::messages::describe_client_quotas_response::{EntityData, EntryData, ValueData};
 use kafka_protocol::messages::{DescribeClientQuotasRequest, DescribeClientQuotasResponse};
 
-use super::common::errors::invalid_request;
 use super::{Handler, RequestContext};
+use crate::service::invalid_request;
 
 const MATCH_EXACT: i8 = 0;
 const MATCH_DEFAULT: i8 = 1;
@@ -31,7 +31,7 @@ fn find_matching_quotas(
     context: &RequestContext<'_>,
     request: &DescribeClientQuotasRequest,
 ) -> Result<Vec<EntryData>, ApiError> {
-    context.authorize_with_reason(Operation::DescribeConfigs, Resource::Cluster)?;
+    context.service.authorize_with_reason(Operation::DescribeConfigs, Resource::Cluster)?;
     let components = request.components.iter().map(validate_component).collect::<Result<BTreeMap<_, _>, _>>()?;
     let repeats_a_type = components.len() < request.components.len();
     let combines_ip = components.len() > 1 && components.contains_key(&QuotaEntityKind::Ip);

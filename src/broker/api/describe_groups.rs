@@ -7,9 +7,9 @@ use floodmark_wire::ErrorCode;
 use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
 use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse, GroupId};
 
-use super::common::admin::run_concurrently;
-use super::common::duplicates::deduplicate;
 use super::{Handler, RequestContext};
+use crate::service::duplicates::deduplicate;
+use crate::service::run_concurrently;
 
 impl Handler for DescribeGroupsRequest {
     async fn handle(self, context: &RequestContext<'_>) -> DescribeGroupsResponse {
@@ -22,10 +22,10 @@ impl Handler for DescribeGroupsRequest {
 
 async fn describe_group(context: &RequestContext<'_>, id: GroupId, wants_operations: bool) -> DescribedGroup {
     let group = DescribedGroup::default().with_group_id(id.clone()).with_error_message(None);
-    if let Err(error) = context.authorize(Operation::Describe, Resource::Group(&id)) {
+    if let Err(error) = context.service.authorize(Operation::Describe, Resource::Group(&id)) {
         return group.with_error_code(error.code());
     }
-    let operations = context.authorized_operations(Resource::Group(&id), wants_operations);
+    let operations = context.service.authorized_operations(Resource::Group(&id), wants_operations);
     let problem = match context.broker.group_coordinator.describe(&id).await {
         Ok(Some(GroupDescription::Classic { listing, protocol, members })) => {
             return group

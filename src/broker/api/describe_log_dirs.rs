@@ -15,7 +15,7 @@ use super::{Handler, RequestContext};
 
 impl Handler for DescribeLogDirsRequest {
     async fn handle(self, context: &RequestContext<'_>) -> DescribeLogDirsResponse {
-        if let Err(error) = context.authorize(Operation::Describe, Resource::Cluster) {
+        if let Err(error) = context.service.authorize(Operation::Describe, Resource::Cluster) {
             return DescribeLogDirsResponse::default().with_error_code(error.code());
         }
         let image = context.broker.replicas.image();

@@ -19,6 +19,7 @@ impl Handler for DescribeProducersRequest {
         let topics = TopicPartition::by_topic(&requested).into_iter().map(|(name, indexes)| {
             let partitions = indexes.into_iter().map(|index| {
                 let replica = context
+                    .service
                     .authorized_topic_named(Operation::Read, name, &image)
                     .and_then(|topic| context.broker.find_replica(topic, index));
                 let response =

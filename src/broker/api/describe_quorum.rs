@@ -1,4 +1,4 @@
-//! DescribeQuorum. Any broker responds with the controller's view. v1 adds timestamps, and v2 directory ids and
+//! DescribeQuorum. Any node responds with the controller's view. v1 adds timestamps, and v2 directory ids and
 //! addresses.
 
 use floodmark_controller::{QuorumMember, QuorumReport};
@@ -9,15 +9,15 @@ use kafka_protocol::messages::{BrokerId, DescribeQuorumRequest, DescribeQuorumRe
 use tokio::time::timeout_at;
 
 use super::common::timeouts::admin_deadline;
-use super::{Handler, RequestContext};
+use super::{AdminContext, AdminHandler};
 
 /// In Kafka the quorum's log is partition 0 of this topic, so tools ask for the quorum by this name.
 const METADATA_TOPIC: &str = "__cluster_metadata";
 
-impl Handler for DescribeQuorumRequest {
-    async fn handle(self, context: &RequestContext<'_>) -> DescribeQuorumResponse {
+impl AdminHandler for DescribeQuorumRequest {
+    async fn handle(self, context: &AdminContext<'_>) -> DescribeQuorumResponse {
         let response = DescribeQuorumResponse::default();
-        if let Err(error) = context.authorize(Operation::Describe, Resource::Cluster) {
+        if let Err(error) = context.service.authorize(Operation::Describe, Resource::Cluster) {
             return response.with_error_code(error.code());
         }
         let is_for_quorum = match &self.topics[..] {
@@ -38,7 +38,8 @@ impl Handler for DescribeQuorumRequest {
             });
             return response.with_topics(topics.collect());
         }
-        let Ok(Ok(report)) = timeout_at(admin_deadline(0), context.broker.controller_client.describe_quorum()).await
+        let Ok(Ok(report)) =
+            timeout_at(admin_deadline(0), context.service.server.controller_client.describe_quorum()).await
         else {
             return response.with_error_code(ErrorCode::RequestTimedOut.code());
         };
@@ -58,8 +59,9 @@ impl Handler for DescribeQuorumRequest {
     }
 }
 
-fn replica_state(context: &RequestContext<'_>, report: &QuorumReport, member: &QuorumMember) -> ReplicaState {
-    let last_heard_ms = member.silence.map(|silence| context.broker.host.wall_clock_ms() - silence.as_millis() as i64);
+fn replica_state(context: &AdminContext<'_>, report: &QuorumReport, member: &QuorumMember) -> ReplicaState {
+    let last_heard_ms =
+        member.silence.map(|silence| context.service.server.host.wall_clock_ms() - silence.as_millis() as i64);
     let is_caught_up = member.log_end >= Some(report.committed_end);
     ReplicaState::default()
         .with_replica_id(BrokerId(member.id.0))

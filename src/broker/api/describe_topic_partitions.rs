@@ -34,7 +34,7 @@ impl Handler for DescribeTopicPartitionsRequest {
                 image
                     .topics()
                     .map(|topic| &*topic.name)
-                    .filter(|name| context.is_allowed(Operation::Describe, Resource::Topic(name))),
+                    .filter(|name| context.service.is_allowed(Operation::Describe, Resource::Topic(name))),
             );
         }
 
@@ -45,11 +45,11 @@ impl Handler for DescribeTopicPartitionsRequest {
             if partitions_left == 0 {
                 return response.with_next_cursor(continue_at(name, 0));
             }
-            if let Err(error) = context.authorize(Operation::Describe, Resource::Topic(name)) {
+            if let Err(error) = context.service.authorize(Operation::Describe, Resource::Topic(name)) {
                 response.topics.push(error_entry(name, error).with_is_internal(false));
                 continue;
             }
-            let operations = context.authorized_operations(Resource::Topic(name), true);
+            let operations = context.service.authorized_operations(Resource::Topic(name), true);
             let Some(topic) = image.topic_named(name) else {
                 let error =
                     check_topic_name(name).map_or_else(|error| error.code(), |()| ErrorCode::UnknownTopicOrPartition);

@@ -6,15 +6,15 @@ use floodmark_wire::text;
 use kafka_protocol::messages::describe_transactions_response::{TopicData, TransactionState};
 use kafka_protocol::messages::{DescribeTransactionsRequest, DescribeTransactionsResponse};
 
-use super::common::admin::run_concurrently;
-use super::common::duplicates::deduplicate;
 use super::{Handler, RequestContext};
+use crate::service::duplicates::deduplicate;
+use crate::service::run_concurrently;
 
 impl Handler for DescribeTransactionsRequest {
     async fn handle(self, context: &RequestContext<'_>) -> DescribeTransactionsResponse {
         let states = deduplicate(self.transactional_ids, Clone::clone).into_iter().map(|id| async move {
             let metadata = async {
-                context.authorize(Operation::Describe, Resource::TransactionalId(&id))?;
+                context.service.authorize(Operation::Describe, Resource::TransactionalId(&id))?;
                 context.broker.transaction_coordinator.describe(&id).await
             };
             let state = match metadata.await {
@@ -29,7 +29,7 @@ impl Handler for DescribeTransactionsRequest {
 
 fn describe_transaction(context: &RequestContext<'_>, metadata: &TransactionMetadata) -> TransactionState {
     let topics = TopicPartition::by_topic(&metadata.partitions).into_iter();
-    let topics = topics.filter(|(name, _)| context.is_allowed(Operation::Describe, Resource::Topic(name)));
+    let topics = topics.filter(|(name, _)| context.service.is_allowed(Operation::Describe, Resource::Topic(name)));
     TransactionState::default()
         .with_transaction_state(metadata.state.name().into())
         .with_transaction_timeout_ms(metadata.timeout_ms)

@@ -8,14 +8,14 @@ use kafka_protocol::messages::describe_user_scram_credentials_response::{
 };
 use kafka_protocol::messages::{DescribeUserScramCredentialsRequest, DescribeUserScramCredentialsResponse};
 
-use super::common::duplicates::{deduplicate, find_duplicates};
 use super::common::errors::code_and_message;
-use super::{Handler, RequestContext};
+use super::{AdminContext, AdminHandler};
+use crate::service::duplicates::{deduplicate, find_duplicates};
 
-impl Handler for DescribeUserScramCredentialsRequest {
-    async fn handle(self, context: &RequestContext<'_>) -> DescribeUserScramCredentialsResponse {
-        let permission = context.authorize_with_reason(Operation::Describe, Resource::Cluster);
-        let image = context.broker.replicas.image();
+impl AdminHandler for DescribeUserScramCredentialsRequest {
+    async fn handle(self, context: &AdminContext<'_>) -> DescribeUserScramCredentialsResponse {
+        let permission = context.service.authorize_with_reason(Operation::Describe, Resource::Cluster);
+        let image = context.service.server.image();
         let mut names = Vec::from_iter(self.users.iter().flatten().map(|user| user.name.as_str()));
         let duplicates = find_duplicates(names.iter().copied());
         if names.is_empty() && permission.is_ok() {

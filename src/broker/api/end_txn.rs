@@ -10,7 +10,9 @@ use super::{Handler, RequestContext};
 
 impl Handler for EndTxnRequest {
     async fn handle(self, context: &RequestContext<'_>) -> EndTxnResponse {
-        if let Err(error) = context.authorize(Operation::Write, Resource::TransactionalId(&self.transactional_id)) {
+        if let Err(error) =
+            context.service.authorize(Operation::Write, Resource::TransactionalId(&self.transactional_id))
+        {
             return EndTxnResponse::default().with_error_code(error.code());
         }
         let params = EndTransactionParams {

@@ -19,11 +19,12 @@ impl Handler for FindCoordinatorRequest {
         let keys =
             if context.header.version >= 4 { &self.coordinator_keys[..] } else { std::slice::from_ref(&self.key) };
         let is_allowed = |key: &StrBytes| {
-            resource_of_key(self.key_type, key).is_ok_and(|resource| context.is_allowed(Operation::Describe, resource))
+            resource_of_key(self.key_type, key)
+                .is_ok_and(|resource| context.service.is_allowed(Operation::Describe, resource))
         };
         if keys.iter().any(is_allowed) {
             let topic = if self.key_type == GROUP_KEY_TYPE { OFFSETS_TOPIC } else { TRANSACTIONS_TOPIC };
-            context.broker.create_topic_if_missing(topic).await;
+            context.broker.server.create_topic_if_missing(topic).await;
         }
         let names_as_coordinator = |image: &MetadataImage, id| {
             let mut partitions =
@@ -59,7 +60,7 @@ fn resource_of_key(key_type: i8, key: &str) -> Result<Resource<'_>, ApiError> {
 
 /// Authorizes `key`, and returns the partition of the internal topic whose leader is its coordinator.
 fn coordinator_partition(context: &RequestContext<'_>, key_type: i8, key: &str) -> Result<PartitionId, ApiError> {
-    context.authorize_with_reason(Operation::Describe, resource_of_key(key_type, key)?)?;
+    context.service.authorize_with_reason(Operation::Describe, resource_of_key(key_type, key)?)?;
     let Broker { group_coordinator, transaction_coordinator, .. } = context.broker;
     let partition = if key_type == GROUP_KEY_TYPE {
         group_coordinator.partition_for(key)

@@ -9,7 +9,7 @@ use super::{Handler, RequestContext};
 
 impl Handler for HeartbeatRequest {
     async fn handle(self, context: &RequestContext<'_>) -> HeartbeatResponse {
-        if let Err(error) = context.authorize(Operation::Read, Resource::Group(&self.group_id)) {
+        if let Err(error) = context.service.authorize(Operation::Read, Resource::Group(&self.group_id)) {
             return HeartbeatResponse::default().with_error_code(error.code());
         }
         let member = member_identity(&self.member_id, &self.group_instance_id);

@@ -7,11 +7,11 @@ use kafka_protocol::messages::incremental_alter_configs_response::AlterConfigsRe
 use kafka_protocol::messages::{IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse};
 
 use super::alter_configs::{ResourceAlteration, alter_resources, require_value};
-use super::common::errors::invalid_request;
-use super::{Handler, RequestContext};
+use super::{AdminContext, AdminHandler};
+use crate::service::invalid_request;
 
-impl Handler for IncrementalAlterConfigsRequest {
-    async fn handle(self, context: &RequestContext<'_>) -> IncrementalAlterConfigsResponse {
+impl AdminHandler for IncrementalAlterConfigsRequest {
+    async fn handle(self, context: &AdminContext<'_>) -> IncrementalAlterConfigsResponse {
         let alterations = self.resources.iter().map(|resource| ResourceAlteration {
             resource: (resource.resource_type, &resource.resource_name),
             edits: resource.configs.iter().map(parse_edit).collect(),

@@ -14,11 +14,14 @@ impl Handler for InitProducerIdRequest {
         // This future is awaited only if a new id is needed.
         let new_id = context.broker.next_producer_id();
         let permission = match &self.transactional_id {
-            Some(id) => context.authorize(Operation::Write, Resource::TransactionalId(id)),
-            None if context.with_permissions(|permissions| permissions.allows_on_some_topic(Operation::Write)) => {
-                context.check_injected_error(Resource::Cluster).map_err(|error| error.code())
+            Some(id) => context.service.authorize(Operation::Write, Resource::TransactionalId(id)),
+            None if context
+                .service
+                .with_permissions(|permissions| permissions.allows_on_some_topic(Operation::Write)) =>
+            {
+                context.service.check_injected_error(Resource::Cluster).map_err(|error| error.code())
             }
-            None => context.authorize(Operation::IdempotentWrite, Resource::Cluster),
+            None => context.service.authorize(Operation::IdempotentWrite, Resource::Cluster),
         };
         let gives_only_id_or_epoch = expected_producer.is_some() != (self.producer_epoch != -1);
         let outcome = match &self.transactional_id {

@@ -37,7 +37,7 @@ impl Handler for JoinGroupRequest {
             can_skip_assignment: version >= 9,
         };
         let error_response = JoinGroupResponse::default().with_protocol_name((version < 7).then(Default::default));
-        let outcome = match context.authorize(Operation::Read, Resource::Group(&self.group_id)) {
+        let outcome = match context.service.authorize(Operation::Read, Resource::Group(&self.group_id)) {
             Err(error) => return error_response.with_error_code(error.code()),
             Ok(()) if join.protocols.len() > MAX_PROTOCOLS => Err(ErrorCode::InvalidRequest.into()),
             Ok(()) => context.broker.group_coordinator.join(&self.group_id, join).await,

@@ -12,7 +12,7 @@ impl Handler for LeaveGroupRequest {
     async fn handle(self, context: &RequestContext<'_>) -> LeaveGroupResponse {
         let coordinator = &context.broker.group_coordinator;
         let response = LeaveGroupResponse::default();
-        if let Err(error) = context.authorize(Operation::Read, Resource::Group(&self.group_id)) {
+        if let Err(error) = context.service.authorize(Operation::Read, Resource::Group(&self.group_id)) {
             return response.with_error_code(error.code());
         }
         if context.header.version < 3 {

@@ -17,7 +17,7 @@ impl Handler for ListConfigResourcesRequest {
     async fn handle(self, context: &RequestContext<'_>) -> ListConfigResourcesResponse {
         let image = context.broker.replicas.image();
         let response = ListConfigResourcesResponse::default();
-        if let Err(error) = context.authorize(Operation::DescribeConfigs, Resource::Cluster) {
+        if let Err(error) = context.service.authorize(Operation::DescribeConfigs, Resource::Cluster) {
             return response.with_error_code(error.code());
         }
         if !self.resource_types.iter().all(|kind| RESOURCE_TYPES.contains(kind)) {

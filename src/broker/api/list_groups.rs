@@ -19,11 +19,11 @@ impl Handler for ListGroupsRequest {
         let passes =
             |filter: &BTreeSet<String>, name: &str| filter.is_empty() || filter.contains(&name.to_ascii_lowercase());
         let listed = context.broker.group_coordinator.list().await;
-        let sees_all = context.is_allowed(Operation::Describe, Resource::Cluster);
+        let sees_all = context.service.is_allowed(Operation::Describe, Resource::Cluster);
         let visible = listed
             .iter()
             .flatten()
-            .filter(|group| sees_all || context.is_allowed(Operation::Describe, Resource::Group(&group.id)));
+            .filter(|group| sees_all || context.service.is_allowed(Operation::Describe, Resource::Group(&group.id)));
         let groups = visible.map(|group| {
             ListedGroup::default()
                 .with_group_id(text(&group.id))

@@ -1,5 +1,5 @@
-//! ListOffsets. v2 adds the isolation level, v4 leader epochs, and v5 OFFSET_NOT_AVAILABLE. v7, v8 and v9 each add one
-//! special timestamp.
+//! ListOffsets. v2 adds the isolation level, v4 leader epochs, and v5 OFFSET_NOT_AVAILABLE. v7, v8, v9 and v11 each add
+//! one special timestamp.
 
 use std::collections::BTreeSet;
 
@@ -11,9 +11,9 @@ use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
 use kafka_protocol::messages::list_offsets_response::{ListOffsetsPartitionResponse, ListOffsetsTopicResponse};
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 
-use super::common::duplicates::find_duplicates;
 use super::{Handler, RequestContext};
 use crate::failover::is_client_epoch_ahead;
+use crate::service::duplicates::find_duplicates;
 use crate::topics::find_topic;
 
 /// A tool that gives this as its replica id may ask any replica for the end of its log.
@@ -24,7 +24,7 @@ impl Handler for ListOffsetsRequest {
     async fn handle(self, context: &RequestContext<'_>) -> ListOffsetsResponse {
         let is_behind = |image: &_| {
             self.topics.iter().any(|requested| {
-                let topic = context.authorized_topic_named(Operation::Describe, &requested.name, image);
+                let topic = context.service.authorized_topic_named(Operation::Describe, &requested.name, image);
                 requested.partitions.iter().any(|requested| {
                     is_client_epoch_ahead(image, topic, requested.partition_index, requested.current_leader_epoch)
                 })
@@ -86,7 +86,9 @@ async fn find_unconfirmed_leaderships(
     let image = context.broker.replicas.image();
     let mut to_check = Vec::new();
     for requested in &request.topics {
-        let Ok(topic) = context.authorized_topic_named(Operation::Describe, &requested.name, &image) else { continue };
+        let Ok(topic) = context.service.authorized_topic_named(Operation::Describe, &requested.name, &image) else {
+            continue;
+        };
         let latest = requested.partitions.iter().filter(|partition| partition.timestamp == LATEST_TIMESTAMP);
         to_check.extend(latest.map(|partition| PartitionId::new(topic.id, partition.partition_index)));
     }
@@ -100,7 +102,7 @@ async fn find_offset(
     requested: &ListOffsetsPartition,
     unconfirmed: &BTreeSet<PartitionId>,
 ) -> Result<Option<TimestampAndOffset>, ErrorCode> {
-    context.authorize(Operation::Describe, Resource::Topic(topic))?;
+    context.service.authorize(Operation::Describe, Resource::Topic(topic))?;
     let query = match (requested.timestamp, context.header.version) {
         (time @ 0.., _) => OffsetQuery::AtOrAfter(time),
         (LATEST_TIMESTAMP, _) if request.replica_id.0 == DEBUGGING_REPLICA_ID => OffsetQuery::LogEnd,
@@ -108,7 +110,8 @@ async fn find_offset(
         // -4 asks for the earliest local offset. Without tiered storage, that is the earliest offset.
         (-2, _) | (-4, 8..) => OffsetQuery::Earliest,
         (-3, 7..) => OffsetQuery::MaxTimestamp,
-        (-5, 9..) => OffsetQuery::LatestTiered,
+        // -6 asks for the first offset that waits to be copied to tiered storage.
+        (-5, 9..) | (-6, 11..) => OffsetQuery::Tiered,
         _ => return Err(ErrorCode::UnsupportedVersion),
     };
     let replica =

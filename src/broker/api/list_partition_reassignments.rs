@@ -13,17 +13,17 @@ use kafka_protocol::messages::{ListPartitionReassignmentsRequest, ListPartitionR
 use super::common::ids::broker_ids;
 use super::common::partitions::existing_partitions;
 use super::common::timeouts::admin_deadline;
-use super::{Handler, RequestContext};
+use super::{AdminContext, AdminHandler};
 
-impl Handler for ListPartitionReassignmentsRequest {
-    async fn handle(self, context: &RequestContext<'_>) -> ListPartitionReassignmentsResponse {
+impl AdminHandler for ListPartitionReassignmentsRequest {
+    async fn handle(self, context: &AdminContext<'_>) -> ListPartitionReassignmentsResponse {
         let response = ListPartitionReassignmentsResponse::default().with_error_message(None);
-        if let Err(error) = context.authorize(Operation::Describe, Resource::Cluster) {
+        if let Err(error) = context.service.authorize(Operation::Describe, Resource::Cluster) {
             return response.with_error_code(error.code());
         }
         // Use the newest metadata. A tool may just have begun a reassignment through another broker, and would take its
         // absence from the list to mean that it had finished.
-        let image = match context.broker.newest_image(admin_deadline(self.timeout_ms)).await {
+        let image = match context.service.server.newest_image(admin_deadline(self.timeout_ms)).await {
             Ok(image) => image,
             Err(error) => return response.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
         };

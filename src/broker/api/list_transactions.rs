@@ -38,7 +38,7 @@ impl Handler for ListTransactionsRequest {
         let mut listed = listed.unwrap_or_default();
         // These filters run here, outside the shard's lock, because matching a pattern can be slow.
         listed.retain(|entry| {
-            context.is_allowed(Operation::Describe, Resource::TransactionalId(&entry.transactional_id))
+            context.service.is_allowed(Operation::Describe, Resource::TransactionalId(&entry.transactional_id))
         });
         listed.retain(|entry| pattern.as_ref().is_none_or(|pattern| pattern.is_match(&entry.transactional_id)));
         response

@@ -16,11 +16,11 @@ use kafka_protocol::messages::metadata_response::{
 };
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
 
-use super::common::duplicates::deduplicate;
 use super::common::endpoints::{BrokerEndpoint, offline_replicas};
 use super::common::ids::broker_ids;
 use super::{Handler, RequestContext};
 use crate::failover::leads_any_partition_of;
+use crate::service::duplicates::deduplicate;
 use crate::topics::TopicRef;
 
 /// How long a broker stays in responses after it ceases to be active. If one response both drops a broker and moves its
@@ -41,11 +41,11 @@ impl Handler for MetadataRequest {
             let may_create = |name: &&str| {
                 check_topic_name(name).is_ok()
                     && ([OFFSETS_TOPIC, TRANSACTIONS_TOPIC].contains(name) || !is_internal_topic(name))
-                    && context.is_allowed(Operation::Describe, Resource::Topic(name))
-                    && context.authorize_topic_creation(name).is_ok()
+                    && context.service.is_allowed(Operation::Describe, Resource::Topic(name))
+                    && context.service.authorize_topic_creation(name).is_ok()
             };
             let missing: Vec<_> = names.filter(|name| image.topic_named(name).is_none()).filter(may_create).collect();
-            broker.auto_create_topics(Some(context.actor()), &missing).await;
+            broker.server.auto_create_topics(Some(context.service.actor()), &missing).await;
         }
 
         let names_as_leader = |image: &MetadataImage, id| match &requested {
@@ -63,7 +63,8 @@ impl Handler for MetadataRequest {
             find_requested_topic(context, &image, &requested, auto_creates)
                 .map_or_else(|error| topic_error(requested, error, context), describe)
         };
-        let is_visible = |topic: &&Arc<Topic>| context.is_allowed(Operation::Describe, Resource::Topic(&topic.name));
+        let is_visible =
+            |topic: &&Arc<Topic>| context.service.is_allowed(Operation::Describe, Resource::Topic(&topic.name));
         let mut topics: Vec<_> = match requested {
             None => image.topics().filter(is_visible).map(|topic| describe(topic)).collect(),
             Some(requested) => requested.into_iter().map(describe_requested).collect(),
@@ -71,7 +72,7 @@ impl Handler for MetadataRequest {
         for topic in topics.iter_mut().filter(|topic| topic.error_code != ErrorCode::TopicAuthorizationFailed.code()) {
             let resource = Resource::Topic(topic.name.as_ref().map_or("", |name| name.as_str()));
             topic.topic_authorized_operations =
-                context.authorized_operations(resource, self.include_topic_authorized_operations);
+                context.service.authorized_operations(resource, self.include_topic_authorized_operations);
         }
         let is_listed = |registration: &&Arc<BrokerRegistration>| {
             if registration.state == BrokerState::Active {
@@ -92,10 +93,10 @@ impl Handler for MetadataRequest {
         MetadataResponse::default()
             .with_brokers(brokers.collect())
             .with_cluster_id(image.cluster_name().map(Into::into))
-            .with_controller_id(BrokerId(broker.controller_for_clients(&image).0))
+            .with_controller_id(BrokerId(broker.server.controller_for_clients(&image).0))
             .with_topics(topics)
             .with_cluster_authorized_operations(
-                context.authorized_operations(Resource::Cluster, self.include_cluster_authorized_operations),
+                context.service.authorized_operations(Resource::Cluster, self.include_cluster_authorized_operations),
             )
     }
 }
@@ -113,12 +114,12 @@ fn find_requested_topic<'a>(
 ) -> Result<&'a Topic, ErrorCode> {
     let Some(name) = requested_name(requested) else {
         let topic_ref = TopicRef::WithId(requested.topic_id.into());
-        return Ok(context.authorized_topic(Operation::Describe, &topic_ref, image)?);
+        return Ok(context.service.authorized_topic(Operation::Describe, &topic_ref, image)?);
     };
-    match context.authorized_topic_named(Operation::Describe, name, image) {
+    match context.service.authorized_topic_named(Operation::Describe, name, image) {
         Err(error @ ErrorCode::UnknownTopicOrPartition) => {
             // Prefer an error that says why the topic was not, or could not be, created.
-            let permission = if auto_creates { context.authorize_topic_creation(name) } else { Ok(()) };
+            let permission = if auto_creates { context.service.authorize_topic_creation(name) } else { Ok(()) };
             match permission.and(check_topic_name(name)) {
                 Ok(()) => Err(error),
                 Err(reason) => Err(reason.code()),

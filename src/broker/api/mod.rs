@@ -1,4 +1,4 @@
-//! Kafka's APIs, one file for each. The table [`APIS`] drives both request dispatch and the ApiVersions response.
+//! Kafka's APIs, one file for each. The table in `table.rs` drives both request dispatch and the ApiVersions response.
 
 mod add_offsets_to_txn;
 mod add_partitions_to_txn;
@@ -9,7 +9,6 @@ mod alter_partition_reassignments;
 mod alter_replica_log_dirs;
 mod alter_user_scram_credentials;
 mod api_versions;
-mod authorize;
 mod common;
 mod consumer_group_describe;
 mod consumer_group_heartbeat;
@@ -54,12 +53,13 @@ mod produce;
 mod remove_raft_voter;
 mod sasl;
 mod sync_group;
+mod table;
 mod txn_offset_commit;
 mod unregister_broker;
+mod unregister_controller;
 mod update_features;
 mod write_txn_markers;
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -70,133 +70,70 @@ use floodmark_wire::{
     ErrorCode, Malformed, RequestHead, TopicId, decode_request, encode_response, for_each_response_error,
 };
 use futures_util::future::BoxFuture;
-use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
 
 pub use api_versions::respond_before_authentication;
-pub use common::admin::run_concurrently;
 pub use fetch::FetchSessions;
 pub use produce::{RefusedBatches, serve as produce};
+use table::versions_served_on;
+pub use table::{has_small_response, route, served_versions};
 
 use crate::broker::Broker;
 use crate::connection::{ClientInfo, ClientQuotaTracker};
-use crate::fault_hooks::InjectedError;
-
-/// Builds the entry of [`APIS`] for a request type that implements [`Handler`].
-///
-/// Add `unthrottled` if the response has no throttle time field, or `serve_admin` if the request is forwarded to the
-/// controller.
-macro_rules! api {
-    ($request:ty) => {
-        api!($request, serve_request)
-    };
-    ($request:ty, unthrottled) => {
-        Api::of::<$request>(Dispatch::Sequential(|context, body| {
-            Box::pin(serve_request::<$request>(context, body, |_, _| {}))
-        }))
-    };
-    ($request:ty, $serve:ident) => {
-        Api::of::<$request>(Dispatch::Sequential(|context, body| {
-            Box::pin($serve::<$request>(context, body, |response, ms| response.throttle_time_ms = ms))
-        }))
-    };
-}
-
-/// Every API that the broker serves. Each is served at every version that `kafka-protocol` can encode and decode.
-const APIS: &[Api] = &[
-    Api::of::<ProduceRequest>(Dispatch::Produce),
-    Api::of::<FetchRequest>(Dispatch::Sequential(fetch::serve)),
-    api!(ListOffsetsRequest),
-    api!(MetadataRequest),
-    api!(OffsetCommitRequest),
-    api!(OffsetFetchRequest),
-    api!(FindCoordinatorRequest),
-    api!(JoinGroupRequest),
-    api!(HeartbeatRequest),
-    api!(LeaveGroupRequest),
-    api!(SyncGroupRequest),
-    api!(DescribeGroupsRequest),
-    api!(ListGroupsRequest),
-    api!(SaslHandshakeRequest, unthrottled),
-    api!(ApiVersionsRequest),
-    api!(CreateTopicsRequest, serve_admin),
-    api!(DeleteTopicsRequest, serve_admin),
-    api!(DeleteRecordsRequest),
-    api!(InitProducerIdRequest),
-    api!(OffsetForLeaderEpochRequest),
-    api!(AddPartitionsToTxnRequest),
-    api!(AddOffsetsToTxnRequest),
-    api!(EndTxnRequest),
-    api!(WriteTxnMarkersRequest, unthrottled),
-    api!(TxnOffsetCommitRequest),
-    api!(DescribeAclsRequest),
-    api!(CreateAclsRequest, serve_admin),
-    api!(DeleteAclsRequest, serve_admin),
-    api!(DescribeConfigsRequest),
-    api!(AlterConfigsRequest, serve_admin),
-    api!(AlterReplicaLogDirsRequest),
-    api!(DescribeLogDirsRequest),
-    api!(SaslAuthenticateRequest, unthrottled),
-    api!(CreatePartitionsRequest, serve_admin),
-    api!(DeleteGroupsRequest),
-    api!(ElectLeadersRequest, serve_admin),
-    api!(IncrementalAlterConfigsRequest, serve_admin),
-    api!(AlterPartitionReassignmentsRequest, serve_admin),
-    api!(ListPartitionReassignmentsRequest),
-    api!(OffsetDeleteRequest),
-    api!(DescribeClientQuotasRequest),
-    api!(AlterClientQuotasRequest, serve_admin),
-    api!(DescribeUserScramCredentialsRequest),
-    api!(AlterUserScramCredentialsRequest, serve_admin),
-    api!(DescribeQuorumRequest, unthrottled),
-    api!(UpdateFeaturesRequest, serve_admin),
-    api!(DescribeClusterRequest),
-    api!(DescribeProducersRequest),
-    api!(UnregisterBrokerRequest, serve_admin),
-    api!(DescribeTransactionsRequest),
-    api!(ListTransactionsRequest),
-    api!(ConsumerGroupHeartbeatRequest),
-    api!(ConsumerGroupDescribeRequest),
-    api!(ListConfigResourcesRequest),
-    api!(DescribeTopicPartitionsRequest),
-    api!(AddRaftVoterRequest, serve_admin),
-    api!(RemoveRaftVoterRequest, serve_admin),
-];
-
-/// One row of [`APIS`].
-struct Api {
-    key: i16,
-    versions: RangeInclusive<i16>,
-    dispatch: Dispatch,
-}
+use crate::server::EndpointType;
+use crate::service::{MutationQuota, Service};
 
 /// A future that yields an encoded response frame. An error closes the connection.
 pub type PendingResponse<'a> = BoxFuture<'a, Result<Payload, Malformed>>;
 
-/// How a connection serves the requests of one API.
+/// How a connection serves the requests of one API. Any request but Produce first waits until every earlier request on
+/// the connection has had its response.
 #[derive(Clone, Copy)]
 pub enum Dispatch {
     /// Through [`produce()`], which appends at once. The response, if there is one, waits in the connection's pipeline.
     Produce,
-    /// Through this function, after every earlier request on the connection has had its response.
-    Sequential(for<'a> fn(RequestContext<'a>, Bytes) -> PendingResponse<'a>),
+    /// Through this function, and only on a broker listener.
+    Broker(for<'a> fn(RequestContext<'a>, Bytes) -> PendingResponse<'a>),
+    /// Through this function, on any listener.
+    Admin(for<'a> fn(AdminContext<'a>, Bytes) -> PendingResponse<'a>),
 }
 
 /// Everything that a handler needs besides the request's body.
-pub struct RequestContext<'a> {
-    pub broker: &'a Broker,
+pub struct RequestContext<'a, B = &'a Broker> {
+    pub broker: B,
+    pub service: Service<'a>,
     pub client: &'a ClientInfo,
     pub quotas: &'a ClientQuotaTracker,
     pub meter: &'a Arc<ClientMeter>,
-    pub header: RequestHead,
-    /// Always `None` outside a test cluster.
-    pub injected_error: Option<&'a InjectedError>,
+    pub header: &'a RequestHead,
 }
 
-impl RequestContext<'_> {
+/// The context of a request that a controller listener serves too, and that therefore has no broker.
+pub type AdminContext<'a> = RequestContext<'a, ()>;
+
+impl<'a> AdminContext<'a> {
+    pub fn with_broker(self, broker: &'a Broker) -> RequestContext<'a> {
+        let Self { service, client, quotas, meter, header, broker: () } = self;
+        RequestContext { broker, service, client, quotas, meter, header }
+    }
+
+    /// The client's quota on mutations. `refusable_since` is the first version whose response can say that it is
+    /// exceeded.
+    fn mutation_quota(&self, refusable_since: i16) -> MutationQuota<'a> {
+        MutationQuota { tracker: self.quotas, can_refuse: self.header.version >= refusable_since }
+    }
+
+    /// Waits until this node's metadata is as new as the controller's.
+    async fn catch_up(&self) -> Result<(), Malformed> {
+        let caught_up = self.service.server.newest_image(common::timeouts::admin_deadline(0)).await;
+        caught_up.map(drop).map_err(|_| Malformed::new("its request cannot be authorized, since no controller answers"))
+    }
+}
+
+impl<B> RequestContext<'_, B> {
     /// Returns a function that replaces PRODUCER_FENCED with INVALID_PRODUCER_EPOCH if the request's version is older
     /// than `since`, the version that introduced the newer code.
-    fn map_fenced_error_before(&self, since: i16) -> impl Fn(ErrorCode) -> ErrorCode + use<> {
+    fn map_fenced_error_before(&self, since: i16) -> impl Fn(ErrorCode) -> ErrorCode + use<B> {
         let is_older = self.header.version < since;
         move |error| {
             if is_older && error == ErrorCode::ProducerFenced { ErrorCode::InvalidProducerEpoch } else { error }
@@ -206,7 +143,20 @@ impl RequestContext<'_> {
     /// `topic` is the topic of a Produce or Fetch request that the error is about.
     fn record_error_metric(&self, code: i16, topic: Option<TopicId>) {
         self.meter.record_error(topic);
-        self.broker.inspector.request_metrics.record_error(self.header.api_key, code);
+        self.service.server.inspector.request_metrics.record_error(self.header.api_key, code);
+    }
+
+    /// Encodes a response, and counts its errors in the metrics.
+    fn respond<R: Guarded>(
+        &self,
+        mut response: R::Response,
+        set_throttle: SetThrottle<R>,
+    ) -> Result<Payload, Malformed> {
+        let RequestHead { version, correlation_id, .. } = *self.header;
+        set_throttle(&mut response, self.quotas.throttle_ms());
+        let frame = encode_response(&response, version, correlation_id)?;
+        for_each_response_error::<R>(&frame, version, |code| self.record_error_metric(code, None));
+        Ok(frame)
     }
 
     /// The client's address in Java's format, which is how Kafka reports a group member's host.
@@ -215,70 +165,61 @@ impl RequestContext<'_> {
     }
 }
 
-/// Turns a decoded request into its response. Every API except Produce and Fetch implements this.
+/// Turns a decoded request into its response, for an API that needs a broker. Produce and Fetch do without this.
 trait Handler: Guarded + Send + 'static {
     fn handle(self, context: &RequestContext<'_>) -> impl Future<Output = Self::Response> + Send;
 }
 
-impl Api {
-    const fn of<R: Request>(dispatch: Dispatch) -> Self {
-        Self { key: R::KEY, versions: R::VERSIONS.min..=R::VERSIONS.max, dispatch }
-    }
+/// Like [`Handler`], for an API that a controller listener serves too.
+trait AdminHandler: Guarded + Send + 'static {
+    fn handle(self, context: &AdminContext<'_>) -> impl Future<Output = Self::Response> + Send;
 }
 
 /// Writes the throttle time, in milliseconds, into a response.
 type SetThrottle<R> = fn(&mut <R as Request>::Response, i32);
 
-/// Decodes a request, runs its handler, encodes the response, and counts the response's errors in the metrics.
-async fn serve_request<R: Handler>(
+async fn serve<R: Handler>(
     context: RequestContext<'_>,
     body: Bytes,
     set_throttle: SetThrottle<R>,
 ) -> Result<Payload, Malformed> {
-    let RequestHead { version, correlation_id, .. } = context.header;
-    let mut response = decode_request::<R>(body, version)?.handle(&context).await;
-    set_throttle(&mut response, context.quotas.throttle_ms());
-    let frame = encode_response(&response, version, correlation_id)?;
-    for_each_response_error::<R>(&frame, version, |code| context.record_error_metric(code, None));
-    Ok(frame)
+    let response = decode_request::<R>(body, context.header.version)?.handle(&context).await;
+    context.respond::<R>(response, set_throttle)
 }
 
-/// Serves a request that is forwarded to the controller. The controller does not know the caller, so the request is
-/// authorized here. This broker first catches up, so that its ACLs are as new as the controller's.
-async fn serve_admin<R: Handler>(
-    context: RequestContext<'_>,
+async fn serve_admin<R: AdminHandler>(
+    context: AdminContext<'_>,
     body: Bytes,
     set_throttle: SetThrottle<R>,
 ) -> Result<Payload, Malformed> {
-    if !context.client.caller.is_unrestricted(&context.broker.config.access) {
-        let cannot_authorize = |_| Malformed::new("its request cannot be authorized, since no controller answers");
-        context.broker.newest_image(common::timeouts::admin_deadline(0)).await.map_err(cannot_authorize)?;
+    let response = decode_request::<R>(body, context.header.version)?.handle(&context).await;
+    context.respond::<R>(response, set_throttle)
+}
+
+/// Serves an admin request that only reads. A broker has caught up before it serves anybody. A controller listener is
+/// open from the moment that its node starts, so it first catches up now.
+async fn serve_query<R: AdminHandler>(
+    context: AdminContext<'_>,
+    body: Bytes,
+    set_throttle: SetThrottle<R>,
+) -> Result<Payload, Malformed> {
+    if context.service.server.endpoint_type == EndpointType::Controller {
+        context.catch_up().await?;
     }
-    serve_request::<R>(context, body, set_throttle).await
+    serve_admin::<R>(context, body, set_throttle).await
 }
 
-/// Finds how to serve a request. An unknown API or version is an error, which closes the connection.
-pub fn route(header: &RequestHead) -> Result<Dispatch, Malformed> {
-    let RequestHead { api_key, version, .. } = *header;
-    match APIS.iter().find(|api| api.key == api_key) {
-        Some(api) if api.versions.contains(&version) => Ok(api.dispatch),
-        Some(_) if api_key == ApiVersionsRequest::KEY => {
-            Ok(Dispatch::Sequential(api_versions::serve_unsupported_version))
-        }
-        _ => Err(Malformed::new(format!("API {api_key} is not served at version {version}"))),
+/// Serves an admin request whose changes are forwarded to the controller. The request is authorized here, so a broker
+/// too first catches up if ACLs apply to the caller.
+async fn serve_change<R: AdminHandler>(
+    context: AdminContext<'_>,
+    body: Bytes,
+    set_throttle: SetThrottle<R>,
+) -> Result<Payload, Malformed> {
+    let server = context.service.server;
+    if server.endpoint_type == EndpointType::Controller || !context.client.caller.is_unrestricted(&server.config.access)
+    {
+        context.catch_up().await?;
     }
-}
-
-/// Whether this API's response is about the size of its request, however large the cluster is. A small request of such
-/// an API is served even while the memory for responses is exhausted.
-pub fn has_small_response(header: &RequestHead) -> bool {
-    use ApiKey::*;
-    let group_apis = [FindCoordinator, Heartbeat, LeaveGroup, OffsetCommit, ConsumerGroupHeartbeat];
-    let transaction_apis = [InitProducerId, AddPartitionsToTxn, AddOffsetsToTxn, TxnOffsetCommit, EndTxn];
-    group_apis.into_iter().chain(transaction_apis).chain([ApiVersions]).any(|key| key as i16 == header.api_key)
-}
-
-/// The key and the versions of each API that is served.
-pub fn served_versions() -> impl Iterator<Item = (i16, RangeInclusive<i16>)> {
-    APIS.iter().map(|api| (api.key, api.versions.clone()))
+    serve_admin::<R>(context, body, set_throttle).await
 }

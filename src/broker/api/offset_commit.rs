@@ -1,5 +1,5 @@
 //! OffsetCommit. Up to v4 a request may say how long to keep the offsets. v6 adds leader epochs, v7 static members, and
-//! v9 member epochs and GROUP_ID_NOT_FOUND.
+//! v9 member epochs and GROUP_ID_NOT_FOUND. v10 names topics by id.
 
 use floodmark_coordinator::{CommittedOffset, OffsetRequester, TopicPartition};
 use floodmark_metadata::timeline::AdminAction;
@@ -11,7 +11,7 @@ use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 use super::common::ids::member_identity;
 use super::common::offset_changes::describe_offset_changes;
 use super::{Handler, RequestContext};
-use crate::topics::find_partition;
+use crate::topics::{TopicRef, find_partition};
 
 const DEFAULT_RETENTION: i64 = -1;
 
@@ -47,13 +47,13 @@ impl<'a> ValidatedOffsets<'a> {
     /// Adds the offset to `self.offsets`, or returns the error for its partition.
     pub fn validate_and_add(
         &mut self,
-        topic: &str,
+        topic: &TopicRef,
         RequestedOffset { index, offset, leader_epoch, metadata }: RequestedOffset<'_>,
     ) -> Result<(), ErrorCode> {
         self.permission?;
         let image = self.context.broker.replicas.image();
-        let topic_id =
-            find_partition(self.context.authorized_topic_named(Operation::Read, topic, &image)?, index)?.topic;
+        let topic = self.context.service.authorized_topic(Operation::Read, topic, &image)?;
+        let topic_id = find_partition(topic, index)?.topic;
         let metadata = metadata.unwrap_or_default().to_owned();
         let committed_ms = self.committed_ms;
         if metadata.len() > self.context.broker.config.groups.max_offset_metadata_bytes {
@@ -61,7 +61,7 @@ impl<'a> ValidatedOffsets<'a> {
         }
         let expires_ms = self.retention_ms.map(|ms| committed_ms.saturating_add(ms));
         let committed = CommittedOffset { offset, leader_epoch, metadata, topic_id, committed_ms, expires_ms };
-        self.offsets.push((TopicPartition { topic: topic.to_owned(), index }, committed));
+        self.offsets.push((TopicPartition { topic: topic.name.to_string(), index }, committed));
         Ok(())
     }
 }
@@ -69,23 +69,24 @@ impl<'a> ValidatedOffsets<'a> {
 impl Handler for OffsetCommitRequest {
     async fn handle(self, context: &RequestContext<'_>) -> OffsetCommitResponse {
         let retention_ms = Some(self.retention_time_ms).filter(|&ms| ms != DEFAULT_RETENTION);
-        let permission = context.authorize(Operation::Read, Resource::Group(&self.group_id));
+        let permission = context.service.authorize(Operation::Read, Resource::Group(&self.group_id));
         let mut validated = ValidatedOffsets::new(context, permission, retention_ms);
         let mut response = OffsetCommitResponse::default();
         for topic in self.topics {
+            let topic_ref = TopicRef::new(&topic.name, topic.topic_id, context.header.version >= 10);
             let partitions = topic.partitions.iter().map(|requested| {
                 let index = requested.partition_index;
                 let offset = requested.committed_offset;
                 let leader_epoch = requested.committed_leader_epoch;
                 let metadata = requested.committed_metadata.as_deref();
                 let checked =
-                    validated.validate_and_add(&topic.name, RequestedOffset { index, offset, leader_epoch, metadata });
+                    validated.validate_and_add(&topic_ref, RequestedOffset { index, offset, leader_epoch, metadata });
                 OffsetCommitResponsePartition::default()
                     .with_partition_index(index)
                     .with_error_code(error_code(&checked))
             });
             let topic_response = OffsetCommitResponseTopic::default().with_partitions(partitions.collect());
-            response.topics.push(topic_response.with_name(topic.name));
+            response.topics.push(topic_response.with_name(topic.name).with_topic_id(topic.topic_id));
         }
         if validated.offsets.is_empty() {
             return response;
@@ -104,7 +105,10 @@ impl Handler for OffsetCommitRequest {
         if let Ok(changes) = &outcome
             && context.client.offset_resets.lock().is_reset(&self.group_id, changes, has_leader_epochs)
         {
-            context.record_changes(describe_offset_changes(AdminAction::SetOffsets, &self.group_id, changes)).await;
+            context
+                .service
+                .record_changes(describe_offset_changes(AdminAction::SetOffsets, &self.group_id, changes))
+                .await;
         }
         // The partitions that passed validation all share the outcome of the commit.
         for partition in response.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {

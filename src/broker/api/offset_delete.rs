@@ -14,12 +14,15 @@ use crate::topics::find_partition;
 
 impl Handler for OffsetDeleteRequest {
     async fn handle(self, context: &RequestContext<'_>) -> OffsetDeleteResponse {
-        if let Err(error) = context.authorize(Operation::Delete, Resource::Group(&self.group_id)) {
+        if let Err(error) = context.service.authorize(Operation::Delete, Resource::Group(&self.group_id)) {
             return OffsetDeleteResponse::default().with_error_code(error.code());
         }
         let image = context.broker.replicas.image();
         let find = |name: &str, index| {
-            context.authorized_topic_named(Operation::Read, name, &image).and_then(|topic| find_partition(topic, index))
+            context
+                .service
+                .authorized_topic_named(Operation::Read, name, &image)
+                .and_then(|topic| find_partition(topic, index))
         };
         let requested = self
             .topics
@@ -32,7 +35,10 @@ impl Handler for OffsetDeleteRequest {
             Ok(outcome) => outcome,
             Err(error) => return OffsetDeleteResponse::default().with_error_code(error.code()),
         };
-        context.record_changes(describe_offset_changes(AdminAction::DeleteOffsets, &self.group_id, &deleted)).await;
+        context
+            .service
+            .record_changes(describe_offset_changes(AdminAction::DeleteOffsets, &self.group_id, &deleted))
+            .await;
         let to_response = |topic: &OffsetDeleteRequestTopic| {
             let allowed = if subscribed_topics.contains(topic.name.as_str()) {
                 Err(ErrorCode::GroupSubscribedToTopic)

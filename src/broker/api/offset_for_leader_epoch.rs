@@ -55,10 +55,10 @@ fn find_authorized_topic<'a>(
     name: &str,
     image: &'a MetadataImage,
 ) -> Result<&'a Arc<Topic>, ErrorCode> {
-    if context.is_allowed(Operation::ClusterAction, Resource::Cluster) {
+    if context.service.is_allowed(Operation::ClusterAction, Resource::Cluster) {
         find_topic(image, name)
     } else {
-        context.authorized_topic_named(Operation::Describe, name, image)
+        context.service.authorized_topic_named(Operation::Describe, name, image)
     }
 }
 

@@ -6,16 +6,16 @@ use kafka_protocol::messages::{
     SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest, SaslHandshakeResponse,
 };
 
-use super::{Handler, RequestContext};
+use super::{AdminContext, AdminHandler};
 
-impl Handler for SaslHandshakeRequest {
-    async fn handle(self, _: &RequestContext<'_>) -> SaslHandshakeResponse {
+impl AdminHandler for SaslHandshakeRequest {
+    async fn handle(self, _: &AdminContext<'_>) -> SaslHandshakeResponse {
         SaslHandshakeResponse::default().with_error_code(ErrorCode::IllegalSaslState.code())
     }
 }
 
-impl Handler for SaslAuthenticateRequest {
-    async fn handle(self, _: &RequestContext<'_>) -> SaslAuthenticateResponse {
+impl AdminHandler for SaslAuthenticateRequest {
+    async fn handle(self, _: &AdminContext<'_>) -> SaslAuthenticateResponse {
         let response = SaslAuthenticateResponse::default().with_error_code(ErrorCode::IllegalSaslState.code());
         response.with_error_message(Some("No login is under way on this connection.".into()))
     }

@@ -14,7 +14,7 @@ impl Handler for SyncGroupRequest {
         if context.header.version >= 5 && (self.protocol_type.is_none() || self.protocol_name.is_none()) {
             return SyncGroupResponse::default().with_error_code(ErrorCode::InconsistentGroupProtocol.code());
         }
-        if let Err(error) = context.authorize(Operation::Read, Resource::Group(&self.group_id)) {
+        if let Err(error) = context.service.authorize(Operation::Read, Resource::Group(&self.group_id)) {
             return SyncGroupResponse::default().with_error_code(error.code());
         }
         let params = SyncGroupParams {

@@ -1,5 +1,6 @@
 //! TxnOffsetCommit. v2 adds leader epochs, v3 the group member that the offsets come from, and v4
-//! TRANSACTION_ABORTABLE. From v5 the producer need not have sent AddOffsetsToTxn.
+//! TRANSACTION_ABORTABLE. From v5 the producer need not have sent AddOffsetsToTxn. v6 names topics by id, and
+//! adds GROUP_ID_NOT_FOUND and STALE_MEMBER_EPOCH.
 
 use floodmark_coordinator::{CommittedOffset, OffsetRequester, TopicPartition, TransactionContext};
 use floodmark_security::{Operation, Resource};
@@ -10,28 +11,31 @@ use kafka_protocol::messages::{TxnOffsetCommitRequest, TxnOffsetCommitResponse};
 use super::common::ids::member_identity;
 use super::offset_commit::{RequestedOffset, ValidatedOffsets};
 use super::{Handler, RequestContext};
+use crate::topics::TopicRef;
 use crate::transactions::TransactionalWrite;
 
 impl Handler for TxnOffsetCommitRequest {
     async fn handle(self, context: &RequestContext<'_>) -> TxnOffsetCommitResponse {
-        let permission = context.authorize(Operation::Write, Resource::TransactionalId(&self.transactional_id));
-        let permission = permission.and_then(|()| context.authorize(Operation::Read, Resource::Group(&self.group_id)));
+        let permission = context.service.authorize(Operation::Write, Resource::TransactionalId(&self.transactional_id));
+        let permission =
+            permission.and_then(|()| context.service.authorize(Operation::Read, Resource::Group(&self.group_id)));
         let mut validated = ValidatedOffsets::new(context, permission, None);
         let mut response = TxnOffsetCommitResponse::default();
         for topic in &self.topics {
+            let topic_ref = TopicRef::new(&topic.name, topic.topic_id, context.header.version >= 6);
             let partitions = topic.partitions.iter().map(|requested| {
                 let index = requested.partition_index;
                 let offset = requested.committed_offset;
                 let leader_epoch = requested.committed_leader_epoch;
                 let metadata = requested.committed_metadata.as_deref();
                 let checked =
-                    validated.validate_and_add(&topic.name, RequestedOffset { index, offset, leader_epoch, metadata });
+                    validated.validate_and_add(&topic_ref, RequestedOffset { index, offset, leader_epoch, metadata });
                 TxnOffsetCommitResponsePartition::default()
                     .with_partition_index(index)
                     .with_error_code(error_code(&checked))
             });
             let topic_response = TxnOffsetCommitResponseTopic::default().with_partitions(partitions.collect());
-            response.topics.push(topic_response.with_name(topic.name.clone()));
+            response.topics.push(topic_response.with_name(topic.name.clone()).with_topic_id(topic.topic_id));
         }
         if !validated.offsets.is_empty() {
             let code = error_code(&commit_in_transaction(context, &self, validated.offsets).await);
@@ -70,7 +74,13 @@ async fn commit_in_transaction(
         verified => verified?,
     };
     let identity = member_identity(&request.member_id, &request.group_instance_id);
-    let requester = OffsetRequester { identity, epoch: request.generation_id, supports_member_epochs: true };
+    let requester =
+        OffsetRequester { identity, epoch: request.generation_id_or_member_epoch, supports_member_epochs: true };
     let transaction = Some(TransactionContext { producer, guard });
-    context.broker.group_coordinator.commit_offsets(&request.group_id, &requester, transaction, offsets).await.map(drop)
+    match context.broker.group_coordinator.commit_offsets(&request.group_id, &requester, transaction, offsets).await {
+        Err(ErrorCode::GroupIdNotFound | ErrorCode::StaleMemberEpoch) if version < 6 => {
+            Err(ErrorCode::IllegalGeneration)
+        }
+        outcome => outcome.map(drop),
+    }
 }

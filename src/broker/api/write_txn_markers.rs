@@ -1,10 +1,11 @@
 //! WriteTxnMarkers, by which an operator ends a hanging transaction. Floodmark's coordinators do not use this API: they
-//! send their markers over the protocol between nodes.
+//! send their markers over the protocol between nodes. v2 adds each marker's transaction version.
 
 use floodmark_metadata::timeline::{AdminAction, AdminChange, ValueChange};
 use floodmark_security::{Operation, Resource};
+use floodmark_storage::ProducerState;
 use floodmark_wire::records::{TransactionMarker, TransactionResult};
-use floodmark_wire::{ErrorCode, LeaderEpoch, ProducerIdAndEpoch, error_code};
+use floodmark_wire::{ErrorCode, LeaderEpoch, PartitionId, ProducerIdAndEpoch, error_code};
 use kafka_protocol::messages::write_txn_markers_response::*;
 use kafka_protocol::messages::{WriteTxnMarkersRequest, WriteTxnMarkersResponse};
 use tokio::time::{Instant, timeout_at};
@@ -24,11 +25,12 @@ impl Handler for WriteTxnMarkersRequest {
                 result: TransactionResult::new(requested.transaction_result),
                 coordinator_epoch: LeaderEpoch(requested.coordinator_epoch),
             };
+            let needs_new_epoch = requested.transaction_version >= 2;
             let mut result = WritableTxnMarkerResult::default().with_producer_id(requested.producer_id);
             for topic in requested.topics {
                 let mut partitions = Vec::new();
                 for index in topic.partition_indexes {
-                    let outcome = write_marker(context, &topic.name, index, marker, deadline).await;
+                    let outcome = write_marker(context, &topic.name, index, marker, needs_new_epoch, deadline).await;
                     changes.extend(outcome.ok().map(|()| describe_marker(&topic.name, index, marker)));
                     let code = error_code(&outcome);
                     partitions.push(
@@ -41,7 +43,7 @@ impl Handler for WriteTxnMarkersRequest {
             }
             response.markers.push(result);
         }
-        context.record_changes(changes).await;
+        context.service.record_changes(changes).await;
         response
     }
 }
@@ -56,20 +58,38 @@ fn describe_marker(topic: &str, index: i32, marker: TransactionMarker) -> AdminC
     )])
 }
 
+/// With `needs_new_epoch`, the marker ends an open transaction only if it raises the producer's epoch, as a marker of
+/// transaction version 2 does. One in the same epoch is a late duplicate from the transaction before.
 async fn write_marker(
     context: &RequestContext<'_>,
     topic: &str,
     index: i32,
     marker: TransactionMarker,
+    needs_new_epoch: bool,
     deadline: Instant,
 ) -> Result<(), ErrorCode> {
-    if !context.is_allowed(Operation::ClusterAction, Resource::Cluster) {
-        context.authorize(Operation::Alter, Resource::Cluster)?;
+    if !context.service.is_allowed(Operation::ClusterAction, Resource::Cluster) {
+        context.service.authorize(Operation::Alter, Resource::Cluster)?;
     }
     let partition = find_partition(find_topic(&context.broker.replicas.image(), topic)?, index)?;
     if marker.producer.id.0 < 0 || marker.producer.epoch.0 < 0 {
         return Err(ErrorCode::InvalidRequest);
     }
+    if needs_new_epoch && has_open_transaction_in_epoch(context, partition, marker.producer) {
+        return Err(ErrorCode::InvalidProducerEpoch);
+    }
     let written = timeout_at(deadline, context.broker.write_marker(partition, marker, None)).await;
     written.unwrap_or(Err(ErrorCode::RequestTimedOut))
+}
+
+/// The highest epoch cannot be raised, so it never counts.
+fn has_open_transaction_in_epoch(
+    context: &RequestContext<'_>,
+    partition: PartitionId,
+    producer: ProducerIdAndEpoch,
+) -> bool {
+    let state = context.broker.replicas.get(partition).and_then(|replica| replica.reader().producer(producer.id));
+    let is_open_in_epoch =
+        |state: ProducerState| state.epoch == producer.epoch && state.transaction_first_offset.is_some();
+    producer.epoch.0 < i16::MAX && state.is_some_and(is_open_in_epoch)
 }

@@ -8,6 +8,7 @@ use floodmark_host::{Payload, SocketWriter};
 use floodmark_wire::RequestHead;
 
 use super::{ClientConnection, CloseReason};
+use crate::broker::Broker;
 use crate::fault_hooks::{FaultHooks, RequestFault, topics_of_request};
 
 /// Takes the place of the socket for a response that is to be dropped.
@@ -24,12 +25,12 @@ impl ClientConnection<'_> {
     /// Like [`Self::dispatch`], with whatever fault `hooks` chooses for the request.
     pub(super) async fn dispatch_with_faults(
         &mut self,
+        broker: &Broker,
         hooks: &dyn FaultHooks,
         header: RequestHead,
         body: Bytes,
         size: usize,
     ) -> Result<(), CloseReason> {
-        let broker = self.broker;
         // A malformed request names no topic, and its handler reports the problem.
         let topics = || topics_of_request(broker, &header, body.clone()).unwrap_or_default();
         let injected_close = || CloseReason::Routine("a fault was injected".to_owned());

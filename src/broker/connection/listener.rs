@@ -1,11 +1,12 @@
-//! Accepts connections on a broker listener, and tells Kafka clients from other nodes by their first frame.
+//! Accepts connections on a listener, and tells Kafka clients from other nodes by their first frame.
 
 use std::convert::Infallible;
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use floodmark_host::{Listener, Socket, Task};
+use floodmark_controller::Voter;
+use floodmark_host::{Host, Listener, Socket, Task};
 use floodmark_inspection::ClientSoftware;
 use floodmark_peer::{AcceptOptions, AuthenticatedConnection, Channel, PeerError, SecureListener, is_hello};
 use floodmark_security::{AccessMetadata, ConnectionPermit, QuotaKind};
@@ -14,36 +15,51 @@ use tokio::time::sleep;
 use super::ClientConnection;
 use crate::api;
 use crate::broker::Broker;
+use crate::server::Server;
 
 /// The longest that a connection is delayed to keep within the connection rates. One that would wait longer is closed.
 const MAX_CONNECTION_DELAY: Duration = Duration::from_secs(1);
 
-/// Spawns the task that accepts and serves the connections of `listener`.
-pub fn listen(broker: &Arc<Broker>, secure_listener: Arc<SecureListener>, listener: Box<dyn Listener>) -> Task {
-    let host = broker.host.clone();
-    let shared_broker = broker.clone();
-    let serve = move |socket: Socket| {
-        let delay = charge_connection_rate(&shared_broker, socket.remote.ip());
-        // If the rate is exceeded, the listener gets the reason and decides whether the connection is refused.
-        let permit = secure_listener.acquire_permit(socket.remote, delay.clone().err())?;
-        Some(authenticate_and_serve(
-            shared_broker.clone(),
-            secure_listener.clone(),
-            socket,
-            permit,
-            delay.unwrap_or_default(),
-        ))
-    };
-    broker.host.spawn(async move { host.serve(listener, serve).await })
+/// Which of a node's roles a listener belongs to.
+#[derive(Clone)]
+pub enum ListenerRole {
+    Broker(Arc<Broker>),
+    Controller(Arc<Server>, Arc<Voter>),
 }
 
-/// Charges a new connection to the broker's connection rate and to the quota of its address. Returns how long the
+impl ListenerRole {
+    fn server(&self) -> &Arc<Server> {
+        match self {
+            Self::Broker(broker) => &broker.server,
+            Self::Controller(server, _) => server,
+        }
+    }
+}
+
+/// Spawns the task that accepts and serves the connections of `listener`, on the plane of `host`.
+pub fn listen(
+    host: &Host,
+    role: ListenerRole,
+    secure_listener: Arc<SecureListener>,
+    listener: Box<dyn Listener>,
+) -> Task {
+    let serve = move |socket: Socket| {
+        let delay = charge_connection_rate(role.server(), socket.remote.ip());
+        // If the rate is exceeded, the listener gets the reason and decides whether the connection is refused.
+        let permit = secure_listener.acquire_permit(socket.remote, delay.clone().err())?;
+        Some(authenticate_and_serve(role.clone(), secure_listener.clone(), socket, permit, delay.unwrap_or_default()))
+    };
+    let accepting_host = host.clone();
+    host.spawn(async move { accepting_host.serve(listener, serve).await })
+}
+
+/// Charges a new connection to the node's connection rate and to the quota of its address. Returns how long the
 /// client must be delayed, or the reason for refusing it.
-fn charge_connection_rate(broker: &Broker, address: IpAddr) -> Result<Duration, String> {
-    let quota = broker.replicas.image().access.quotas.for_address(address);
+fn charge_connection_rate(server: &Server, address: IpAddr) -> Result<Duration, String> {
+    let quota = server.image().access.quotas.for_address(address);
     let address_meter = quota
-        .map(|quota| broker.quota_meters.get(QuotaKind::Connections, quota, broker.config.quota_windows.single_window));
-    let meters = || address_meter.iter().chain(&broker.connection_rate);
+        .map(|quota| server.quota_meters.get(QuotaKind::Connections, quota, server.config.quota_windows.single_window));
+    let meters = || address_meter.iter().chain(&server.connection_rate);
     let delay = meters().map(|meter| meter.charge(1.0)).max().unwrap_or_default();
     if delay <= MAX_CONNECTION_DELAY {
         return Ok(delay);
@@ -56,44 +72,45 @@ fn charge_connection_rate(broker: &Broker, address: IpAddr) -> Result<Duration, 
 
 /// Runs TLS and SASL on a new connection, then serves it. The connection is closed if its user is deleted.
 async fn authenticate_and_serve(
-    broker: Arc<Broker>,
+    role: ListenerRole,
     secure_listener: Arc<SecureListener>,
     socket: Socket,
     mut permit: ConnectionPermit,
     delay: Duration,
 ) {
+    let server = role.server();
     let software = OnceLock::new();
     let options = AcceptOptions {
-        max_frame_bytes: broker.config.connections.max_request_bytes,
-        budget: Some(broker.request_memory.clone()),
-        first_frame_timeout: broker.config.connections.max_idle,
-        access: &|| broker.replicas.image().access.clone(),
-        respond_before_login: &|frame| Ok(api::respond_before_authentication(&broker, frame, &software)?),
+        max_frame_bytes: server.config.connections.max_request_bytes,
+        budget: Some(server.request_memory.clone()),
+        first_frame_timeout: server.config.connections.max_idle,
+        access: &|| server.image().access.clone(),
+        respond_before_login: &|frame| Ok(api::respond_before_authentication(server, frame, &software)?),
     };
     let Some(connection) = secure_listener.accept(socket, &mut permit, options).await else { return };
     let software = software.into_inner();
     let Some(login) = connection.session.stored_login() else {
-        return serve_authenticated(&broker, &secure_listener, connection, permit, delay, software).await;
+        return serve_authenticated(&role, &secure_listener, connection, permit, delay, software).await;
     };
     let remote = connection.remote;
     let user = connection.session.caller().principal.clone();
-    let mut users = broker.users.subscribe();
+    let mut users = server.users.subscribe();
     // The watch only wakes this task; the check reads the image. The watch lags the image for a moment, and may not yet
     // have a user who was only just created.
-    let is_revoked = |_: &AccessMetadata| login.is_revoked(&broker.replicas.image().access);
+    let is_revoked = |_: &AccessMetadata| login.is_revoked(&server.image().access);
     tokio::select! {
         biased;
         () = users.wait_until(is_revoked) => {
             secure_listener.log_closed_connection(remote, format_args!("{user} has been deleted"));
         }
-        () = serve_authenticated(&broker, &secure_listener, connection, permit, delay, software) => {}
+        () = serve_authenticated(&role, &secure_listener, connection, permit, delay, software) => {}
     }
 }
 
 /// Serves an authenticated connection, as a node's or as a client's. Only a client is subject to `delay`.
 async fn serve_authenticated(
-    broker: &Broker,
-    secure_listener: &SecureListener,
+    role: &ListenerRole,
+    secure_listener: &Arc<SecureListener>,
     mut connection: AuthenticatedConnection,
     mut permit: ConnectionPermit,
     delay: Duration,
@@ -103,7 +120,10 @@ async fn serve_authenticated(
     if is_hello(&connection.first_frame) {
         // Nodes do not count against the limits on client connections.
         drop(permit);
-        let Err(error) = Box::pin(serve_node(broker, secure_listener, connection)).await;
+        let Err(error) = match role {
+            ListenerRole::Broker(broker) => Box::pin(serve_node(broker, secure_listener, connection)).await,
+            ListenerRole::Controller(_, voter) => Box::pin(voter.serve_node(connection)).await,
+        };
         tracing::debug!("closed the connection from {remote}: {error}");
         return;
     }
@@ -114,12 +134,28 @@ async fn serve_authenticated(
     if !delay.is_zero() {
         sleep(delay).await;
     }
-    if let Some(hooks) = &broker.fault_hooks {
-        hooks.admit_client().await;
-        connection.frames = connection.frames.map_socket(|reader| hooks.wrap_client_reader(reader));
-        connection.writer = hooks.wrap_client_writer(connection.writer);
+    let number = permit.number();
+    match role {
+        ListenerRole::Broker(broker) => {
+            if let Some(hooks) = &broker.fault_hooks {
+                hooks.admit_client().await;
+                connection.frames = connection.frames.map_socket(|reader| hooks.wrap_client_reader(reader));
+                connection.writer = hooks.wrap_client_writer(connection.writer);
+            }
+            let server = &broker.server;
+            ClientConnection::run(server, Some(broker), secure_listener, number, connection, software_before_login)
+                .await;
+        }
+        // The client is served on the data plane, so that no request of its can delay a heartbeat.
+        ListenerRole::Controller(shared_server, _) => {
+            let server = shared_server.clone();
+            let listener = secure_listener.clone();
+            let serve = async move {
+                ClientConnection::run(&server, None, &listener, number, connection, software_before_login).await;
+            };
+            shared_server.host.spawn(serve).await;
+        }
     }
-    ClientConnection::run(broker, secure_listener, permit.number(), connection, software_before_login).await;
 }
 
 /// Completes another node's handshake and serves the channel that it asks for. Only the inter-broker listener offers
@@ -133,7 +169,7 @@ async fn serve_node(
     let channels: &[Channel] =
         if is_inter_broker { &[Channel::Replication, Channel::Transactions, Channel::Inspection] } else { &[] };
     let acls = broker.replicas.image().access.acls.clone();
-    let accepted = broker.peers.accept(connection, channels, &acls).await?;
+    let accepted = broker.server.peers.accept(connection, channels, &acls).await?;
     drop(acls);
     match accepted {
         (connection, Channel::Transactions) => broker.serve_transaction_requests(connection).await,

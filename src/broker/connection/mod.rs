@@ -23,19 +23,22 @@ use floodmark_peer::{AuthenticatedConnection, SecureListener};
 use floodmark_security::{AuthSession, Caller, ConnectionRefusal};
 use floodmark_wire::{FrameError, FrameReader, Malformed, MemoryReservation, RequestHead};
 use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-pub use listener::listen;
+pub use listener::{ListenerRole, listen};
 use metering::Metering;
 use offset_resets::OffsetResetDetector;
 use pipeline::ProducePipeline;
 pub use quota_tracker::ClientQuotaTracker;
 
-use crate::api::{self, Dispatch, RefusedBatches, RequestContext};
+use crate::api::{self, AdminContext, Dispatch, RefusedBatches};
 use crate::broker::Broker;
-use crate::fault_hooks::InjectedError;
+use crate::fault_hooks::{InjectedError, has_error_only_in_topics};
 use crate::request_log::LoggedRequest;
+use crate::server::Server;
+use crate::service::{InjectedErrorScope, Service};
 
 /// How long a request is still served after the client has closed its sending side. Such a client may still want the
 /// response, but a long poll is not kept alive for it.
@@ -81,7 +84,9 @@ impl From<FrameError> for CloseReason {
 
 /// The state of one client's connection.
 struct ClientConnection<'a> {
-    broker: &'a Broker,
+    server: &'a Server,
+    /// `None` on a controller listener.
+    broker: Option<&'a Broker>,
     client: ClientInfo,
     auth_session: AuthSession,
     frames: FrameReader,
@@ -97,7 +102,8 @@ struct ClientConnection<'a> {
 impl<'a> ClientConnection<'a> {
     /// Serves the connection until it closes, and logs why it did.
     async fn run(
-        broker: &'a Broker,
+        server: &'a Server,
+        broker: Option<&'a Broker>,
         secure_listener: &SecureListener,
         connection_number: u64,
         connection: AuthenticatedConnection,
@@ -112,6 +118,7 @@ impl<'a> ClientConnection<'a> {
             offset_resets: Mutex::default(),
         };
         let mut this = Self {
+            server,
             broker,
             client,
             auth_session: session,
@@ -123,7 +130,8 @@ impl<'a> ClientConnection<'a> {
             pipeline: ProducePipeline::default(),
             refused: RefusedBatches::default(),
         };
-        let mut isolation = broker.replicas.watch_isolation();
+        let mut isolation = broker.map(|broker| broker.replicas.watch_isolation());
+        let isolated = isolation.as_mut().map(|isolation| isolation.wait_until(|&is_isolated| is_isolated));
         let serve = async {
             let Err(close_reason) = this.serve_requests(first_frame).await;
             this.frames.discard_partial_frame();
@@ -137,7 +145,7 @@ impl<'a> ClientConnection<'a> {
         // of wrong security settings, and fails the records instead of retrying.
         let close_reason = tokio::select! {
             biased;
-            () = isolation.wait_until(|&is_isolated| is_isolated) => {
+            Some(()) = OptionFuture::from(isolated) => {
                 this.writer.reset();
                 CloseReason::Routine("this broker is isolated".to_owned())
             }
@@ -152,7 +160,7 @@ impl<'a> ClientConnection<'a> {
 
     /// Serves `frame`, then each later request. Between requests it sends the Produce responses that become ready.
     async fn serve_requests(&mut self, mut frame: Bytes) -> Result<Infallible, CloseReason> {
-        let max_idle = self.broker.config.connections.max_idle;
+        let max_idle = self.server.config.connections.max_idle;
         // The idle timer is reset only when it fires, so that a request does not pay for resetting it.
         let mut idle_check = Box::pin(sleep(max_idle));
         loop {
@@ -187,9 +195,9 @@ impl<'a> ClientConnection<'a> {
         }
         let size = frame.len();
         let header = RequestHead::take(&mut frame)?;
-        match self.broker.fault_hooks.as_deref() {
+        match self.broker.and_then(|broker| Some((broker, broker.fault_hooks.as_deref()?))) {
             None => self.dispatch(header, frame, size, None).await,
-            Some(hooks) => Box::pin(self.dispatch_with_faults(hooks, header, frame, size)).await,
+            Some((broker, hooks)) => Box::pin(self.dispatch_with_faults(broker, hooks, header, frame, size)).await,
         }
     }
 
@@ -202,22 +210,34 @@ impl<'a> ClientConnection<'a> {
         injected_error: Option<&InjectedError>,
     ) -> Result<(), CloseReason> {
         let log_entry = LoggedRequest::begin(&self.client, &header, size);
-        self.quotas.begin_request(self.broker, &self.client.caller, &header.client_id);
-        let meter = self.metering.begin_request(&self.broker.inspector.clients, &self.client.caller, &header.client_id);
+        let inspector = &self.server.inspector;
+        self.quotas.begin_request(self.server, &self.client.caller, &header.client_id);
+        let meter = self.metering.begin_request(&inspector.clients, &self.client.caller, &header.client_id);
         meter.record(Usage { requests: 1.0, bytes_in: size as f64, ..Usage::default() });
         let dispatch = api::route(&header)?;
-        let timer = self.broker.inspector.request_metrics.start_timer(header.api_key);
-        match dispatch {
-            Dispatch::Produce => {
-                let context = RequestContext {
-                    broker: self.broker,
-                    client: &self.client,
-                    quotas: &self.quotas,
-                    meter: &meter,
-                    header,
-                    injected_error,
-                };
-                let response = self.quotas.charge_request_time(api::produce(context, body, &mut self.refused)).await?;
+        let timer = inspector.request_metrics.start_timer(header.api_key);
+        if !matches!(dispatch, Dispatch::Produce) {
+            self.drain_pipeline().await?;
+            if size > LARGE_MESSAGE_BYTES || !api::has_small_response(&header) {
+                self.server.response_memory.wait_until_within_limit().await;
+            }
+        }
+        let injected_error = injected_error
+            .map(|error| InjectedErrorScope { error, is_only_for_topics: has_error_only_in_topics(header.api_key) });
+        let service =
+            Service { server: self.server, caller: &self.client.caller, client_id: &header.client_id, injected_error };
+        let context = AdminContext {
+            broker: (),
+            service,
+            client: &self.client,
+            quotas: &self.quotas,
+            meter: &meter,
+            header: &header,
+        };
+        let response = match (dispatch, self.broker) {
+            (Dispatch::Produce, Some(broker)) => {
+                let produce = api::produce(context.with_broker(broker), body, &mut self.refused);
+                let response = self.quotas.charge_request_time(produce).await?;
                 self.apply_throttle(&meter);
                 if let Some(mut response) = response {
                     if log_entry.is_some() {
@@ -226,32 +246,24 @@ impl<'a> ClientConnection<'a> {
                     }
                     self.pipeline.push(response, size, timer);
                 }
-                Ok(())
+                return Ok(());
             }
-            Dispatch::Sequential(serve) => {
-                self.drain_pipeline().await?;
-                if size > LARGE_MESSAGE_BYTES || !api::has_small_response(&header) {
-                    self.broker.response_memory.wait_until_within_limit().await;
-                }
-                let context = RequestContext {
-                    broker: self.broker,
-                    client: &self.client,
-                    quotas: &self.quotas,
-                    meter: &meter,
-                    header,
-                    injected_error,
-                };
-                let abandoned = self.frames.closed().then(|()| sleep(HALF_CLOSED_GRACE));
-                let response = tokio::select! {
-                    biased;
-                    response = self.quotas.charge_request_time(serve(context, body)) => response?,
-                    () = abandoned => return Err(FrameError::Closed.into()),
-                };
-                drop(timer);
-                self.apply_throttle(&meter);
-                self.send(response).await
+            (Dispatch::Broker(serve), Some(broker)) => serve(context.with_broker(broker), body),
+            (Dispatch::Admin(serve), _) => serve(context, body),
+            (_, None) => {
+                let problem = format!("API {} needs a broker, and this is a controller's listener", header.api_key);
+                return Err(CloseReason::Reported(problem));
             }
-        }
+        };
+        let abandoned = self.frames.closed().then(|()| sleep(HALF_CLOSED_GRACE));
+        let response = tokio::select! {
+            biased;
+            response = self.quotas.charge_request_time(response) => response?,
+            () = abandoned => return Err(FrameError::Closed.into()),
+        };
+        drop(timer);
+        self.apply_throttle(&meter);
+        self.send(response).await
     }
 
     /// Stops reading requests for as long as the current request is throttled.
@@ -265,7 +277,7 @@ impl<'a> ClientConnection<'a> {
     /// Handles a SASL frame on a connection that has already authenticated once (KIP-368).
     async fn reauthenticate(&mut self, frame: Bytes) -> Result<(), CloseReason> {
         self.drain_pipeline().await?;
-        let access = self.broker.replicas.image().access.clone();
+        let access = self.server.image().access.clone();
         match self.auth_session.handle_auth_frame(frame, &access).await {
             Ok(response) => self.send(response).await,
             Err(ConnectionRefusal { reason, response }) => {
@@ -289,7 +301,7 @@ impl<'a> ClientConnection<'a> {
     async fn send(&mut self, responses: Payload) -> Result<(), CloseReason> {
         self.metering.record_response(responses.len());
         let bytes = responses.memory_bytes();
-        let Broker { response_memory, config, .. } = self.broker;
+        let Server { response_memory, config, .. } = self.server;
         let reservation = (bytes > LARGE_MESSAGE_BYTES).then(|| response_memory.reserve_now(bytes));
         // Nothing may be written after half a response. So the pipeline is taken out, and put back only once the write
         // has completed: after a failure or a cancellation there is nothing left to send.

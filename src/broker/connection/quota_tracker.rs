@@ -11,7 +11,7 @@ use floodmark_wire::{ApiError, ErrorCode};
 use futures_util::FutureExt;
 use tokio::time::Instant;
 
-use crate::broker::Broker;
+use crate::server::Server;
 
 /// The quota meters that apply to one connection, and the throttle time of its current request.
 #[derive(Default)]
@@ -39,10 +39,10 @@ struct ClientMeters {
 impl ClientQuotaTracker {
     /// Starts a new request: resets the throttle time, updates the meters, and throttles for the time that earlier
     /// requests used.
-    pub(super) fn begin_request(&mut self, broker: &Broker, caller: &Caller, client_id: &str) {
+    pub(super) fn begin_request(&mut self, server: &Server, caller: &Caller, client_id: &str) {
         self.was_last_request_throttled = std::mem::take(self.throttle_ms.get_mut()) > 0;
-        let image = broker.replicas.image();
-        let windows = broker.config.quota_windows;
+        let image = server.image();
+        let windows = server.config.quota_windows;
         let quotas = &image.access.quotas;
         if quotas.count() == 0 {
             self.meters = None;
@@ -50,7 +50,7 @@ impl ClientQuotaTracker {
             let meter = |kind, burst| {
                 quotas
                     .for_client(kind, caller.principal.name(), client_id)
-                    .map(|quota| broker.quota_meters.get(kind, quota, burst))
+                    .map(|quota| server.quota_meters.get(kind, quota, burst))
             };
             self.meters = Some(Box::new(ClientMeters {
                 quotas: quotas.clone(),

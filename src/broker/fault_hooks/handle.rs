@@ -10,7 +10,8 @@ use floodmark_replication::LogOffsets;
 use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
 use tokio::time::{Instant, sleep};
 
-use crate::broker::{Broker, CONTROLLER_TIMEOUT};
+use crate::broker::Broker;
+use crate::server::CONTROLLER_TIMEOUT;
 use crate::topics::find_partition;
 
 /// A running broker. No ACL applies to these methods.
@@ -23,7 +24,7 @@ impl BrokerHandle {
     }
 
     pub fn controller_client(&self) -> &ControllerClient {
-        &self.0.controller_client
+        &self.0.server.controller_client
     }
 
     pub fn find_partition(&self, topic_name: &str, index: i32) -> Result<PartitionId, String> {
@@ -35,7 +36,7 @@ impl BrokerHandle {
 
     /// The partition whose leader coordinates `group`.
     pub async fn find_group_partition(&self, group: &str) -> Result<PartitionId, String> {
-        self.0.create_topic_if_missing(OFFSETS_TOPIC).await;
+        self.0.server.create_topic_if_missing(OFFSETS_TOPIC).await;
         let partition = self.0.group_coordinator.partition_for(group);
         partition.ok_or_else(|| format!("no group has a coordinator, because {OFFSETS_TOPIC} cannot be created now"))
     }
@@ -92,7 +93,8 @@ impl BrokerHandle {
         loop {
             let decision = ElectLeaders { is_unclean: true, partitions: vec![partition] };
             // There is no outcome until the live replicas have told the controller where their logs end.
-            if let Some(outcome) = self.0.forward_to_controller(None, decision, deadline).await?.pop().flatten() {
+            if let Some(outcome) = self.0.server.forward_to_controller(None, decision, deadline).await?.pop().flatten()
+            {
                 return outcome;
             }
             sleep(self.0.timeouts.tick_interval()).await;

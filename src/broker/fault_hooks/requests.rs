@@ -86,15 +86,15 @@ pub(crate) fn topics_of_request(broker: &Broker, header: &RequestHead, body: Byt
             );
         }
         Ok(ApiKey::OffsetCommit) => {
-            topics.extend(
-                decode_request::<OffsetCommitRequest>(body, version)?.topics.iter().map(|topic| named(&topic.name)),
-            );
+            let request = decode_request::<OffsetCommitRequest>(body, version)?;
+            topics.extend(request.topics.iter().map(|topic| TopicRef::new(&topic.name, topic.topic_id, version >= 10)));
         }
         Ok(ApiKey::OffsetFetch) => {
             let request = decode_request::<OffsetFetchRequest>(body, version)?;
             topics.extend(request.topics.iter().flatten().map(|topic| named(&topic.name)));
             for group in &request.groups {
-                topics.extend(group.topics.iter().flatten().map(|topic| named(&topic.name)));
+                let requested = group.topics.iter().flatten();
+                topics.extend(requested.map(|topic| TopicRef::new(&topic.name, topic.topic_id, version >= 10)));
             }
         }
         Ok(ApiKey::AddPartitionsToTxn) => {
@@ -103,7 +103,7 @@ pub(crate) fn topics_of_request(broker: &Broker, header: &RequestHead, body: Byt
         }
         Ok(ApiKey::TxnOffsetCommit) => {
             let request = decode_request::<TxnOffsetCommitRequest>(body, version)?;
-            topics.extend(request.topics.iter().map(|topic| named(&topic.name)));
+            topics.extend(request.topics.iter().map(|topic| TopicRef::new(&topic.name, topic.topic_id, version >= 6)));
         }
         _ => {}
     }

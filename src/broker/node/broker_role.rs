@@ -9,7 +9,6 @@ use std::time::Duration;
 use floodmark_config::{ConfigSources, TopicConfig};
 use floodmark_controller::{ControlPlane, ControllerClient, log_while_waiting};
 use floodmark_host::{Host, Task};
-use floodmark_inspection::Inspector;
 use floodmark_metadata::decide::{BrokerIdAndEpoch, Register, SetBrokerState};
 use floodmark_metadata::{BrokerRegistration, BrokerState, MetadataImage};
 use floodmark_replication::{FoundLog, ReplicaManager, ReplicaManagerOptions, ReplicaTasks, reason_to_quarantine};
@@ -22,8 +21,9 @@ use super::losses::{assess_losses, missing_logs, report_lost_logs};
 use super::older_copies::OlderCopies;
 use super::{BoundListener, NodeError, advertised_endpoints};
 use crate::broker::Broker;
+use crate::connection::{ListenerRole, listen};
 use crate::fault_hooks::FaultHooks;
-use crate::{Loggers, connection};
+use crate::server::ServerParts;
 
 /// How long a broker keeps serving after it has given up its leaderships, so that clients that are still writing to it
 /// get leader hints.
@@ -93,14 +93,13 @@ impl BrokerRole {
         id: NodeId,
         identity: &NodeIdentity,
         listeners: Vec<BoundListener>,
-        loggers: Arc<Loggers>,
-        inspector: Arc<Inspector>,
+        parts: ServerParts,
         fault_hooks: Option<Arc<dyn FaultHooks>>,
     ) -> Result<(), NodeError> {
         // The newest image has every partition that the previous incarnation can have known of.
         let newest = self.controller_client.newest_image(self.control.metadata.watch_image());
         let image = log_while_waiting(newest, || self.controller_client.describe_controller_search()).await?;
-        inspector.mark_caught_up();
+        parts.inspector.mark_caught_up();
         self.quarantine_unexplained_logs(id, &image).await?;
         let last_registered = image.broker(id).map(|broker| broker.epoch);
         let has_older_marker =
@@ -172,10 +171,10 @@ impl BrokerRole {
         let activated = images.wait_until(|image| id_and_epoch.is_active(image));
         log_while_waiting(activated, || self.controller_client.describe_controller_search()).await;
 
-        let (broker, background_task) =
-            Broker::start(&self.control, inspector, id, self.controller_client.clone(), replicas, loggers, fault_hooks);
+        let (broker, background_task) = Broker::start(parts, id, replicas, fault_hooks);
         for bound in listeners {
-            self.serving_tasks.push(connection::listen(&broker, bound.secure_listener, bound.listener));
+            let role = ListenerRole::Broker(broker.clone());
+            self.serving_tasks.push(listen(&self.host, role, bound.secure_listener, bound.listener));
         }
         self.serving_tasks.push(background_task);
         Ok(())

@@ -30,7 +30,9 @@ use position_file::MetadataPositionFiles;
 pub use restore::restore;
 
 use crate::Loggers;
+use crate::connection::{ListenerRole, listen};
 use crate::fault_hooks::FaultHooks;
+use crate::server::{EndpointType, Server, ServerParts};
 
 /// Everything that a node is built from.
 pub struct NodeOptions {
@@ -138,12 +140,22 @@ impl Node {
             incarnation,
             endpoints,
             broker_listeners,
+            controller_listeners,
             mut control_tasks,
         } = tokio::select! {
             biased;
             opened = open_node(&host, &control, open_store) => opened?,
             () = &mut stop => return Ok(()),
         };
+        let parts = ServerParts {
+            control: control.clone(),
+            controller_client: controller_client.clone(),
+            inspector: inspector.clone(),
+            loggers: Arc::new(loggers),
+        };
+        if let Some(voter) = &voter {
+            control_tasks.extend(serve_controller_listeners(parts.clone(), voter, controller_listeners));
+        }
 
         // Log recovery changes the logs and removes the clean shutdown marker, so it must wait until the quorum is
         // known to be the right one. `id` is `None` if the node is stopped before then.
@@ -174,9 +186,7 @@ impl Node {
             }
             let serve = async {
                 if let Some(broker) = &mut broker {
-                    broker
-                        .start(id, &identity, broker_listeners, Arc::new(loggers), inspector.clone(), fault_hooks)
-                        .await?;
+                    broker.start(id, &identity, broker_listeners, parts, fault_hooks).await?;
                 }
                 inspector.mark_ready(id, controller_client.clone());
                 on_ready(ReadyNode {
@@ -234,6 +244,7 @@ struct OpenedNode {
     incarnation: IncarnationId,
     endpoints: BTreeMap<String, Address>,
     broker_listeners: Vec<BoundListener>,
+    controller_listeners: Vec<BoundListener>,
     control_tasks: Vec<Task>,
 }
 
@@ -243,16 +254,10 @@ async fn open_node(host: &Host, control: &ControlPlane, open_store: OpenStore) -
     let connection_quotas =
         ConnectionQuotas::new(&config.connections, host.disk.max_descriptors()).map_err(NodeError::Fatal)?;
     let open_broker_listener = |endpoint: &Endpoint| {
-        SecureListener::open(
-            host,
-            endpoint,
-            connection_quotas.clone(),
-            true,
-            endpoint.name == config.listeners.inter_broker,
-        )
+        SecureListener::open(host, endpoint, connection_quotas.clone(), endpoint.name == config.listeners.inter_broker)
     };
     let open_controller_listener =
-        |endpoint: &Endpoint| SecureListener::open(&control.host, endpoint, connection_quotas.clone(), false, true);
+        |endpoint: &Endpoint| SecureListener::open(&control.host, endpoint, connection_quotas.clone(), true);
     let broker_listeners = bind_listeners(host, &config.listeners.broker, open_broker_listener).await?;
     let controller_listeners =
         bind_listeners(&control.host, &config.listeners.controller, open_controller_listener).await?;
@@ -261,7 +266,7 @@ async fn open_node(host: &Host, control: &ControlPlane, open_store: OpenStore) -
     let identity = NodeIdentity::open(control).await?;
 
     let (voter, controller_client, mut control_tasks) =
-        start_control_plane(control, &identity, controller_listeners, open_store).await?;
+        start_control_plane(control, &identity, &controller_listeners, open_store).await?;
     control_tasks.push(control.host.spawn(identity::stop_if_cluster_is_foreign(control.clone())));
     let incarnation = IncarnationId::random(host);
     let (address, channel) = match &voter {
@@ -289,7 +294,16 @@ async fn open_node(host: &Host, control: &ControlPlane, open_store: OpenStore) -
         control_tasks
             .push(control.host.spawn(control.watchdog.clone().watch_data_plane(host.clone(), control.timeouts)));
     }
-    Ok(OpenedNode { identity, voter, controller_client, incarnation, endpoints, broker_listeners, control_tasks })
+    Ok(OpenedNode {
+        identity,
+        voter,
+        controller_client,
+        incarnation,
+        endpoints,
+        broker_listeners,
+        controller_listeners,
+        control_tasks,
+    })
 }
 
 /// Waits for a quorum of this node's cluster, and returns the node id. A broker also waits until the quorum's history
@@ -334,7 +348,7 @@ async fn hand_over_leaderships(control: &ControlPlane, voter: Option<&Arc<Voter>
 async fn start_control_plane(
     control: &ControlPlane,
     identity: &NodeIdentity,
-    listeners: Vec<BoundListener>,
+    listeners: &[BoundListener],
     open_store: OpenStore,
 ) -> Result<(Option<Arc<Voter>>, ControllerClient, Vec<Task>), NodeError> {
     let Some(node) = identity.node_id().filter(|_| control.config.roles.controller) else {
@@ -345,10 +359,19 @@ async fn start_control_plane(
     let options = VoterOptions { node, directory: identity.metadata_directory_id(), address, open_store };
     let voter = control.start_voter(options).await?;
     let controller_client = ControllerClient::new(control, Some(voter.clone()));
-    let mut tasks: Vec<_> =
-        listeners.into_iter().map(|bound| voter.serve(bound.listener, bound.secure_listener)).collect();
-    tasks.push(control.maintain_membership(voter.clone(), controller_client.clone()));
-    Ok((Some(voter), controller_client, tasks))
+    let membership_task = control.maintain_membership(voter.clone(), controller_client.clone());
+    Ok((Some(voter), controller_client, vec![membership_task]))
+}
+
+/// Starts serving other nodes and admin clients on the controller listeners.
+fn serve_controller_listeners(parts: ServerParts, voter: &Arc<Voter>, listeners: Vec<BoundListener>) -> Vec<Task> {
+    let control = parts.control.clone();
+    let server = Server::new(parts, EndpointType::Controller, voter.node_id(), control.metadata.watch_image());
+    let role = ListenerRole::Controller(server.clone(), voter.clone());
+    let serve = |bound: BoundListener| listen(&control.host, role.clone(), bound.secure_listener, bound.listener);
+    let mut tasks = Vec::from_iter(listeners.into_iter().map(serve));
+    tasks.push(control.host.spawn(async move { server.publish_user_changes().await }));
+    tasks
 }
 
 /// The address at which other nodes reach the voter `node`: its entry among the initial voters, or else `advertised`,

@@ -37,9 +37,6 @@ impl Group {
             (Ok(()), _) | (Err(ErrorCode::RebalanceInProgress), Some(_)) => {
                 self.offsets.commit(&self.id, transaction, offsets, step)
             }
-            (Err(ErrorCode::GroupIdNotFound | ErrorCode::StaleMemberEpoch), Some(_)) => {
-                Err(ErrorCode::IllegalGeneration)
-            }
             (refused, _) => refused,
         }
     }

@@ -89,6 +89,7 @@ pub enum AdminAction {
     RemoveVoter,
     UnregisterBroker,
     RaiseFormatLevel,
+    UnregisterController,
 }
 
 /// One value before and after a change. `None` means that it is not set. It never holds a secret.

@@ -116,6 +116,7 @@ impl AdminAction {
             Self::AddVoter => ("voter_added", "gave a vote to"),
             Self::RemoveVoter => ("voter_removed", "took the vote from"),
             Self::UnregisterBroker => ("broker_unregistered", "unregistered"),
+            Self::UnregisterController => ("controller_unregistered", "unregistered"),
             Self::RaiseFormatLevel => ("format_level_raised", "raised the format level of"),
         }
     }

@@ -180,6 +180,10 @@ impl ReplicaReader<'_> {
         })
     }
 
+    pub fn producer(self, id: ProducerId) -> Option<ProducerState> {
+        self.0.inspect_log(|log| log.producer(id).cloned())
+    }
+
     pub fn producers(self) -> Vec<(ProducerId, ProducerState)> {
         self.0.inspect_log(|log| log.producers().map(|(id, producer)| (id, producer.clone())).collect())
     }

@@ -71,8 +71,8 @@ pub enum OffsetQuery {
     /// The first record with this timestamp or a later one.
     AtOrAfter(i64),
     MaxTimestamp,
-    /// The last offset in tiered storage. Floodmark has no tiered storage, so there never is one.
-    LatestTiered,
+    /// An offset at the edge of tiered storage. Floodmark has no tiered storage, so there never is one.
+    Tiered,
 }
 
 /// How an [`OffsetQuery`] is answered.
@@ -204,7 +204,7 @@ impl<'a> ConsumerView<'a> {
             OffsetQuery::Latest | OffsetQuery::LogEnd => {
                 return without_timestamp(search.visible_end, Some(leader.epoch()));
             }
-            OffsetQuery::LatestTiered => return Ok(OffsetSearch::Answered(None)),
+            OffsetQuery::Tiered => return Ok(OffsetSearch::Answered(None)),
             OffsetQuery::AtOrAfter(timestamp) => Some(timestamp),
             OffsetQuery::MaxTimestamp => log.reader().max_timestamp(),
         };

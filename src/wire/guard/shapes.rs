@@ -19,6 +19,7 @@ const ERROR: FieldKind = FieldKind::ErrorCode;
 const STR: FieldKind = FieldKind::String;
 const BYTES: FieldKind = FieldKind::Bytes;
 const I32S: FieldKind = FieldKind::Array(&I32);
+const I16S: FieldKind = FieldKind::Array(&I16);
 const STRS: FieldKind = FieldKind::Array(&STR);
 
 const fn within(first_version: i16, last_version: i16, kind: FieldKind) -> Field {
@@ -71,7 +72,7 @@ const ENDPOINTS: FieldKind = each![all(I32), all(STR), all(I32), all(STR)];
 const PAGE_CURSOR: FieldKind = FieldKind::Optional(&[all(STR), all(I32)]);
 const TOPIC_PARTITIONS: FieldKind = each![all(STR), all(I32S)];
 const COMMITTED_OFFSETS: FieldKind =
-    each![all(STR), all(each![all(I32), all(I64), since(5, I32), all(STR), all(ERROR)])];
+    each![until(9, STR), since(10, UUID), all(each![all(I32), all(I64), since(5, I32), all(STR), all(ERROR)])];
 const ASSIGNED: FieldKind = each![all(UUID), all(I32S)];
 const DESCRIBED_ASSIGNMENT: FieldKind = one![all(each![all(UUID), all(STR), all(I32S)])];
 const ALTERED: FieldKind = each![all(ERROR), all(STR), all(I8), all(STR)];
@@ -79,9 +80,19 @@ const PARTITION_ERRORS: FieldKind = each![all(STR), all(each![all(I32), all(ERRO
 const ACLS: FieldKind = each![all(I8), all(STR), all(I8), all(STR), all(STR), all(I16)];
 const QUOTA_ENTITY: FieldKind = each![all(STR), all(STR)];
 const QUORUM_REPLICAS: FieldKind = each![all(I32), since(2, UUID), all(I64), since(1, I64), since(1, I64)];
+const PRINCIPALS: FieldKind = each![all(STR), all(STR)];
+const KEYS_AND_VALUES: FieldKind = each![all(STR), all(STR)];
+const USER_ENDPOINT: &[Field] = &[all(STR), all(I16)];
+const TASKS: FieldKind = each![all(STR), all(I32S)];
+const TASKS_BY_ROLE: FieldKind = one![all(TASKS), all(TASKS), all(TASKS)];
+const TASK_OFFSETS: FieldKind = each![all(STR), all(I32), all(I64)];
+const INTERNAL_TOPICS: FieldKind = each![all(STR), all(I32), all(I16), all(KEYS_AND_VALUES)];
+const TOPOLOGY_NODE: FieldKind = one![all(STR), all(I8), all(STRS), all(STR), all(STRS), all(STRS)];
+const TOPOLOGY_DESCRIPTION: &[Field] =
+    &[all(each![all(STR), all(FieldKind::Array(&TOPOLOGY_NODE))]), all(each![all(TOPOLOGY_NODE), all(TOPOLOGY_NODE)])];
 
 shapes! {
-    ApiVersionsRequest: [since(3, STR), since(3, STR)] => [
+    ApiVersionsRequest: [since(3, STR), since(3, STR), since(5, STR), since(5, I32)] => [
         all(ERROR), all(each![all(I16), all(I16), all(I16)]), since(1, I32),
         tagged(0, all(each![all(STR), all(I16), all(I16)])), tagged(1, all(I64)),
         tagged(2, all(each![all(STR), all(I16), all(I16)])), tagged(3, all(BOOL)),
@@ -216,13 +227,14 @@ shapes! {
     ]
     OffsetCommitRequest: [
         all(STR), all(I32), all(STR), since(7, STR), until(4, I64),
-        all(each![all(STR), all(each![all(I32), all(I64), since(6, I32), all(STR)])]),
+        all(each![until(9, STR), since(10, UUID), all(each![all(I32), all(I64), since(6, I32), all(STR)])]),
     ] => [
-        since(3, I32), all(PARTITION_ERRORS),
+        since(3, I32), all(each![until(9, STR), since(10, UUID), all(each![all(I32), all(ERROR)])]),
     ]
     OffsetFetchRequest: [
         until(7, STR), until(7, TOPIC_PARTITIONS),
-        since(8, each![all(STR), since(9, STR), since(9, I32), all(TOPIC_PARTITIONS)]), since(7, BOOL),
+        since(8, each![all(STR), since(9, STR), since(9, I32), all(each![until(9, STR), since(10, UUID), all(I32S)])]),
+        since(7, BOOL),
     ] => [
         since(3, I32), until(7, COMMITTED_OFFSETS), within(2, 7, ERROR),
         since(8, each![all(STR), all(COMMITTED_OFFSETS), all(ERROR)]),
@@ -240,7 +252,7 @@ shapes! {
             all(each![all(STR), since(4, STR), all(STR), all(STR), all(BYTES), all(BYTES)]), since(3, I32),
         ]),
     ]
-    DeleteGroupsRequest: [all(STRS)] => [all(I32), all(each![all(STR), all(ERROR)])]
+    DeleteGroupsRequest: [all(STRS)] => [all(I32), all(each![all(STR), all(ERROR), since(3, STR)])]
     ConsumerGroupHeartbeatRequest: [
         all(STR), all(STR), all(I32), all(STR), all(STR), all(I32), all(STRS), since(1, STR), all(STR), all(ASSIGNED),
     ] => [
@@ -258,6 +270,39 @@ shapes! {
             all(I32),
         ]),
     ]
+    StreamsGroupHeartbeatRequest: [
+        all(STR), all(STR), all(I32), all(I32), all(STR), all(STR), all(I32),
+        all(FieldKind::Optional(&const { [all(I32), all(each![
+            all(STR), all(STRS), all(STRS), all(INTERNAL_TOPICS), all(STRS), all(INTERNAL_TOPICS),
+            all(each![all(I16S), all(I16S), all(I16S)]),
+        ])] })),
+        all(TASKS), all(TASKS), all(TASKS), all(STR), all(FieldKind::Optional(USER_ENDPOINT)), all(KEYS_AND_VALUES),
+        all(TASK_OFFSETS), all(TASK_OFFSETS), all(BOOL),
+    ] => [
+        all(I32), all(ERROR), all(STR), all(STR), all(I32), all(I32), until(0, I32), all(I32), since(1, I64),
+        all(each![all(I8), all(STR)]), all(TASKS), all(TASKS), all(TASKS), since(1, BOOL), all(I32),
+        all(each![all(FieldKind::Struct(USER_ENDPOINT)), all(TOPIC_PARTITIONS), all(TOPIC_PARTITIONS)]),
+    ]
+    StreamsGroupDescribeRequest: [all(STRS), all(BOOL), since(1, BOOL)] => [
+        all(I32),
+        all(each![
+            all(ERROR), all(STR), all(STR), all(STR), all(I32), all(I32),
+            all(FieldKind::Optional(&const { [
+                all(I32), all(each![all(STR), all(STRS), all(STRS), all(INTERNAL_TOPICS), all(INTERNAL_TOPICS)]),
+            ] })),
+            all(each![
+                all(STR), all(I32), all(STR), all(STR), all(STR), all(STR), all(I32), all(STR),
+                all(FieldKind::Optional(USER_ENDPOINT)), all(KEYS_AND_VALUES), all(TASK_OFFSETS), all(TASK_OFFSETS),
+                all(TASKS_BY_ROLE), all(TASKS_BY_ROLE), all(BOOL),
+            ]),
+            all(I32), since(1, FieldKind::Optional(TOPOLOGY_DESCRIPTION)), since(1, I8), since(1, STR),
+        ]),
+    ]
+    StreamsGroupTopologyDescriptionUpdateRequest: [
+        all(STR), all(STR), all(I32), all(FieldKind::Struct(TOPOLOGY_DESCRIPTION)),
+    ] => [
+        all(I32), all(ERROR), all(STR),
+    ]
     AddPartitionsToTxnRequest: [
         since(4, each![all(STR), all(I64), all(I16), all(BOOL), all(TOPIC_PARTITIONS)]),
         until(3, STR), until(3, I64), until(3, I16), until(3, TOPIC_PARTITIONS),
@@ -266,14 +311,16 @@ shapes! {
     ]
     AddOffsetsToTxnRequest: [all(STR), all(I64), all(I16), all(STR)] => [all(I32), all(ERROR)]
     EndTxnRequest: [all(STR), all(I64), all(I16), all(BOOL)] => [all(I32), all(ERROR), since(5, I64), since(5, I16)]
-    WriteTxnMarkersRequest: [all(each![all(I64), all(I16), all(BOOL), all(TOPIC_PARTITIONS), all(I32)])] => [
+    WriteTxnMarkersRequest: [
+        all(each![all(I64), all(I16), all(BOOL), all(TOPIC_PARTITIONS), all(I32), since(2, I8)]),
+    ] => [
         all(each![all(I64), all(PARTITION_ERRORS)]),
     ]
     TxnOffsetCommitRequest: [
         all(STR), all(STR), all(I64), all(I16), since(3, I32), since(3, STR), since(3, STR),
-        all(each![all(STR), all(each![all(I32), all(I64), since(2, I32), all(STR)])]),
+        all(each![until(5, STR), since(6, UUID), all(each![all(I32), all(I64), since(2, I32), all(STR)])]),
     ] => [
-        all(I32), all(PARTITION_ERRORS),
+        all(I32), all(each![until(5, STR), since(6, UUID), all(each![all(I32), all(ERROR)])]),
     ]
     DescribeProducersRequest: [all(TOPIC_PARTITIONS)] => [
         all(I32),
@@ -301,7 +348,7 @@ shapes! {
         all(I32), since(3, ERROR),
         all(each![
             all(ERROR), all(STR), all(each![all(STR), all(each![all(I32), all(I64), all(I64), all(BOOL)])]),
-            since(4, I64), since(4, I64),
+            since(4, I64), since(4, I64), since(5, BOOL),
         ]),
     ]
     AlterReplicaLogDirsRequest: [all(each![all(STR), all(TOPIC_PARTITIONS)])] => [all(I32), all(PARTITION_ERRORS)]
@@ -309,7 +356,10 @@ shapes! {
     UpdateFeaturesRequest: [all(I32), all(each![all(STR), all(I16), until(0, BOOL), since(1, I8)]), since(1, BOOL)] => [
         all(I32), all(ERROR), all(STR), until(1, each![all(STR), all(ERROR), all(STR)]),
     ]
-    AddRaftVoterRequest: [all(STR), all(I32), all(I32), all(UUID), all(each![all(STR), all(STR), all(I16)])] => [
+    UnregisterControllerRequest: [all(I32)] => [all(I32), all(ERROR), all(STR)]
+    AddRaftVoterRequest: [
+        all(STR), all(I32), all(I32), all(UUID), all(each![all(STR), all(STR), all(I16)]), since(1, BOOL),
+    ] => [
         all(I32), all(ERROR), all(STR),
     ]
     RemoveRaftVoterRequest: [all(STR), all(I32), all(UUID)] => [all(I32), all(ERROR), all(STR)]
@@ -339,4 +389,22 @@ shapes! {
     AlterUserScramCredentialsRequest: [
         all(each![all(STR), all(I8)]), all(each![all(STR), all(I8), all(I32), all(BYTES), all(BYTES)]),
     ] => [all(I32), all(each![all(STR), all(ERROR), all(STR)])]
+    CreateDelegationTokenRequest: [since(3, STR), since(3, STR), all(PRINCIPALS), all(I64)] => [
+        all(ERROR), all(STR), all(STR), since(3, STR), since(3, STR), all(I64), all(I64), all(I64), all(STR),
+        all(BYTES), all(I32),
+    ]
+    RenewDelegationTokenRequest: [all(BYTES), all(I64)] => [all(ERROR), all(I64), all(I32)]
+    ExpireDelegationTokenRequest: [all(BYTES), all(I64)] => [all(ERROR), all(I64), all(I32)]
+    DescribeDelegationTokenRequest: [all(PRINCIPALS)] => [
+        all(ERROR),
+        all(each![
+            all(STR), all(STR), since(3, STR), since(3, STR), all(I64), all(I64), all(I64), all(STR), all(BYTES),
+            all(PRINCIPALS),
+        ]),
+        all(I32),
+    ]
+    GetTelemetrySubscriptionsRequest: [all(UUID)] => [
+        all(I32), all(ERROR), all(UUID), all(I32), all(FieldKind::Array(&I8)), all(I32), all(I32), all(BOOL), all(STRS),
+    ]
+    PushTelemetryRequest: [all(UUID), all(I32), all(BOOL), all(I8), all(BYTES)] => [all(I32), all(ERROR)]
 }

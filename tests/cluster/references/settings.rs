@@ -10,7 +10,10 @@ fn the_manual_has_every_setting() {
     let rates = RATE_SETTINGS.iter().map(|rate| &rate.setting);
     let sections = [
         "[Configuration](configuration.md) says how they are given, and which can change while a node runs.".to_owned(),
-        format!("## Nodes\n\n{}", node_settings_table(NODE_SETTINGS.iter().chain(rates))),
+        format!(
+            "## Nodes\n\n{}",
+            node_settings_table(NODE_SETTINGS.iter().chain(GROUP_COORDINATOR_SETTINGS).chain(rates))
+        ),
         format!(
             "## Limits\n\n[Security](security.md#limits) says what happens past each.\n\n{}",
             node_settings_table(LIMIT_SETTINGS)

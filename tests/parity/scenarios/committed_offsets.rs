@@ -63,7 +63,7 @@ async fn commits(client: &mut ParityClient, topic: TestTopic) {
     let request = commit_with(|partition| (partition.committed_leader_epoch, partition.committed_metadata) = (3, None));
     client.record_latest("commit with an epoch", request).await;
     client.record_all_versions("fetch", |version| fetch_offsets("simple", Some(topic), version)).await;
-    client.record_versions("fetch all", 2..=9, |version| fetch_offsets("simple", None, version)).await;
+    client.record_versions("fetch all", 2..=10, |version| fetch_offsets("simple", None, version)).await;
     client
         .record_all_versions("fetch a missing topic", |version| fetch_offsets("simple", Some(MISSING_TOPIC), version))
         .await;

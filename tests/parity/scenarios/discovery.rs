@@ -16,6 +16,7 @@ pub async fn run(client: &mut ParityClient) {
     client.record_all_versions("versions", |_| software("parity")).await;
     client.record_latest("versions for an odd name", software("-")).await;
     client.retry_on_all_brokers_until(12, &metadata(&[]), |response| response.brokers.len() == 3).await;
+    expected_identity(client, software("parity")).await;
     let topic = client.create_topic("found", 2, &[]).await;
     topic_metadata(client, topic).await;
     partition_pagination(client, topic).await;
@@ -29,6 +30,17 @@ pub async fn run(client: &mut ParityClient) {
     describe_quorum(client).await;
     elections(client, topic).await;
     coordinators(client).await;
+}
+
+/// ApiVersions from a client that names the cluster and the node that it expects.
+async fn expected_identity(client: &mut ParityClient, request: ApiVersionsRequest) {
+    let cluster = client.call_unrecorded(12, &metadata(&[])).await.cluster_id;
+    let expecting = |cluster, node| request.clone().with_cluster_id(cluster).with_node_id(node);
+    assert_eq!(client.call_unrecorded(5, &expecting(cluster.clone(), client.node)).await.error_code, 0);
+    client.record_latest("expect another node", expecting(cluster.clone(), 9)).await;
+    client.record_latest("expect another cluster", expecting(Some(text("other")), client.node)).await;
+    client.record_latest("expect only a cluster", expecting(cluster, -1)).await;
+    client.record_latest("expect only a node", expecting(None, client.node)).await;
 }
 
 async fn topic_metadata(client: &mut ParityClient, topic: TestTopic) {
@@ -65,13 +77,14 @@ async fn partition_pagination(client: &mut ParityClient, topic: TestTopic) {
     client.record_latest("page of another topic", describe(&[topic.name]).with_cursor(cursor_at("other", 0))).await;
 }
 
+pub fn describe_quorum_of(topic: &str) -> DescribeQuorumRequest {
+    let topic = describe_quorum_request::TopicData::default().with_topic_name(text(topic));
+    DescribeQuorumRequest::default().with_topics(vec![topic.with_partitions(vec![Default::default()])])
+}
+
 async fn describe_quorum(client: &mut ParityClient) {
-    let describe = |name| {
-        let topic = describe_quorum_request::TopicData::default().with_topic_name(text(name));
-        DescribeQuorumRequest::default().with_topics(vec![topic.with_partitions(vec![Default::default()])])
-    };
     for version in 0..=2 {
-        let mut response = client.call_unrecorded(version, &describe("__cluster_metadata")).await;
+        let mut response = client.call_unrecorded(version, &describe_quorum_of("__cluster_metadata")).await;
         let quorum = &mut response.topics[0].partitions[0];
         // The leader, its epoch and the offsets differ from run to run.
         quorum.leader_id = BrokerId::default();
@@ -82,7 +95,7 @@ async fn describe_quorum(client: &mut ParityClient) {
         }
         client.record_response::<DescribeQuorumRequest>("quorum", version, &response);
     }
-    client.record_all_versions("quorum of another topic", |_| describe("other")).await;
+    client.record_all_versions("quorum of another topic", |_| describe_quorum_of("other")).await;
 }
 
 async fn elections(client: &mut ParityClient, topic: TestTopic) {

@@ -4,6 +4,7 @@
 pub mod classic_groups;
 pub mod committed_offsets;
 pub mod consumer_groups;
+mod controllers;
 pub mod deletion;
 mod discovery;
 pub mod fetch;
@@ -45,5 +46,6 @@ pub const ALL: &[(&str, Scenario)] = scenarios![
     transactions,
     transactional_reads,
     reassignment,
+    controllers,
     operations
 ];

@@ -21,7 +21,7 @@ pub async fn run(client: &mut ParityClient) {
         client.record_latest(&format!("empty at {time}"), topic.list_offset(time)).await;
     }
     client.produce_unrecorded(topic, batch(&[100, 400, 200])).await;
-    for time in [-9, -5, -4, -3, -2, -1, 150, 500] {
+    for time in [-9, -6, -5, -4, -3, -2, -1, 150, 500] {
         client.record_all_versions(&format!("at {time}"), |_| topic.list_offset(time)).await;
     }
     client.record_latest("read committed", topic.list_offset(LATEST).with_isolation_level(1)).await;

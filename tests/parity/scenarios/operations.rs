@@ -62,7 +62,7 @@ async fn voters(client: &mut ParityClient) {
     let remove = RemoveRaftVoterRequest::default().with_cluster_id(None).with_voter_directory_id(Uuid::from_u128(7));
     client.record_latest("a voter of another cluster", add.clone().with_cluster_id(Some(text("other")))).await;
     client.record_latest("a negative voter", add.clone().with_voter_id(-1)).await;
-    client.record_latest("a voter again", add.with_voter_id(2)).await;
+    client.record_all_versions("a voter again", |_| add.clone().with_voter_id(2)).await;
     client.record_latest("no voter of another cluster", remove.clone().with_cluster_id(Some(text("other")))).await;
     client.record_latest("no negative voter", remove.clone().with_voter_id(-1)).await;
     client.record_latest("an unknown voter", remove.with_voter_id(9)).await;

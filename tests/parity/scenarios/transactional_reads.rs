@@ -109,11 +109,12 @@ async fn offsets(client: &mut ParityClient, topic: TestTopic) {
     client.record_all_versions("commit", |_| producer.commit_offset(group, topic, 2)).await;
     client.record_all_versions("commit to a missing topic", |_| producer.commit_offset(group, MISSING_TOPIC, 1)).await;
     for group in [group, "nobody"] {
-        let as_member = |_| producer.commit_offset(group, topic, 1).with_generation_id(1).with_member_id(text("m"));
-        client.record_versions(&format!("commit as a member of {group}"), 3..=5, as_member).await;
+        let as_member =
+            |_| producer.commit_offset(group, topic, 1).with_generation_id_or_member_epoch(1).with_member_id(text("m"));
+        client.record_versions(&format!("commit as a member of {group}"), 3..=6, as_member).await;
     }
     client.record_all_versions("fetch what is pending", |version| fetch_offsets(group, Some(topic), version)).await;
-    client.record_versions("fetch only what is stable", 7..=9, |version| stable(Some(topic), version)).await;
+    client.record_versions("fetch only what is stable", 7..=10, |version| stable(Some(topic), version)).await;
     client.record_latest("fetch all that is stable", stable(None, 9)).await;
     client.end_transaction(producer, true).await;
 
@@ -145,7 +146,11 @@ async fn markers(client: &mut ParityClient) {
     client.connect_to(1).await;
     client.call_unrecorded(12, &producer.produce(topic, 0, 10)).await;
     client.record_latest("abort in an old epoch", abort(producer.in_epoch(0), topic, 0)).await;
-    client.record_latest("abort", abort(producer, topic, 7)).await;
+    let mut without_new_epoch = abort(producer, topic, 7);
+    without_new_epoch.markers[0].transaction_version = 2;
+    client.record_latest("abort without a new epoch", without_new_epoch.clone()).await;
+    client.record_at("abort", 1, abort(producer, topic, 7)).await;
+    client.record_latest("abort again without a new epoch", without_new_epoch).await;
     client.record_latest("abort as an old coordinator", abort(producer, topic, 6)).await;
     client.record_latest("abort in a missing topic", abort(producer, MISSING_TOPIC, 7)).await;
     client.record_latest("producers after an operator's abort", describe_producers(topic)).await;

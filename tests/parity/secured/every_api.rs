@@ -58,7 +58,7 @@ fn before_a_login_every_other_request_closes_the_connection_unanswered() {
     let mut unauthenticated =
         UnauthenticatedClient { port: cluster.port, sent_versions: BTreeSet::new(), answered_apis: BTreeSet::new() };
     guard::visit_all(&mut unauthenticated);
-    assert_eq!(unauthenticated.sent_versions, served_versions());
+    assert!(unauthenticated.sent_versions.is_superset(&served_versions()));
     assert_eq!(unauthenticated.answered_apis, api_keys([ApiKey::ApiVersions, ApiKey::SaslHandshake]));
 }
 

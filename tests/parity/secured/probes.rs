@@ -140,7 +140,7 @@ impl ProbeTarget {
             .await;
         client.record_all_versions(&step("commit"), |_| topic.commit(name, 9)).await;
         client.record_all_versions(&step("offsets"), |version| fetch_offsets(name, Some(topic), version)).await;
-        client.record_versions(&step("all offsets"), 2..=9, |version| fetch_offsets(name, None, version)).await;
+        client.record_versions(&step("all offsets"), 2..=10, |version| fetch_offsets(name, None, version)).await;
         client.record_latest(&step("delete offsets"), committed_offsets::delete_offsets(name, &[topic])).await;
         let describe = committed_offsets::describe_group(name);
         client
@@ -227,7 +227,7 @@ impl ProbeTarget {
         let marked = WritableTxnMarkerTopic::default().with_name(text(name)).with_partition_indexes(vec![0]);
         let marker = WritableTxnMarker::default().with_producer_id(self.producer.producer_id.into());
         let markers = WriteTxnMarkersRequest::default().with_markers(vec![marker.with_topics(vec![marked])]);
-        client.record_latest(&step("markers"), markers).await;
+        client.record_all_versions(&step("markers"), |_| markers.clone()).await;
 
         let quorum = describe_quorum_request::TopicData::default().with_topic_name(text("__cluster_metadata"));
         let quorum =
@@ -240,10 +240,16 @@ impl ProbeTarget {
             })
             .await;
         client.record_latest(&step("unregister"), UnregisterBrokerRequest::default().with_broker_id(BrokerId(3))).await;
+        client
+            .record_latest(
+                &step("unregister a controller"),
+                UnregisterControllerRequest::default().with_controller_id(3),
+            )
+            .await;
         let id = 3;
         let directory = Uuid::from_u128(7);
         let add = AddRaftVoterRequest::default().with_cluster_id(None).with_voter_id(id).with_timeout_ms(5000);
-        client.record_latest(&step("add a voter"), add.with_voter_directory_id(directory)).await;
+        client.record_all_versions(&step("add a voter"), |_| add.clone().with_voter_directory_id(directory)).await;
         let remove = RemoveRaftVoterRequest::default().with_cluster_id(None).with_voter_id(id);
         client.record_latest(&step("remove a voter"), remove.with_voter_directory_id(directory)).await;
     }

@@ -1,11 +1,7 @@
-//! The errors that handlers return, and how a response carries them.
+//! How a response carries an error.
 
-use floodmark_wire::{ApiError, ErrorCode};
+use floodmark_wire::ApiError;
 use kafka_protocol::protocol::StrBytes;
-
-pub fn invalid_request(problem: impl Into<String>) -> ApiError {
-    ApiError::new(ErrorCode::InvalidRequest, problem)
-}
 
 /// The values for a response's error code and error message fields.
 pub fn code_and_message(outcome: Result<(), ApiError>) -> (i16, Option<StrBytes>) {

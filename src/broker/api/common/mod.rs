@@ -1,8 +1,6 @@
 //! Code that the handlers of several APIs use, with a file for each subject.
 
-pub mod admin;
 pub mod config_resources;
-pub mod duplicates;
 pub mod endpoints;
 pub mod errors;
 pub mod ids;

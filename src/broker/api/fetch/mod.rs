@@ -58,7 +58,7 @@ pub fn serve(context: RequestContext<'_>, body: Bytes) -> PendingResponse<'_> {
             Ok(session) => session,
             Err(error) => return Ok(encoder.encode(Err(error), Vec::new())),
         };
-        if context.injected_error.is_some() {
+        if context.service.injected_error.is_some() {
             session.enqueue_all();
         }
         let Some(allowance) = context.quotas.fetch_allowance() else {
@@ -98,7 +98,7 @@ fn has_leader_epoch_ahead(context: &RequestContext<'_>, image: &MetadataImage, r
         let topic = TopicRef::new(&requested.topic, requested.topic_id, context.header.version >= 13).find(image);
         let topic = topic
             .ok()
-            .filter(|topic| context.is_allowed(Operation::Read, Resource::Topic(&topic.name)))
+            .filter(|topic| context.service.is_allowed(Operation::Read, Resource::Topic(&topic.name)))
             .ok_or(ErrorCode::UnknownTopicId);
         requested
             .partitions
@@ -125,11 +125,11 @@ async fn read_queued_partitions(
     };
     for (key, fetch) in session.partitions_to_read() {
         let lacks_permission =
-            has_replica_id && context.authorize(Operation::ClusterAction, Resource::Cluster).is_err();
+            has_replica_id && context.service.authorize(Operation::ClusterAction, Resource::Cluster).is_err();
         let topic = if lacks_permission {
             Err(ErrorCode::TopicAuthorizationFailed)
         } else {
-            context.authorized_topic(Operation::Read, &key.topic, &image)
+            context.service.authorized_topic(Operation::Read, &key.topic, &image)
         };
         let replica = topic.and_then(|topic| context.broker.find_replica(topic, key.index));
         let partition = topic.ok().map(|topic| PartitionId::new(topic.id, key.index));

@@ -1,17 +1,15 @@
-//! Validates each batch of a Produce request and appends it to its log.
+//! Has each batch of a Produce request appended, and turns the result into the response for its partition.
 
-use floodmark_metadata::is_internal_topic;
 use floodmark_replication::{AppendOptions, AppendResult, VerificationGuard, Waiter};
 use floodmark_storage::AppendInfo;
-use floodmark_wire::records::{
-    BatchRejection, Codec, TimestampType, ValidationBudget, validate, validate_mirrored_batches,
-};
+use floodmark_wire::records::{BatchRejection, ValidationBudget};
 use floodmark_wire::{ApiError, ErrorCode, Offset, PartitionId, TopicId};
 use kafka_protocol::messages::produce_response::{BatchIndexAndErrorMessage, PartitionProduceResponse};
 
 use super::{PartitionWrite, RefusedBatches};
 use crate::api::RequestContext;
 use crate::fault_hooks::AcknowledgedWrite;
+use crate::service::BatchToAppend;
 use crate::transactions::VerificationGuards;
 
 const ACKS_ALL: i16 = -1;
@@ -114,28 +112,18 @@ impl BatchAppender<'_> {
         }
         let topic = topic.as_ref().map_err(|&error| error)?;
         let guard = guard?;
-        if is_internal_topic(&topic.name) {
-            let problem = format!("Cannot append to internal topic {}", topic.name);
-            return Err(ApiError::new(ErrorCode::InvalidTopicException, problem).into());
-        }
-        let replica = broker.find_replica(topic, partition.index)?;
-        let rules = &replica.config().produce;
+        let budget = &mut self.validation_budget;
         if let Some(source) = mirror_source {
             let source = parse_source_topic_id(source)?;
-            let batches = validate_mirrored_batches(records.clone(), rules, &mut self.validation_budget)?;
-            return Ok((replica.append_mirrored(source, batches)?, false));
+            return Ok((topic.append_mirrored(broker, partition.index, source, records.clone(), budget)?, false));
         }
 
-        let batch = validate(records.clone(), rules, &mut self.validation_budget, broker.host.wall_clock_ms())?;
-        if version < 7 && batch.header().codec() == Ok(Codec::Zstd) {
-            return Err(ErrorCode::UnsupportedCompressionType.into());
-        }
         // The sequence that the batch must have if the log knows nothing of its producer.
         let sequence_if_unknown = if is_transactional && version >= 12 {
             // From v12 each transaction has a producer epoch of its own, so its sequences start at 0.
             Some(0)
         } else {
-            self.refused.required_first_sequence(topic_ref, partition.index, batch.header().producer)
+            self.refused.required_first_sequence(topic_ref, partition.index, header.and_then(|header| header.producer))
         };
         let options = AppendOptions {
             needs_commit: self.acks == ACKS_ALL,
@@ -143,7 +131,8 @@ impl BatchAppender<'_> {
             sequence_if_unknown,
             verification_guard: guard,
         };
-        Ok((replica.append(batch, options)?, rules.timestamp_type == TimestampType::LogAppendTime))
+        let batch = BatchToAppend { records: records.clone(), options, may_use_zstd: version >= 7 };
+        topic.append(broker, partition.index, batch, budget)
     }
 }
 

@@ -7,12 +7,10 @@ mod refused;
 mod response;
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use floodmark_inspection::Usage;
-use floodmark_metadata::{Topic, is_internal_topic};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::records::{BatchHeader, MIRRORED_BATCHES_TAG, ValidationBudget};
 use floodmark_wire::{ErrorCode, PartitionId, decode_request};
@@ -26,6 +24,7 @@ use response::ProduceResponseBuilder;
 use super::common::timeouts::duration_from_millis;
 use super::{PendingResponse, RequestContext};
 use crate::connection::CloseReason;
+use crate::service::WritableTopic;
 use crate::topics::TopicRef;
 use crate::transactions::{TransactionalWrite, VerificationGuards};
 
@@ -38,7 +37,7 @@ struct PartitionWrite {
     /// The position of the partition's topic in the request, which is also its position in the response.
     topic_position: usize,
     topic_ref: TopicRef,
-    topic: Result<Arc<Topic>, ErrorCode>,
+    topic: Result<WritableTopic, ErrorCode>,
     partition: PartitionId,
     records: Bytes,
     /// `None` unless the records are one whole batch.
@@ -58,8 +57,8 @@ pub async fn serve(
     context.quotas.charge_produced(request_bytes);
     let ProduceRequest { transactional_id, acks, timeout_ms, topic_data, .. } =
         decode_request(body, context.header.version)?;
-    let transactional_id =
-        transactional_id.filter(|id| context.authorize(Operation::Write, Resource::TransactionalId(id)).is_ok());
+    let transactional_id = transactional_id
+        .filter(|id| context.service.authorize(Operation::Write, Resource::TransactionalId(id)).is_ok());
     let mut builder = ProduceResponseBuilder::new(&context, &topic_data);
     let writes = resolve_writes(&context, topic_data, request_bytes);
 
@@ -99,9 +98,9 @@ fn resolve_writes(
     let mut writes = Vec::new();
     for (topic_position, data) in topics.into_iter().enumerate() {
         let topic_ref = TopicRef::new(&data.name, data.topic_id, context.header.version >= 13);
-        let topic = context.authorized_topic(Operation::Write, &topic_ref, &image);
-        if let Ok(topic) = topic {
-            context.meter.record_for_topic(topic.id, usage_of_topic(context, &data));
+        let topic = context.service.writable_topic(&topic_ref, &image);
+        if let Ok(topic) = &topic {
+            context.meter.record_for_topic(topic.id(), usage_of_topic(context, &data));
         }
         writes.extend(data.partition_data.into_iter().map(|mut data| {
             let records = data.records.unwrap_or_default();
@@ -109,8 +108,8 @@ fn resolve_writes(
             PartitionWrite {
                 topic_position,
                 topic_ref: topic_ref.clone(),
-                topic: topic.cloned(),
-                partition: PartitionId::new(topic.map(|topic| topic.id).unwrap_or_default(), data.index),
+                topic: topic.clone(),
+                partition: PartitionId::new(topic.as_ref().map(WritableTopic::id).unwrap_or_default(), data.index),
                 header: BatchHeader::parse(&records).ok().filter(|header| header.size == records.len()),
                 records: if is_small { Bytes::copy_from_slice(&records) } else { records },
                 mirror_source: data.unknown_tagged_fields.remove(&MIRRORED_BATCHES_TAG),
@@ -143,7 +142,7 @@ async fn obtain_verification_guards(
     writes: &[PartitionWrite],
     max_wait: Duration,
 ) -> VerificationGuards {
-    let allowed = writes.iter().filter(|write| write.topic.as_ref().is_ok_and(|topic| !is_internal_topic(&topic.name)));
+    let allowed = writes.iter().filter(|write| write.topic.as_ref().is_ok_and(|topic| !topic.is_internal()));
     let pairs = BTreeSet::from_iter(
         allowed.filter_map(|write| Some((write.header?.transactional_producer()?, write.partition))),
     );

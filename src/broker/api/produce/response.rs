@@ -52,7 +52,7 @@ impl ProduceResponseBuilder {
     pub fn respond_once_committed(self, context: &RequestContext<'_>, max_wait: Duration) -> PendingResponse<'static> {
         let Self { mut response, outcomes } = self;
         let deadline = Instant::now() + max_wait;
-        let RequestHead { api_key, version, correlation_id, .. } = context.header;
+        let RequestHead { api_key, version, correlation_id, .. } = *context.header;
         let own_id = context.broker.id;
         let replicas = context.broker.replicas.clone();
         let listener = context.client.listener.clone();

@@ -1,4 +1,4 @@
-//! Finding and removing the entries that a request repeats.
+//! Finding and removing the entries that a caller repeats.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,4 @@
-//! ACL checks for request handlers. A handler authorizes before it looks anything up, so that an authorization error
+//! ACL checks. An operation authorizes before it looks anything up, so that an authorization error
 //! does not reveal what exists.
 
 use std::sync::Arc;
@@ -8,16 +8,15 @@ use floodmark_metadata::{MetadataImage, Topic};
 use floodmark_security::{Named, Operation, Permissions, Resource, TopicViewer};
 use floodmark_wire::{ApiError, ErrorCode};
 
-use super::RequestContext;
-use crate::fault_hooks::has_error_only_in_topics;
+use super::{InjectedErrorScope, Service};
 use crate::topics::TopicRef;
 
 const AUTHORIZED_OPERATIONS_OMITTED: i32 = i32::MIN;
 
-impl RequestContext<'_> {
+impl Service<'_> {
     /// Whether the caller may do `operation`. A denial is not logged, so use this to filter what a response shows.
     pub fn is_allowed(&self, operation: Operation, resource: Resource<'_>) -> bool {
-        self.client.caller.is_unrestricted(&self.broker.config.access)
+        self.caller.is_unrestricted(&self.server.config.access)
             || self.with_permissions(|permissions| permissions.allows(operation, resource))
     }
 
@@ -32,23 +31,25 @@ impl RequestContext<'_> {
         if self.is_allowed(operation, resource) {
             return Ok(());
         }
-        let caller = &self.client.caller;
+        let caller = self.caller;
         let reason = format!(
             "{} at {} lacks the permission {} on {resource}",
             caller.principal,
             caller.address,
             operation.name()
         );
-        warn_rate_limited!(self.broker.rate_limited_log, "{reason}");
+        warn_rate_limited!(self.server.rate_limited_log, "{reason}");
         Err(ApiError::new(resource.authorization_error(), reason))
     }
 
     /// Fails if a test cluster has injected an error into this request, and it belongs to `resource`.
     pub fn check_injected_error(&self, resource: Resource<'_>) -> Result<(), ApiError> {
-        let Some(injected) = self.injected_error else { return Ok(()) };
+        let Some(InjectedErrorScope { error: injected, is_only_for_topics }) = self.injected_error else {
+            return Ok(());
+        };
         let applies = match resource {
             Resource::Topic(name) => injected.topic.as_ref().is_none_or(|topic| topic == name),
-            _ => !has_error_only_in_topics(self.header.api_key),
+            _ => !is_only_for_topics,
         };
         if applies {
             Err(ApiError::new(injected.code(), "This error was injected by floodmark chaos."))
@@ -100,23 +101,23 @@ impl RequestContext<'_> {
 
     /// The caller's identity, for later checks of which topics it may describe. `None` if ACLs are not enforced.
     pub fn viewer(&self) -> Option<TopicViewer> {
-        let config = &self.broker.config.access;
-        config.enforces_acls.then(|| TopicViewer { config: config.clone(), caller: self.client.caller.clone() })
+        let config = &self.server.config.access;
+        config.enforces_acls.then(|| TopicViewer { config: config.clone(), caller: self.caller.clone() })
     }
 
     /// Runs `check` with the caller's permissions under the current ACLs.
     pub fn with_permissions<T>(&self, check: impl FnOnce(Permissions<'_>) -> T) -> T {
-        let acls = &self.broker.replicas.image().access.acls;
-        check(Permissions { config: &self.broker.config.access, acls, caller: &self.client.caller })
+        let acls = &self.server.image().access.acls;
+        check(Permissions { config: &self.server.config.access, acls, caller: self.caller })
     }
 
     /// Authorizes a request about the ACLs themselves. It fails if ACLs are not enforced, because they would be stored
     /// and have no effect.
     pub fn authorize_acl_request(&self, operation: Operation) -> Result<(), ApiError> {
-        if !self.broker.config.access.enforces_acls {
+        if !self.server.config.access.enforces_acls {
             return Err(ApiError::new(
                 ErrorCode::SecurityDisabled,
-                "This broker enforces no ACLs: authorizer.class.name is not set.",
+                "This node enforces no ACLs: authorizer.class.name is not set.",
             ));
         }
         self.authorize_with_reason(operation, Resource::Cluster)

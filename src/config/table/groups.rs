@@ -1,0 +1,57 @@
+//! The settings of the group coordinator, and those that a single group can override.
+
+use super::MIB;
+use crate::SettingKind::{Int, ListOf, Long, OneOf, Short};
+use crate::{Overridable, Setting, Support};
+
+node_settings! {
+    GROUP_COORDINATOR_SETTINGS;
+    /// The partition count of __consumer_offsets, when it is created.
+    OFFSETS_TOPIC_PARTITIONS: "offsets.topic.num.partitions", Int(1), "50";
+    /// The replication factor of __consumer_offsets. If unset, the topic starts with fewer replicas in a cluster of
+    /// fewer than three brokers, and gains more as brokers join.
+    OFFSETS_TOPIC_REPLICATION_FACTOR: "offsets.topic.replication.factor", Short(1), "3";
+    /// The segment.bytes of __consumer_offsets. Its segments roll at 8 MiB at most, so that it loads quickly.
+    OFFSETS_TOPIC_SEGMENT_BYTES: "offsets.topic.segment.bytes", Int(MIB), "104857600";
+    /// How long an offset commit waits for replication.
+    OFFSETS_COMMIT_TIMEOUT_MS: "offsets.commit.timeout.ms", Int(1), "5000";
+    /// How long a committed offset is kept after its group becomes empty or stops subscribing to its topic.
+    OFFSETS_RETENTION_MINUTES: "offsets.retention.minutes", Int(1), "10080";
+    /// How often expired offsets, and groups that have no offsets left, are deleted.
+    OFFSETS_RETENTION_CHECK_INTERVAL_MS: "offsets.retention.check.interval.ms", Long(1), "600000";
+    /// The maximum size of the metadata string of one committed offset.
+    OFFSET_METADATA_MAX_BYTES: "offset.metadata.max.bytes", Int(0), "4096";
+    /// How long an empty group waits for more members before its first rebalance.
+    GROUP_INITIAL_REBALANCE_DELAY_MS: "group.initial.rebalance.delay.ms", Int(0), "3000";
+    /// The shortest session timeout that a member may ask for.
+    GROUP_MIN_SESSION_TIMEOUT_MS: "group.min.session.timeout.ms", Int(0), "6000";
+    /// The longest session timeout that a member may ask for.
+    GROUP_MAX_SESSION_TIMEOUT_MS: "group.max.session.timeout.ms", Int(0), "1800000";
+    /// The maximum number of members in one classic group.
+    GROUP_MAX_SIZE: "group.max.size", Int(1), "2147483647";
+    /// The maximum number of members in one group that uses the consumer protocol.
+    CONSUMER_GROUP_MAX_SIZE: "group.consumer.max.size", Int(1), "2147483647";
+    /// The assignors that members may ask for. The first is the default.
+    CONSUMER_ASSIGNORS: "group.consumer.assignors", ListOf(&["uniform", "range"]), "uniform,range";
+    /// In which directions a group that has members may be converted between the classic and the consumer protocol.
+    CONSUMER_MIGRATION_POLICY: "group.consumer.migration.policy",
+        OneOf(&["bidirectional", "upgrade", "downgrade", "disabled"]), "bidirectional";
+    /// The minimum value allowed for a group's consumer.session.timeout.ms.
+    CONSUMER_MIN_SESSION_TIMEOUT_MS: "group.consumer.min.session.timeout.ms", Int(1), "45000";
+    /// The maximum value allowed for a group's consumer.session.timeout.ms.
+    CONSUMER_MAX_SESSION_TIMEOUT_MS: "group.consumer.max.session.timeout.ms", Int(1), "60000";
+    /// The minimum value allowed for a group's consumer.heartbeat.interval.ms.
+    CONSUMER_MIN_HEARTBEAT_INTERVAL_MS: "group.consumer.min.heartbeat.interval.ms", Int(1), "5000";
+    /// The maximum value allowed for a group's consumer.heartbeat.interval.ms.
+    CONSUMER_MAX_HEARTBEAT_INTERVAL_MS: "group.consumer.max.heartbeat.interval.ms", Int(1), "15000";
+}
+
+overridable_settings! {
+    GROUP_SETTINGS;
+    /// How often a member of the consumer protocol is told to send a heartbeat.
+    CONSUMER_HEARTBEAT_INTERVAL_MS: "consumer.heartbeat.interval.ms" from "group.consumer.heartbeat.interval.ms",
+        Int(1), "5000";
+    /// How long a member of the consumer protocol may be silent before it is removed from its group.
+    CONSUMER_SESSION_TIMEOUT_MS: "consumer.session.timeout.ms" from "group.consumer.session.timeout.ms",
+        Int(1), "45000";
+}
