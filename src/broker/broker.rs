@@ -100,6 +100,7 @@ impl Broker {
                 this.transaction_coordinator.run(),
                 this.run_marker_sender(decisions),
                 this.server.run_replication_growth(),
+                this.server.delete_expired_tokens(),
                 this.server.publish_user_changes(),
             );
         };

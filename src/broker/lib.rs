@@ -13,6 +13,7 @@ mod loggers;
 mod node;
 mod replication_defaults;
 mod request_log;
+mod run_time_settings;
 mod server;
 mod service;
 mod topics;
@@ -20,4 +21,5 @@ mod transactions;
 
 pub use api::served_versions;
 pub use loggers::{LogLevels, Loggers};
-pub use node::{Node, NodeError, NodeOptions, ReadyNode, restore};
+pub use node::{Node, NodeError, NodeOptions, ReadyNode, decode_bootstrap_users, encode_bootstrap_users, restore};
+pub use run_time_settings::check_credentials;

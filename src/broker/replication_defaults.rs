@@ -55,8 +55,7 @@ impl Server {
         let mut images = self.watch_image();
         loop {
             let image = Arc::clone(&images.borrow_and_update());
-            let is_in_charge = image.active_brokers().next().is_some_and(|first| first.id == self.id);
-            let due = if is_in_charge { self.topics_due_for_growth(&image) } else { Vec::new() };
+            let due = if self.is_first_broker(&image) { self.topics_due_for_growth(&image) } else { Vec::new() };
             drop(image);
             if due.is_empty() {
                 images.next_change().await;

@@ -11,7 +11,7 @@ use floodmark_metadata::MetadataImage;
 use floodmark_metadata::decide::Decision;
 use floodmark_metadata::timeline::Actor;
 use floodmark_peer::Peers;
-use floodmark_security::{AccessMetadata, QuotaMeter, QuotaMeters};
+use floodmark_security::{AccessMetadata, QuotaMeters};
 use floodmark_wire::{ApiError, ErrorCode, MemoryBudget, NodeId};
 use tokio::time::{Instant, timeout_at};
 
@@ -33,7 +33,10 @@ pub struct Server {
     /// Spawns onto the data plane.
     pub host: Host,
     pub id: NodeId,
+    /// The settings that the node started with.
     pub config: Arc<NodeConfig>,
+    /// Those settings, with the ones that have been set at run time.
+    pub live_config: watch::Receiver<Arc<NodeConfig>>,
     pub timeouts: FailureTimeouts,
     pub peers: Arc<Peers>,
     /// Sends requests to whichever node is the controller.
@@ -44,8 +47,6 @@ pub struct Server {
     pub request_memory: Arc<MemoryBudget>,
     /// Limits the memory held by responses that are not yet sent, across all connections.
     pub response_memory: Arc<MemoryBudget>,
-    /// Enforces `max.connection.creation.rate`, if it is set.
-    pub connection_rate: Option<QuotaMeter>,
     pub quota_meters: QuotaMeters,
     pub rate_limited_log: RateLimitedLog,
     pub loggers: Arc<Loggers>,
@@ -84,13 +85,14 @@ impl Server {
         id: NodeId,
         images: watch::Receiver<Arc<MetadataImage>>,
     ) -> Arc<Self> {
-        let ControlPlane { config, timeouts, peers, health, event_reporter, .. } = control;
+        let ControlPlane { config, live_config, timeouts, peers, health, event_reporter, .. } = control;
         let limits = &config.connections;
         let access = images.borrow().access.clone();
         Arc::new(Self {
             endpoint_type,
             host: inspector.host.clone(),
             id,
+            live_config: live_config.subscribe(),
             timeouts,
             peers,
             controller_client,
@@ -98,9 +100,6 @@ impl Server {
             event_reporter,
             request_memory: MemoryBudget::new(limits.max_buffered_bytes),
             response_memory: MemoryBudget::new(limits.max_buffered_bytes),
-            connection_rate: limits
-                .max_per_second
-                .map(|rate| QuotaMeter::new(rate.into(), config.quota_windows.single_window)),
             quota_meters: QuotaMeters::default(),
             rate_limited_log: RateLimitedLog::default(),
             loggers,
@@ -136,6 +135,11 @@ impl Server {
     pub fn controller_for_clients(&self, image: &MetadataImage) -> NodeId {
         let controller = self.controller_client.controller_id().and_then(|id| image.active_broker(id));
         controller.or_else(|| image.active_brokers().next()).map_or(self.id, |broker| broker.id)
+    }
+
+    /// Whether this is the active broker with the lowest id, which does the chores that the cluster needs only once.
+    pub fn is_first_broker(&self, image: &MetadataImage) -> bool {
+        image.active_brokers().next().is_some_and(|first| first.id == self.id)
     }
 
     /// Submits `decision` to the controller, then waits until this server's metadata includes the result, so that the

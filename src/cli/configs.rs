@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use floodmark_client::{Client, ConfigResource, SettingDescription};
+use floodmark_config::OverrideScope;
 use floodmark_wire::NodeId;
 use serde_json::json;
 
 use super::connect::ConnectionArgs;
 use super::output::format_table;
 use super::parse_node_id;
-use super::settings::{KeyValue, parse_key_value};
+use super::settings::{KeyValue, note_keys_without_effect, parse_key_value};
 
 /// Show and change the settings of a topic, a group, a broker or the cluster, and a broker's log levels.
 #[derive(Args)]
@@ -78,6 +79,17 @@ struct ConfigResourceArgs {
 }
 
 impl ConfigResourceArgs {
+    /// `None` for loggers, which are in no table of settings.
+    fn scope(&self) -> Option<OverrideScope> {
+        match self.to_resource() {
+            ConfigResource::Topic(_) => Some(OverrideScope::Topic),
+            ConfigResource::Group(_) => Some(OverrideScope::Group),
+            ConfigResource::Broker(_) => Some(OverrideScope::Broker),
+            ConfigResource::Cluster => Some(OverrideScope::Cluster),
+            ConfigResource::Loggers(_) => None,
+        }
+    }
+
     fn to_resource(&self) -> ConfigResource<'_> {
         let named =
             self.topic.as_deref().map(ConfigResource::Topic).or(self.group.as_deref().map(ConfigResource::Group));
@@ -104,8 +116,16 @@ impl ConfigsCommand {
             ConfigsAction::Set { resource, settings } => {
                 let changes = Vec::from_iter(settings.iter().map(|(key, value)| (&**key, Some(&**value))));
                 client.alter_settings(resource.to_resource(), &changes).await?;
-                let lines = settings.iter().map(|(key, value)| format!("Set {key}={}.", value.escape_debug()));
-                let report = json!({ "configs": BTreeMap::from_iter(changes) });
+                let scope = resource.scope();
+                if let Some(scope) = scope {
+                    note_keys_without_effect(scope, settings);
+                }
+                let shown = |(key, value): &KeyValue| {
+                    (key.clone(), scope.map_or(&**value, |scope| scope.shown_value(key, value)).to_owned())
+                };
+                let shown = Vec::from_iter(settings.iter().map(shown));
+                let lines = shown.iter().map(|(key, value)| format!("Set {key}={}.", value.escape_debug()));
+                let report = json!({ "configs": BTreeMap::from_iter(shown.iter().cloned()) });
                 self.connection.print_result(&report, Vec::from_iter(lines).join("\n"))
             }
             ConfigsAction::Delete { resource, keys } => {

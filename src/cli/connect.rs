@@ -8,12 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
 use floodmark_client::{Client, ClientError, ClientOptions};
-use floodmark_config::{ClientSecurity, Property};
+use floodmark_config::{ClientSecurity, Properties, Property};
 use floodmark_host::{Address, os};
 use floodmark_security::SecureConnector;
 use serde::Serialize;
 
-use super::settings::read_properties;
 use super::{print, print_json, print_stderr};
 
 pub const READ_UNCOMMITTED: &str = "read_uncommitted";
@@ -84,11 +83,11 @@ impl ConnectionArgs {
 /// `bootstrap.servers`.
 pub fn client_options(servers: &[Address], file: Option<&Path>) -> Result<ClientOptions> {
     let mut options = ClientOptions::new(Vec::new());
-    let properties = file.map(read_properties).transpose()?.unwrap_or_default();
+    let properties = file.map(Properties::read).transpose()?.unwrap_or_default();
     let (security, other_properties) = ClientSecurity::from_client_properties(&properties)?;
     options.connector = Arc::new(SecureConnector::open(&security).map_err(|problem| anyhow!(problem))?);
     for property in other_properties {
-        apply_property(&mut options, property).map_err(|problem| property.error(problem))?;
+        apply_property(&mut options, &property).map_err(|problem| property.error(problem))?;
     }
     if !servers.is_empty() {
         options.bootstrap = servers.to_vec();

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use floodmark_client::ConsumerRecord;
+use floodmark_config::{OverrideScope, Overrides};
 use floodmark_controller::MetadataBackup;
 use floodmark_host::os::OsDisk;
 use floodmark_metadata::{MetadataImage, OverridesOwner, Partition, Topic};
@@ -106,7 +107,7 @@ impl DumpCommand {
                 ("id", json!(image.cluster_name())),
                 ("version", json!(image.version)),
                 ("format_level", json!(image.format_level)),
-                ("configs", json!(image.settings.overrides)),
+                ("configs", without_secrets(OverrideScope::Cluster, &image.settings.overrides)),
             ],
         )?;
         for broker in image.brokers() {
@@ -127,8 +128,12 @@ impl DumpCommand {
             let owner_field = match owner {
                 OverridesOwner::Broker(id) => ("broker", json!(id)),
                 OverridesOwner::Group(id) => ("group", json!(id)),
+                OverridesOwner::Subscription(name) => ("subscription", json!(name)),
             };
-            self.print_line("configs", &[owner_field, ("configs", json!(image.overrides(owner)))])?;
+            self.print_line(
+                "configs",
+                &[owner_field, ("configs", without_secrets(owner.scope(), image.overrides(owner)))],
+            )?;
         }
         for Topic { id, name, overrides, .. } in image.topics().map(|topic| &**topic) {
             self.print_line(
@@ -190,4 +195,8 @@ fn read_next_batch(file: &mut impl Read) -> Result<Option<Batch>> {
     let rest = BatchHeader::parse(&bytes)?.size - HEADER_BYTES;
     file.take(rest as u64).read_to_end(&mut bytes)?;
     Ok(Some(Batch::take(&mut bytes.into())?))
+}
+
+fn without_secrets(scope: OverrideScope, overrides: &Overrides) -> serde_json::Value {
+    overrides.iter().map(|(name, value)| (name.as_str(), scope.shown_value(name, value))).collect()
 }

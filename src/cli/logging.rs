@@ -23,7 +23,7 @@ pub fn start(as_json: bool) -> Result<Loggers> {
     })?;
     // Libraries are silent by default, because openraft logs each missed heartbeat as an error. Floodmark itself logs
     // what matters to an operator.
-    let default_filter = Targets::new().with_target("floodmark", LevelFilter::INFO);
+    let default_filter = Targets::new().with_target("floodmark", root_level()?);
     let wanted: Targets = match std::env::var("RUST_LOG").ok().filter(|wanted| !wanted.is_empty()) {
         Some(wanted) => wanted.parse().map_err(|error| anyhow!("RUST_LOG={wanted}: {error}"))?,
         None => default_filter,
@@ -44,6 +44,17 @@ pub fn start(as_json: bool) -> Result<Loggers> {
         // Reloading fails only once the subscriber is gone, and the subscriber lasts as long as the process.
         let _ = handle.reload(Targets::from_iter(levels.clone()));
     }))
+}
+
+/// The level that Kafka's container images take from a variable, or else INFO.
+fn root_level() -> Result<LevelFilter> {
+    const VARIABLE: &str = "KAFKA_LOG4J_ROOT_LOGLEVEL";
+    match std::env::var(VARIABLE).unwrap_or_default().trim().to_uppercase().as_str() {
+        "" => Ok(LevelFilter::INFO),
+        "FATAL" => Ok(LevelFilter::ERROR),
+        "ALL" => Ok(LevelFilter::TRACE),
+        level => level.parse().map_err(|error| anyhow!("{VARIABLE}={level}: {error}")),
+    }
 }
 
 /// Formats a JSON log line by hand, for messages that must appear whatever the log levels are.

@@ -15,12 +15,14 @@ mod drain;
 mod dump;
 mod elect;
 mod events;
+mod format;
 mod groups;
 mod health;
 mod line_queue;
 mod line_reader;
 mod logging;
 mod mirror;
+mod node_config;
 mod operator_query;
 mod output;
 mod produce;
@@ -80,6 +82,11 @@ pub enum Cli {
     Quorum(quorum::QuorumCommand),
     Mirror(Box<mirror::MirrorCommand>),
     Dump(dump::DumpCommand),
+    #[command(flatten)]
+    Storage(format::StorageCommand),
+    // The same commands, for a script in which `floodmark storage` has taken the place of `kafka-storage.sh`.
+    #[command(name = "storage", subcommand, hide = true, after_help = "Example:\n  floodmark storage random-uuid")]
+    NestedStorage(format::StorageCommand),
     /// Print a shell completion script for these commands.
     #[command(after_help = "Example:\n  source <(floodmark completions bash)")]
     Completions {
@@ -134,6 +141,7 @@ impl Cli {
             Self::Quorum(quorum) => run_on_one_thread(quorum.run()),
             Self::Mirror(mirror) => run_on_one_thread(mirror.run()),
             Self::Dump(dump) => dump.run(),
+            Self::Storage(storage) | Self::NestedStorage(storage) => run_on_one_thread(storage.run()),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "floodmark", &mut script);

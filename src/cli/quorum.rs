@@ -13,9 +13,9 @@ use floodmark_wire::{NodeId, printable};
 use serde_json::json;
 
 use super::connect::ConnectionArgs;
+use super::node_config::NodeConfigArgs;
 use super::operator_query::fetch_releases;
 use super::output::{format_count, format_list, format_table};
-use super::serve::NodeConfigArgs;
 use super::{Confirmation, parse_node_id};
 
 /// Show the metadata quorum, change its voters, raise its format level, and back it up or restore it.

@@ -18,7 +18,8 @@ use floodmark_raft::SledStore;
 use floodmark_wire::RELEASE;
 use tokio::sync::oneshot;
 
-use super::settings::{KeyValue, apply_environment, apply_overrides, parse_key_value, read_properties};
+use super::node_config::{NodeConfigArgs, use_kerberos_config};
+use super::output::print;
 use super::signals::stop_requested;
 use super::{PreformattedError, logging};
 
@@ -33,21 +34,18 @@ pub struct ServeCommand {
     /// variables
     #[arg(long, value_name = "FILE")]
     stop_with: Option<PathBuf>,
-}
-
-// Where a node's settings come from. `floodmark quorum restore` uses these too.
-#[derive(Args)]
-pub struct NodeConfigArgs {
-    /// A Kafka server.properties file. Without one, the node is a single-node cluster on localhost:9092
-    file: Option<PathBuf>,
-    /// A setting that overrides the file. May be repeated
-    #[arg(long = "override", value_name = "KEY=VALUE", value_parser = parse_key_value)]
-    overrides: Vec<KeyValue>,
+    /// List every problem with the settings and the files that they name, and start nothing. Exits with 3 if the node
+    /// would not start
+    #[arg(long)]
+    check: bool,
+    /// Print this line on standard output once the node is ready, for a program that waits for it
+    #[arg(long, value_name = "TEXT")]
+    ready_line: Option<String>,
 }
 
 impl ServeCommand {
     pub fn run(self) -> Result<()> {
-        self.run_with_supervisor(None)
+        if self.check { self.node.check() } else { self.run_with_supervisor(None) }
     }
 
     /// Runs a node into which `floodmark cluster` can inject faults, through the socket on standard input.
@@ -76,6 +74,7 @@ impl ServeCommand {
     ) -> Result<()> {
         let loggers = logging::start(as_json)?;
         let config = NodeConfig::new(properties)?;
+        use_kerberos_config(&config);
         tracing::info!("starting Floodmark {RELEASE}");
         for warning in &config.warnings {
             tracing::warn!("{warning}");
@@ -100,7 +99,12 @@ impl ServeCommand {
                     agent.attach(&node.inspector);
                 }
                 let console = Console::start(node.inspector.clone()).await.map_err(|problem| anyhow!(problem))?;
-                let on_ready = |ready| log_ready(ready, console.as_ref(), &no_effect_keys);
+                let on_ready = |ready| {
+                    log_ready(ready, console.as_ref(), &no_effect_keys);
+                    if let Some(Err(error)) = self.ready_line.as_ref().map(print) {
+                        tracing::warn!("cannot print the text of --ready-line: {error}");
+                    }
+                };
                 anyhow::Ok(node.run(Box::new(on_ready), Box::pin(stop)).await?)
             };
             match supervisor {
@@ -113,32 +117,6 @@ impl ServeCommand {
             tracing::info!("stopped");
             Ok(())
         })
-    }
-}
-
-impl NodeConfigArgs {
-    pub fn read_config(&self) -> Result<NodeConfig> {
-        let (properties, _unused_variables) = self.read_properties(true)?;
-        Ok(NodeConfig::new(&properties)?)
-    }
-
-    /// Combines the file, the environment and the `--override` flags. Also returns the names of the `KAFKA_` variables
-    /// that do not correspond to a setting.
-    fn read_properties(&self, with_environment: bool) -> Result<(Properties, Vec<String>)> {
-        let mut properties = self.file.as_deref().map(read_properties).transpose()?.unwrap_or_default();
-        let unused_variables = if with_environment { apply_environment(&mut properties)? } else { Vec::new() };
-        apply_overrides(&mut properties, &self.overrides);
-        if self.file.is_none() {
-            if properties.get("listeners").is_none() {
-                properties.set("listeners", "PLAINTEXT://localhost:9092", "the default");
-            }
-            let sets_identity =
-                |key: &str| ["node.id", "broker.id"].contains(&key) || key.starts_with("controller.quorum.");
-            if !properties.iter().any(|property| sets_identity(&property.key)) {
-                properties.set("node.id", "1", "the default");
-            }
-        }
-        Ok((properties, unused_variables))
     }
 }
 

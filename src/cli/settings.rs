@@ -1,4 +1,4 @@
-//! Reading settings from properties files, environment variables and `KEY=VALUE` flags.
+//! Reading settings from environment variables and `KEY=VALUE` flags.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -6,19 +6,15 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use floodmark_config::Properties;
+use floodmark_config::{OverrideScope, Properties};
 
-const MAX_FILE_BYTES: u64 = 4 << 20;
+use super::output::print_stderr;
 
 pub type KeyValue = (String, String);
 
 pub fn parse_key_value(text: &str) -> Result<KeyValue, String> {
     let (key, value) = text.split_once('=').filter(|(key, _)| !key.trim().is_empty()).ok_or("expected KEY=VALUE")?;
     Ok((key.to_owned(), value.to_owned()))
-}
-
-pub fn read_properties(path: &Path) -> Result<Properties> {
-    Ok(Properties::parse(&read_file(path, MAX_FILE_BYTES, "a properties file")?, &path.display().to_string())?)
 }
 
 /// Reads a whole file of at most `max_bytes`. `what` describes the expected contents, for the error message.
@@ -43,11 +39,18 @@ pub fn apply_environment(properties: &mut Properties) -> Result<Vec<String>> {
         .filter(|(name, _)| Properties::reads_variable(name))
         .map(decode)
         .collect::<Result<BTreeMap<_, _>>>()?;
-    Ok(properties.set_from_environment(variables))
+    Ok(properties.set_from_environment(variables)?)
 }
 
 pub fn apply_overrides(properties: &mut Properties, overrides: &[KeyValue]) {
     for (key, value) in overrides {
         properties.set(key, value, "--override");
+    }
+}
+
+/// Says on standard error which of `keys` are stored in `scope` without being acted on.
+pub fn note_keys_without_effect<'a>(scope: OverrideScope, keys: impl IntoIterator<Item = &'a KeyValue>) {
+    for (key, _) in keys.into_iter().filter(|(key, _)| scope.is_without_effect(key)) {
+        print_stderr(format_args!("note: {} is stored, but has no effect in Floodmark", key.escape_debug()));
     }
 }

@@ -51,7 +51,6 @@ impl HttpConfig {
 
     /// Returns `None` if HTTP is switched off, or the node has no listener to base it on.
     pub(crate) fn read(values: &ConfigValues, listeners: &Listeners) -> Result<Option<Self>, ConfigError> {
-        let all = || listeners.broker.iter().chain(&listeners.controller);
         // A broker's controller listener is only for nodes, so it is no guide to how people log in.
         let candidates = if listeners.broker.is_empty() { &listeners.controller } else { &listeners.broker };
         let Some(first) = candidates.first() else { return Ok(None) };
@@ -62,14 +61,15 @@ impl HttpConfig {
                 let is_usable = |port: &u16| {
                     *port >= FIRST_UNPRIVILEGED_PORT
                         && !COMMON_KAFKA_PORTS.contains(port)
-                        && all().all(|endpoint| endpoint.bind.port != *port)
+                        && listeners.all().all(|endpoint| endpoint.bind.port != *port)
                 };
                 let port = first.bind.port.checked_sub(DEFAULT_PORT_OFFSET).filter(is_usable);
                 Address::new("127.0.0.1", port.unwrap_or(0))
             }
         };
         let security_source = match values.text(&HTTP_SECURITY_LISTENER) {
-            Some(name) => all()
+            Some(name) => listeners
+                .all()
                 .find(|endpoint| endpoint.name.eq_ignore_ascii_case(name))
                 .ok_or_else(|| values.error(&HTTP_SECURITY_LISTENER, "there is no listener with that name"))?,
             None => candidates.iter().find(|endpoint| endpoint.security.authenticates()).unwrap_or(first),
@@ -83,7 +83,7 @@ impl HttpConfig {
         let malformed =
             || values.error(&HTTP_ADVERTISED_URL, "expected http:// or https://, a host, and at most a port");
         let advertised_host = advertised_url.as_deref().map(|url| host_of(url).ok_or_else(malformed)).transpose()?;
-        let known = all().map(|endpoint| endpoint.advertised.host.as_str()).chain([bind.host.as_str()]);
+        let known = listeners.all().map(|endpoint| endpoint.advertised.host.as_str()).chain([bind.host.as_str()]);
         let hosts = values.list(&HTTP_ALLOWED_HOSTS).chain(known).map(str::to_owned).chain(advertised_host);
         let allowed_hosts = hosts.filter(|host| !host.is_empty()).collect();
         Ok(Some(Self {

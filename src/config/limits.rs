@@ -7,7 +7,7 @@ use crate::table::*;
 use crate::{ConfigError, ConfigValues};
 
 /// The limits on client connections, and on the memory that their requests take.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ConnectionLimits {
     pub max_connections: usize,
     pub max_per_address: usize,
@@ -15,6 +15,8 @@ pub struct ConnectionLimits {
     pub host_overrides: BTreeMap<String, usize>,
     /// The limit on new connections per second, if there is one.
     pub max_per_second: Option<u32>,
+    /// The period over which that rate is measured.
+    pub rate_window: Duration,
     pub max_idle: Duration,
     pub max_request_bytes: usize,
     /// The memory budget for requests (`queued.max.request.bytes`).
@@ -45,7 +47,8 @@ impl ConnectionLimits {
             max_connections: values.get(&MAX_CONNECTIONS),
             max_per_address: values.get(&MAX_CONNECTIONS_PER_IP),
             host_overrides: values.list(&MAX_CONNECTIONS_OVERRIDES).map(parse_override).collect::<Result<_, _>>()?,
-            max_per_second: values.is_set(&MAX_CONNECTION_RATE).then(|| values.get(&MAX_CONNECTION_RATE)),
+            max_per_second: values.get_if_set(&MAX_CONNECTION_RATE),
+            rate_window: QuotaWindows::read(values).single_window,
             max_idle: values.millis(&CONNECTIONS_MAX_IDLE_MS),
             max_request_bytes: values.get(&SOCKET_REQUEST_MAX_BYTES),
             max_buffered_bytes: buffered.unwrap_or(usize::MAX / 2),

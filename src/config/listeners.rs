@@ -3,10 +3,12 @@
 use floodmark_host::Address;
 
 use crate::table::*;
-use crate::{ClientSecurity, ConfigError, ConfigValues, SaslMechanism, SecurityProtocol, ServerSecurity, Setting};
+use crate::{
+    ClientSecurity, ConfigError, ConfigValues, Findings, SaslMechanism, SecurityProtocol, ServerSecurity, Setting,
+};
 
 /// One entry of `listeners`, with its advertised address and security settings.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Endpoint {
     pub name: String,
     pub bind: Address,
@@ -14,10 +16,12 @@ pub struct Endpoint {
     pub advertised: Address,
     pub security: ServerSecurity,
     pub max_connections: usize,
+    /// The limit on new connections per second, if this listener has one of its own.
+    pub max_per_second: Option<u32>,
 }
 
 /// All of a node's Kafka listeners, and the security settings for its own connections to other nodes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Listeners {
     /// The listeners for clients. The one named by `inter_broker` also serves other brokers.
     pub broker: Vec<Endpoint>,
@@ -31,37 +35,49 @@ pub struct Listeners {
 }
 
 impl Listeners {
-    pub(crate) fn read(
-        values: &ConfigValues,
-        has_peers: bool,
-        warnings: &mut Vec<String>,
-    ) -> Result<Self, ConfigError> {
+    pub(crate) fn read(values: &ConfigValues, has_peers: bool, findings: &mut Findings) -> Option<Self> {
         let mut controller_names: Vec<String> =
             values.list(&CONTROLLER_LISTENER_NAMES).map(str::to_uppercase).collect();
         if controller_names.is_empty() {
             controller_names.push("CONTROLLER".to_owned());
         }
-        let bound = named_addresses(values, &LISTENERS)?;
-        let advertised = named_addresses(values, &ADVERTISED_LISTENERS)?;
+        let bound = findings.keep_error(named_addresses(values, &LISTENERS));
+        let advertised = findings.keep_error(named_addresses(values, &ADVERTISED_LISTENERS)).unwrap_or_default();
+        let bound = bound?;
         if let Some((name, _)) = advertised.iter().find(|(name, _)| address_of(&bound, name).is_none()) {
-            return Err(values.error(&ADVERTISED_LISTENERS, format!("listeners has none named {name}")));
+            findings.errors.push(values.error(&ADVERTISED_LISTENERS, format!("listeners has none named {name}")));
         }
         let names = Vec::from_iter(bound.iter().map(|(name, _)| name).chain(&controller_names));
         let has_clients = bound.iter().any(|(name, _)| !controller_names.contains(name));
-        warnings.extend(check_prefixes(values, &names, has_clients)?);
+        check_prefixes(values, &names, has_clients, findings);
 
         let read_endpoint = |(name, bind): &(String, Address)| {
-            Ok(Endpoint {
+            let protocol = findings.keep_error(protocol_of(values, name))?;
+            let own_values = values.for_scope(name);
+            Some(Endpoint {
                 name: name.clone(),
                 bind: bind.clone(),
                 advertised: address_of(&advertised, name).unwrap_or(bind).clone(),
-                security: ServerSecurity::read(values, name, protocol_of(values, name)?)?,
-                max_connections: values.for_scope(name).get(&MAX_CONNECTIONS),
+                security: ServerSecurity::read(&own_values, name, protocol, findings)?,
+                max_connections: own_values.get(&MAX_CONNECTIONS),
+                max_per_second: own_values
+                    .is_scoped(&MAX_CONNECTION_RATE)
+                    .then(|| own_values.get(&MAX_CONNECTION_RATE)),
             })
         };
-        let endpoints = bound.iter().map(read_endpoint).collect::<Result<Vec<_>, ConfigError>>()?.into_iter();
+        let endpoints = Vec::from_iter(bound.iter().map(read_endpoint));
+        let endpoints = endpoints.into_iter().collect::<Option<_>>()?;
+        findings.keep_error(Self::from_endpoints(values, endpoints, &controller_names, has_peers))
+    }
+
+    fn from_endpoints(
+        values: &ConfigValues,
+        endpoints: Vec<Endpoint>,
+        controller_names: &[String],
+        has_peers: bool,
+    ) -> Result<Self, ConfigError> {
         let (controller, broker): (Vec<_>, Vec<_>) =
-            endpoints.partition(|endpoint| controller_names.contains(&endpoint.name));
+            endpoints.into_iter().partition(|endpoint| controller_names.contains(&endpoint.name));
         if let Some(wildcard) =
             broker.iter().find(|endpoint| endpoint.advertised.is_wildcard() && !endpoint.advertised.host.is_empty())
         {
@@ -98,10 +114,35 @@ impl Listeners {
         Ok(Self { broker, controller, inter_broker, to_brokers, to_controllers })
     }
 
+    /// Checks that a node that started with the listeners `initial` can change to these while it runs. It can add and
+    /// remove listeners for clients, and change any listener's credentials and limits.
+    pub(crate) fn check_can_replace(&self, initial: &Self) -> Result<(), ConfigError> {
+        let for_nodes = |listeners: &Self| {
+            let inter_broker = listeners.broker.iter().filter(|endpoint| endpoint.name == listeners.inter_broker);
+            let endpoints = inter_broker.chain(&listeners.controller);
+            Vec::from_iter(endpoints.map(|endpoint| (endpoint.name.clone(), endpoint.bind.clone())))
+        };
+        if for_nodes(self) != for_nodes(initial) {
+            return Err(ConfigError(
+                "the listeners that nodes use cannot be added, moved or removed at run time".to_owned(),
+            ));
+        }
+        for old in initial.all() {
+            if self.all().any(|new| new.name == old.name && new.security.protocol() != old.security.protocol()) {
+                return Err(ConfigError(format!("the protocol of listener {} cannot change at run time", old.name)));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Endpoint> {
+        self.broker.iter().chain(&self.controller)
+    }
+
     /// Returns the names of the listeners that anyone on the network can use without authenticating.
     pub fn unauthenticated_public_names(&self) -> impl Iterator<Item = &str> {
-        let all = self.broker.iter().chain(&self.controller);
-        all.filter(move |endpoint| !endpoint.security.authenticates() && !endpoint.bind.is_loopback())
+        self.all()
+            .filter(move |endpoint| !endpoint.security.authenticates() && !endpoint.bind.is_loopback())
             .map(|endpoint| endpoint.name.as_str())
     }
 }
@@ -131,13 +172,12 @@ fn inter_broker_name(values: &ConfigValues, listeners: &[Endpoint]) -> Result<St
 }
 
 /// Checks the settings whose `listener.name.` prefix matches no listener. Such a setting is an error if ignoring it
-/// could leave a listener unprotected. Otherwise a warning is returned for it.
-fn check_prefixes(values: &ConfigValues, listeners: &[&String], has_clients: bool) -> Result<Vec<String>, ConfigError> {
+/// could leave a listener unprotected. Otherwise it gets a warning.
+fn check_prefixes(values: &ConfigValues, listeners: &[&String], has_clients: bool, findings: &mut Findings) {
     let names_listener = |scope: &str, listener: &str| match scope.strip_prefix(&listener.to_lowercase()) {
         Some("") => true,
         rest => rest.and_then(|rest| SaslMechanism::from_name(&rest.strip_prefix('.')?.to_uppercase())).is_some(),
     };
-    let mut warnings = Vec::new();
     for (scope, property) in values.scoped() {
         if listeners.iter().any(|listener| names_listener(scope, listener)) {
             continue;
@@ -147,16 +187,16 @@ fn check_prefixes(values: &ConfigValues, listeners: &[&String], has_clients: boo
         let mut mapped = values.list(&LISTENER_PROTOCOLS).filter_map(|item| item.split_once(':'));
         let is_for_brokers = !has_clients && mapped.any(|(listener, _)| names_listener(scope, listener.trim()));
         // A listener that lacked one of these would turn clients away, never let more in.
-        let is_harmless = ["sasl.jaas.config", "ssl.keystore.", "ssl.key.password", "max.connections"]
-            .iter()
-            .any(|name| property.key.contains(name));
-        // Settings for GSSAPI are harmless too, since that mechanism is never offered.
-        if !is_for_brokers && !is_harmless && !scope.ends_with(".gssapi") {
-            return Err(property.error(format!("{problem}, so it would protect nothing")));
+        let is_harmless =
+            ["sasl.jaas.config", "sasl.kerberos.service.name", "ssl.keystore.", "ssl.key.password", "max.connection"]
+                .iter()
+                .any(|name| property.key.contains(name));
+        if is_for_brokers || is_harmless {
+            findings.warnings.push(property.error(format!("ignored, because {problem}")).0);
+        } else {
+            findings.errors.push(property.error(format!("{problem}, so it would protect nothing")));
         }
-        warnings.push(property.error(format!("ignored, because {problem}")).0);
     }
-    Ok(warnings)
 }
 
 fn address_of<'a>(addresses: &'a [(String, Address)], name: &str) -> Option<&'a Address> {

@@ -1,4 +1,4 @@
-//! Dynamic settings of topics, groups and brokers, and the order in which their sources apply.
+//! Dynamic settings of topics, groups, brokers and metrics subscriptions, and the order in which their sources apply.
 //!
 //! The first of these that gives a value wins: the topic's or group's own override, the broker's override, the
 //! cluster-wide override, the node's properties file, and the default.
@@ -6,9 +6,11 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
+use crate::run_time::find_changeable;
+use crate::secret::HIDDEN;
 use crate::setting::suggestion;
 use crate::table::*;
-use crate::{ConfigError, ConfigValues, Setting};
+use crate::{ConfigError, ConfigValues, MetricsSubscription, Setting, Support, find_node_setting};
 
 /// Settings that were changed at run time, by name. Each value has passed [`OverrideScope::check`].
 pub type Overrides = BTreeMap<String, String>;
@@ -17,11 +19,12 @@ pub type Overrides = BTreeMap<String, String>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OverrideScope {
     Topic,
-    /// Cluster-wide defaults for topic settings, under the names that a node's file uses, and the throttle rates.
+    /// The defaults of all brokers, under the names that a node's file uses.
     Cluster,
-    /// The settings of [`Self::Cluster`] for one broker, except those that all replicas must agree on.
     Broker,
     Group,
+    /// A subscription to clients' metrics.
+    Subscription,
 }
 
 /// Everything that can give a setting its value.
@@ -52,6 +55,7 @@ pub enum ConfigSource {
     Cluster = 3,
     NodeFile = 4,
     Default = 5,
+    Subscription = 7,
     Group = 8,
 }
 
@@ -69,8 +73,14 @@ impl Overridable {
         let Setting { name, default, .. } = &self.setting;
         let node = sources.node;
         let synonym = |name, value: &str, source| ConfigSynonym { name, value: value.to_owned(), source };
-        let is_group_setting = OverrideScope::Group.settings().any(|(known, _)| known == *name);
-        let resource_source = if is_group_setting { ConfigSource::Group } else { ConfigSource::Topic };
+        let is_among = |settings: &[Self]| settings.iter().any(|known| known.setting.name == *name);
+        let resource_source = if is_among(GROUP_SETTINGS) {
+            ConfigSource::Group
+        } else if is_among(SUBSCRIPTION_SETTINGS) {
+            ConfigSource::Subscription
+        } else {
+            ConfigSource::Topic
+        };
         let mut synonyms =
             Vec::from_iter(sources.resource.get(*name).map(|value| synonym(name, value, resource_source)));
         if let Some(name) = self.node_name {
@@ -102,63 +112,61 @@ impl Overridable {
 }
 
 impl OverrideScope {
-    /// Returns every setting that can be overridden in this scope, with its name in this scope.
-    pub fn settings(self) -> impl Iterator<Item = (&'static str, &'static Overridable)> {
-        let is_cluster_wide =
-            |name: &&str| [MIN_INSYNC_REPLICAS.setting.name, UNCLEAN_ELECTION.setting.name].contains(name);
-        let all = if self == Self::Group { GROUP_SETTINGS } else { TOPIC_SETTINGS };
-        let rates = if matches!(self, Self::Cluster | Self::Broker) { RATE_SETTINGS } else { &[] };
-        all.iter().chain(rates).filter_map(move |overridable| match self {
-            Self::Topic | Self::Group => Some((overridable.setting.name, overridable)),
-            Self::Cluster => Some((overridable.node_name?, overridable)),
-            Self::Broker => Some((overridable.node_name.filter(|name| !is_cluster_wide(name))?, overridable)),
-        })
-    }
-
     /// Looks up a setting by its name in this scope.
-    pub fn find(self, name: &str) -> Result<&'static Overridable, ConfigError> {
-        let found = self.settings().find(|&(known, _)| known == name);
-        found.map(|(_, setting)| setting).ok_or_else(|| {
-            // A topic's setting and the default for it have different names, which are easily mixed up.
-            let is_other_name = |known: &Overridable| known.setting.name == name || known.node_name == Some(name);
-            let hint = match self.settings().find(|(_, known)| is_other_name(known)) {
-                Some((name_here, _)) => format!("; did you mean {name_here}?"),
-                None => suggestion(name, self.settings().map(|(known, _)| known)),
+    pub fn find(self, name: &str) -> Result<&'static Setting, ConfigError> {
+        let (settings, owner) = match self {
+            Self::Cluster | Self::Broker => return find_changeable(name, self == Self::Broker),
+            Self::Topic => (TOPIC_SETTINGS, "topic"),
+            Self::Group => (GROUP_SETTINGS, "group"),
+            Self::Subscription => (SUBSCRIPTION_SETTINGS, "client metrics"),
+        };
+        let found = settings.iter().find(|known| known.setting.name == name);
+        found.map(|found| &found.setting).ok_or_else(|| {
+            // A setting and the node's default for it have different names, which are easily mixed up.
+            let hint = match settings.iter().find(|known| known.node_name == Some(name)) {
+                Some(known) => format!("; did you mean {}?", known.setting.name),
+                None => suggestion(name, settings.iter().map(|known| known.setting.name)),
             };
-            ConfigError(match self {
-                Self::Topic => format!("Unknown topic config name: {name}{hint}"),
-                Self::Group => format!("Unknown group config name: {name}{hint}"),
-                Self::Broker if Self::Cluster.find(name).is_ok() => {
-                    format!("{name} can be set only for the whole cluster")
-                }
-                Self::Cluster | Self::Broker => {
-                    format!(
-                        "Cannot update {name} dynamically: only throttles and the defaults of topics can change \
-                         at run time{hint}"
-                    )
-                }
-            })
+            ConfigError(format!("Unknown {owner} config name: {name}{hint}"))
         })
     }
 
     /// Checks a value for the setting `name`, and returns it in its canonical spelling.
     pub fn check(self, name: &str, value: &str) -> Result<String, ConfigError> {
-        let refuse = |problem| ConfigError(format!("Invalid value {value} for configuration {name}: {problem}"));
-        self.find(name)?.setting.check(value).map_err(refuse)
+        let shown = self.shown_value(name, value);
+        let refuse = |problem| ConfigError(format!("Invalid value {shown} for configuration {name}: {problem}"));
+        self.find(name)?.check(value).map_err(refuse)
     }
 
     /// Checks the constraints between settings, which [`Self::check`] cannot see from one value.
     pub fn check_together(self, overrides: &Overrides) -> Result<(), ConfigError> {
         let lag = |setting: &Overridable| {
-            let (name, _) = self.settings().find(|(_, known)| known.setting.name == setting.setting.name)?;
+            let name = if self == Self::Topic { setting.setting.name } else { setting.node_name? };
             Some((name, overrides.get(name)?.parse::<i64>().ok()?))
         };
         match lag(&MIN_COMPACTION_LAG_MS).zip(lag(&MAX_COMPACTION_LAG_MS)) {
             Some(((name, lag), (limit_name, limit))) if lag > limit => {
                 Err(ConfigError(format!("{name} is {lag}, and must not be above {limit_name}, which is {limit}")))
             }
+            _ if self == Self::Subscription => MetricsSubscription::new(overrides).map(drop),
             _ => Ok(()),
         }
+    }
+
+    /// Returns `value`, or a placeholder if it may be a secret. Whatever shows or logs an override goes through this.
+    pub fn shown_value<'a>(self, name: &str, value: &'a str) -> &'a str {
+        let is_secret = match self {
+            Self::Cluster | Self::Broker => {
+                find_node_setting(name).is_none_or(|(_, known)| known.is_sensitive(Some(value)))
+            }
+            Self::Topic | Self::Group | Self::Subscription => false,
+        };
+        if is_secret { HIDDEN } else { value }
+    }
+
+    /// Whether `name` is accepted in this scope and then not acted on.
+    pub fn is_without_effect(self, name: &str) -> bool {
+        self.find(name).is_ok_and(|setting| setting.support == Support::NoEffect)
     }
 }
 
@@ -167,6 +175,13 @@ impl<'a> ConfigSources<'a> {
     pub fn of_node(node: &'a ConfigValues) -> Self {
         const NONE: &Overrides = &Overrides::new();
         Self { resource: NONE, broker: NONE, cluster: NONE, node }
+    }
+
+    /// Returns the value of a node's own setting, which may have been changed at run time.
+    pub fn parse_node_setting<T: FromStr>(self, setting: &Setting) -> T {
+        let mut overridden =
+            [self.broker, self.cluster].into_iter().filter_map(|overrides| overrides.get(setting.name));
+        overridden.find_map(|text| text.parse().ok()).unwrap_or_else(|| self.node.get(setting))
     }
 
     /// Returns the effective value of `setting` as a `T`. A value that does not parse is skipped in favour of the next

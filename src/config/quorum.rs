@@ -4,7 +4,7 @@ use floodmark_host::Address;
 use floodmark_wire::NodeId;
 
 use crate::table::*;
-use crate::{ConfigError, ConfigValues, Listeners};
+use crate::{ConfigError, ConfigValues, Listeners, Properties};
 
 /// The value of `process.roles`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +29,18 @@ pub(crate) fn read_node_id(values: &ConfigValues) -> Result<Option<NodeId>, Conf
             Err(values.error(&BROKER_ID_GENERATION_ENABLE, "node.id must then be set"))
         }
         (node, broker) => Ok(node.or(broker)),
+    }
+}
+
+/// Fails for a file that was written for a cluster with ZooKeeper. Its brokers would each form a cluster of their own.
+/// With `process.roles`, Kafka does not use ZooKeeper either, and the key is only a leftover.
+pub(crate) fn refuse_zookeeper(properties: &Properties, values: &ConfigValues) -> Result<(), ConfigError> {
+    match properties.iter().find(|property| property.key == "zookeeper.connect" && !property.value.is_empty()) {
+        Some(property) if !values.is_set(&PROCESS_ROLES) => Err(property.error(
+            "Floodmark has a metadata quorum of its own and does not use ZooKeeper; \
+             remove this line, and list the nodes in controller.quorum.voters if there is more than one",
+        )),
+        _ => Ok(()),
     }
 }
 

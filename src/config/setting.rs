@@ -27,7 +27,10 @@ pub enum SettingKind {
     Ratio,
     /// A number of at least 1, which may have a fraction or an exponent.
     PositiveDouble,
+    Double,
     Text,
+    /// The name of a Java class. Only these of Kafka's own are accepted, whose behaviour Floodmark has.
+    Class(&'static [&'static str]),
     /// Text that is never shown.
     Password,
     OneOf(&'static [&'static str]),
@@ -61,6 +64,13 @@ impl Setting {
         matches!(self.kind, SettingKind::Password) || value.is_some_and(|value| is_url_with_secret(self.name, value))
     }
 
+    /// Whether a node judges this setting only if one of its listeners or connections uses it. A file may choose a TLS
+    /// version, a mechanism or a class that Floodmark lacks, as long as nothing depends on that choice.
+    pub(crate) fn is_judged_only_in_use(&self) -> bool {
+        let is_choice = matches!(self.kind, SettingKind::OneOf(_) | SettingKind::ListOf(_) | SettingKind::Class(_));
+        is_choice && (self.name.starts_with("ssl.") || self.name.starts_with("sasl."))
+    }
+
     /// Returns the value in its canonical spelling, or says what is wrong with it.
     pub(crate) fn check(&self, value: &str) -> Result<String, String> {
         let value = self.kind.check(value.trim())?;
@@ -81,6 +91,7 @@ impl SettingKind {
             _ => Err(format!("expected a whole number from {min} to {max}")),
         };
         let one_of = |choices: &[&str], value: &str| {
+            let value = short_name_of_class(value);
             if choices.contains(&value) {
                 Ok(value.to_owned())
             } else {
@@ -101,6 +112,15 @@ impl SettingKind {
                 Ok(1.0..) => Ok(value.to_owned()),
                 _ => Err("expected a number of at least 1".to_owned()),
             },
+            Self::Double => value.parse::<f64>().map(|_| value.to_owned()).map_err(|_| "expected a number".to_owned()),
+            Self::Class(built_in) => {
+                let class = value.strip_prefix("org.apache.kafka.").and_then(|path| path.rsplit('.').next());
+                if value.is_empty() || class.is_some_and(|class| built_in.contains(&class)) {
+                    Ok(value.to_owned())
+                } else {
+                    Err("Floodmark cannot load Java plugins".to_owned())
+                }
+            }
             Self::Password => Ok(value.to_owned()),
             Self::OneOf(choices) => one_of(choices, value),
             Self::ListOf(choices) => {
@@ -118,6 +138,16 @@ impl SettingKind {
             }
             Self::Text | Self::List => Ok(value.to_owned()),
         }
+    }
+}
+
+/// Kafka's built-in assignors can be named by their class too.
+fn short_name_of_class(value: &str) -> &str {
+    match value.strip_prefix("org.apache.kafka.coordinator.group.") {
+        Some("assignor.UniformAssignor") => "uniform",
+        Some("assignor.RangeAssignor") => "range",
+        Some("streams.assignor.StickyTaskAssignor") => "sticky",
+        _ => value,
     }
 }
 

@@ -93,7 +93,7 @@ impl TopicConfig {
             segment_ms: sources.parse(&SEGMENT_MS),
             index_interval_bytes: sources.parse(&INDEX_INTERVAL_BYTES),
             max_index_bytes: sources.parse(&SEGMENT_INDEX_BYTES),
-            producer_expiration_ms: sources.node.get(&PRODUCER_ID_EXPIRATION_MS),
+            producer_expiration_ms: sources.parse_node_setting(&PRODUCER_ID_EXPIRATION_MS),
             max_producers: sources.node.get(&MAX_PRODUCERS),
             throttled_leaders: sources.parse(&LEADER_THROTTLED_REPLICAS),
             throttled_followers: sources.parse(&FOLLOWER_THROTTLED_REPLICAS),

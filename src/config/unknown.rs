@@ -8,10 +8,10 @@ use crate::table::*;
 use crate::values::scope_name_splits;
 use crate::{ConfigError, Property, kafka_only};
 
-/// The prefixes of keys that control access. The last four come from the variables of Bitnami's container image.
+/// The prefixes of keys that control access.
 const SECURITY_PREFIXES: &str = "
     ssl. sasl. tls. security. authorizer. acl. acls. super.user allow.everyone. principal. listener.security.
-    http.security. http.console. client.users client.passwords certificate.password inter.broker.user
+    http.security. http.console. java.security. delegation.token.secret
 ";
 
 /// The prefixes of keys that control where data is stored and how long it is kept.
@@ -40,8 +40,6 @@ const CRITICAL_SETTINGS: [&str; 17] = [
 
 /// How an unknown key is ignored.
 pub(crate) enum IgnoredKey {
-    /// The key asks for what Floodmark does anyway.
-    Silently,
     /// The key is one of Kafka's, and has no effect in Floodmark.
     WithoutEffect,
     /// The key is not recognized at all.
@@ -54,23 +52,11 @@ pub(crate) fn check_unknown_key(property: &Property) -> Result<IgnoredKey, Confi
     if let Some(problem) = scope_name_splits(key).find_map(|(_, name)| kafka_only::unsupported_reason(name, value)) {
         return Err(property.error(problem));
     }
-    if let Some(name) = key.strip_prefix("cfg.") {
-        return Err(property.error(format!(
-            "Floodmark does not use the variables of Bitnami's image; name each such variable without CFG_, as in \
-             KAFKA_{}, and keep the data where KAFKA_LOG_DIRS says",
-            name.to_uppercase().replace('.', "_")
-        )));
-    }
-    let is_unset_plugin = value.is_empty()
-        && scope_name_splits(key).any(|(_, name)| kafka_only::unsupported_reason(name, "any").is_some());
-    if is_unset_plugin || kafka_only::is_built_in_class(value) {
-        return Ok(IgnoredKey::Silently);
-    }
     if scope_name_splits(key).any(|(_, name)| kafka_only::is_kafka_setting(name)) {
         return Ok(IgnoredKey::WithoutEffect);
     }
     if let Some(node_name) = node_name_of_topic_setting(key) {
-        let problem = format!("that is a topic's setting; in a node's file it is {node_name}");
+        let problem = format!("that is a topic's setting; a node's default for it is {node_name}");
         if is_critical(node_name) {
             return Err(property.error(problem));
         }

@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
+use crate::providers::is_provider_key;
+use crate::security::JaasFile;
 use crate::setting::split_list;
 use crate::unknown::{self, IgnoredKey};
-use crate::{ConfigError, Properties, Property, Setting, SettingKind, Support, table};
+use crate::{ConfigError, Findings, Properties, Property, Setting, SettingKind, Support, table};
 
 const LISTENER_PREFIX: &str = "listener.name.";
 
@@ -18,36 +21,37 @@ pub struct ConfigValues {
     /// The settings with a `listener.name.SCOPE.` prefix, by scope and name. A scope is a listener's name, optionally
     /// followed by a SASL mechanism's.
     scoped: BTreeMap<(String, &'static str), Property>,
+    /// The file that `java.security.auth.login.config` names, or why it cannot be used. `None` if that is unset.
+    pub(crate) jaas_file: Option<Arc<Result<JaasFile, ConfigError>>>,
 }
 
 impl ConfigValues {
-    /// Checks every property. Adds a line to `warnings` for each unknown key, and also returns the keys that are known
-    /// but have no effect.
-    pub(crate) fn check(
-        properties: &Properties,
-        warnings: &mut Vec<String>,
-    ) -> Result<(Self, Vec<String>), ConfigError> {
+    /// Checks every property, and keeps the valid ones.
+    pub(crate) fn check(properties: &Properties, findings: &mut Findings) -> Self {
         let mut values = Self::default();
-        let mut no_effect_keys = Vec::new();
         for property in properties.iter() {
-            let Property { key, value, .. } = property;
-            if let Some((name, setting)) = table::node_names().find(|(name, _)| name == key) {
-                let is_set = values.set(name, setting, property)?;
-                if is_set && setting.support == Support::NoEffect {
-                    no_effect_keys.push(key.clone());
-                }
-            } else if let Some((scope, setting)) = scoped_setting(key) {
-                let value = setting.check(value).map_err(|problem| property.error(problem))?;
-                values.scoped.insert((scope, setting.name), Property { value, ..property.clone() });
-            } else {
-                match unknown::check_unknown_key(property)? {
-                    IgnoredKey::Silently => {}
-                    IgnoredKey::WithoutEffect => no_effect_keys.push(key.clone()),
-                    IgnoredKey::WithWarning(warning) => warnings.push(warning),
-                }
+            let checked = values.check_and_set(property, findings);
+            findings.keep_error(checked);
+        }
+        values
+    }
+
+    fn check_and_set(&mut self, property: &Property, findings: &mut Findings) -> Result<(), ConfigError> {
+        let key = &property.key;
+        if let Some((name, setting)) = table::node_names().find(|(name, _)| name == key) {
+            let is_set = self.set(name, setting, property)?;
+            if is_set && setting.support == Support::NoEffect {
+                findings.no_effect_keys.push(key.clone());
+            }
+        } else if let Some((scope, setting)) = scoped_setting(key) {
+            self.scoped.insert((scope, setting.name), checked_unless_judged_in_use(setting, property)?);
+        } else if !is_provider_key(key) {
+            match unknown::check_unknown_key(property)? {
+                IgnoredKey::WithoutEffect => findings.no_effect_keys.push(key.clone()),
+                IgnoredKey::WithWarning(warning) => findings.warnings.push(warning),
             }
         }
-        Ok((values, no_effect_keys))
+        Ok(())
     }
 
     /// Checks and stores a value. Returns false if the value is empty and counts as unset.
@@ -64,9 +68,18 @@ impl ConfigValues {
         if property.value.is_empty() && may_be_unset {
             return Ok(false);
         }
-        let value = setting.check(&property.value).map_err(|problem| property.error(problem))?;
-        self.unscoped.insert(name, Property { value, ..property.clone() });
+        self.unscoped.insert(name, checked_unless_judged_in_use(setting, property)?);
         Ok(true)
+    }
+
+    /// Checks the values of `settings`, which are about to be used. See [`Setting::is_judged_only_in_use`].
+    pub(crate) fn judge<'s>(&self, settings: impl IntoIterator<Item = &'s Setting>) -> Result<(), ConfigError> {
+        for setting in settings {
+            if let Some(property) = self.unscoped.get(setting.name) {
+                setting.check(&property.value).map_err(|problem| property.error(problem))?;
+            }
+        }
+        Ok(())
     }
 
     /// Returns a copy in which the settings with the prefix `listener.name.SCOPE.` replace the unprefixed ones.
@@ -139,6 +152,15 @@ impl ConfigValues {
     }
 }
 
+/// Returns `property` with its value in the canonical spelling.
+fn checked_unless_judged_in_use(setting: &Setting, property: &Property) -> Result<Property, ConfigError> {
+    if setting.is_judged_only_in_use() {
+        return Ok(property.clone());
+    }
+    let value = setting.check(&property.value).map_err(|problem| property.error(problem))?;
+    Ok(Property { value, ..property.clone() })
+}
+
 /// Returns the ways to read `key` as a scope and a setting's name: first the whole key with an empty scope, and then,
 /// if it has a listener's prefix, the splits at each of the next three dots.
 pub(crate) fn scope_name_splits(key: &str) -> impl Iterator<Item = (&str, &str)> {
@@ -150,7 +172,7 @@ pub(crate) fn scope_name_splits(key: &str) -> impl Iterator<Item = (&str, &str)>
 /// Parses a key with a listener's prefix into its scope and a setting that can be set per listener.
 fn scoped_setting(key: &str) -> Option<(String, &'static Setting)> {
     scope_name_splits(key).skip(1).find_map(|(scope, name)| {
-        let mut settings = table::CHANNEL_SETTINGS.iter().chain([&table::MAX_CONNECTIONS]);
+        let mut settings = table::CHANNEL_SETTINGS.iter().chain([&table::MAX_CONNECTIONS, &table::MAX_CONNECTION_RATE]);
         Some((scope.to_lowercase(), settings.find(|setting| setting.name == name)?))
     })
 }

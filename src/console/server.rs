@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use floodmark_config::{NodeConfig, ServerSecurity};
 use floodmark_host::{Address, Task};
 use floodmark_inspection::Inspector;
+use floodmark_security::HttpAuthenticator;
 
 use crate::access_control::HttpAccessControl;
 use crate::http::HttpServer;
@@ -14,7 +16,7 @@ pub struct Console {
     pub url: String,
     /// A warning for the operator about how the console is exposed, if there is one.
     pub warning: Option<&'static str>,
-    _task: Task,
+    _tasks: [Task; 2],
 }
 
 impl Console {
@@ -47,8 +49,38 @@ impl Console {
         let url = config.url(&Address::new(name, listener.port()));
         inspector.console_url.get_or_init(|| url.clone());
         let access_control = HttpAccessControl::new(&host, config)?;
+        let follow_settings =
+            follow_credentials(inspector.clone(), access_control.authenticator.clone(), config.security.clone());
         let authenticator = Some(access_control.authenticator.clone());
         let server = HttpServer { router: routes::router(access_control, inspector.clone()), authenticator };
-        Ok(Some(Self { url, warning: config.exposure_warning(), _task: server.spawn(&host, listener) }))
+        Ok(Some(Self {
+            url,
+            warning: config.exposure_warning(),
+            _tasks: [server.spawn(&host, listener), host.spawn(follow_settings)],
+        }))
+    }
+}
+
+/// Keeps the listener's certificates and users the same as those of the Kafka listener that they come from.
+async fn follow_credentials(
+    inspector: Arc<Inspector>,
+    authenticator: Arc<HttpAuthenticator>,
+    mut applied: ServerSecurity,
+) {
+    let mut configs = inspector.watch_live_config();
+    let Some(source) = inspector.config().http.as_ref().map(|http| http.listener_name.clone()) else { return };
+    loop {
+        // If that listener is removed, the last credentials stay. Those of another could let more callers in.
+        let find_changed = |config: &Arc<NodeConfig>| {
+            let endpoint = config.listeners.all().find(|endpoint| endpoint.name == source)?;
+            (endpoint.security != applied).then(|| endpoint.security.clone())
+        };
+        applied = configs.wait_for(find_changed).await;
+        let host = inspector.host.clone();
+        let authenticator = authenticator.clone();
+        let security = applied.clone();
+        if let Err(problem) = inspector.host.blocking(move || authenticator.reopen(&host, &security)).await {
+            tracing::error!("http.listener keeps its former credentials: {problem}");
+        }
     }
 }

@@ -134,14 +134,17 @@ impl ActiveController<'_> {
             config.max_partitions,
             host.planted_bugs(),
         );
-        // The first batch of a new cluster gives it its id and format level.
+        // The first batch of a new cluster gives it its id, its format level and its first users.
         if image.cluster_id.is_none() {
-            let name = config.cluster_name.as_deref();
+            let name = self.control.expected_cluster_name();
             draft.put(MetadataRecord::ClusterId(name.map_or_else(|| ClusterId::random(host), ClusterId::from_name)));
             if let Some(name) = name {
                 draft.put(MetadataRecord::ClusterName(name.into()));
             }
             draft.put(MetadataRecord::FormatLevel(self.control.peers.format_levels().newest));
+            for user in self.control.formatted.get().iter().flat_map(|formatted| &formatted.users) {
+                draft.put(MetadataRecord::Access(user.clone()));
+            }
         }
         let controller_allows_unclean_election = self.allows_unclean_election;
         if image.settings.controller_allows_unclean_election != controller_allows_unclean_election {

@@ -1,6 +1,6 @@
 //! The log lines that tell an operator what a committed batch has changed.
 
-use floodmark_config::{OverrideScope, Overrides, Support};
+use floodmark_config::{OverrideScope, Overrides};
 use floodmark_metadata::{BrokerState, MetadataChange, MetadataImage, MetadataRecord, is_internal_topic};
 
 /// The most partitions of each kind, elected or leaderless, that are logged by name for one batch.
@@ -88,10 +88,9 @@ fn log_new_leaders(before: &MetadataImage, after: &MetadataImage, changes: &[Met
 
 fn warn_of_settings_without_effect(owner: &str, scope: OverrideScope, old: Option<&Overrides>, new: &Overrides) {
     let is_new = |name: &&String| old.is_none_or(|old| old.get(*name) != new.get(*name));
-    let is_without_effect =
-        |name: &&String| scope.find(name).is_ok_and(|found| found.setting.support == Support::NoEffect);
-    let names: Vec<&str> = new.keys().filter(is_new).filter(is_without_effect).map(String::as_str).collect();
+    let names: Vec<&str> =
+        new.keys().filter(is_new).filter(|name| scope.is_without_effect(name)).map(String::as_str).collect();
     if !names.is_empty() {
-        tracing::warn!("{owner} sets {}, which Floodmark stores but does not act on", names.join(", "));
+        tracing::warn!("{owner} sets {}, which Floodmark stores but does not act on", names.join(", ").escape_debug());
     }
 }

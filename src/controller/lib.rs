@@ -42,13 +42,13 @@ mod transport;
 mod voter;
 mod waiting;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use floodmark_config::NodeConfig;
-use floodmark_host::{FatalSignal, Host, Plane};
+use floodmark_host::{FatalSignal, Host, Plane, watch};
 use floodmark_metrics::Histogram;
 use floodmark_peer::Peers;
-use floodmark_security::NodeAuthorizer;
+use floodmark_security::{AccessEntry, NodeAuthorizer};
 use floodmark_wire::FormatLevel;
 
 pub use backup::MetadataBackup;
@@ -69,7 +69,12 @@ pub use waiting::log_while_waiting;
 pub struct ControlPlane {
     /// Spawns onto the control plane.
     pub host: Host,
+    /// The settings that the node started with.
     pub config: Arc<NodeConfig>,
+    /// Those settings, with the ones that have been set at run time.
+    pub live_config: watch::Sender<Arc<NodeConfig>>,
+    /// What a format step has left in the node's directories, if it has not been part of a cluster yet.
+    pub formatted: Arc<OnceLock<Formatted>>,
     pub timeouts: FailureTimeouts,
     pub peers: Arc<Peers>,
     /// This node's copy of the committed metadata.
@@ -85,13 +90,26 @@ pub struct ControlPlane {
     pub fatal: FatalSignal,
 }
 
+/// What a new cluster is to begin with.
+pub struct Formatted {
+    pub cluster_name: String,
+    /// SCRAM credentials.
+    pub users: Vec<AccessEntry>,
+}
+
 impl ControlPlane {
+    /// The id that the node's settings or a format step have given its cluster.
+    pub fn expected_cluster_name(&self) -> Option<&str> {
+        self.config.cluster_name.as_deref().or_else(|| Some(&self.formatted.get()?.cluster_name))
+    }
+
     pub fn new(host: &Host, config: NodeConfig, node_authorizer: NodeAuthorizer, newest_format: FormatLevel) -> Self {
         let host = host.on_plane(Plane::Control);
         let fatal = FatalSignal::default();
         let peers = Arc::new(Peers::new(host.clone(), node_authorizer, newest_format, fatal.clone()));
         let event_observer = Arc::new(EventObserver::default());
         let timeouts = FailureTimeouts::new(config.session);
+        let config = Arc::new(config);
         Self {
             metadata: Arc::new(MetadataPublisher::new(host.clone(), peers.clone(), event_observer.clone())),
             event_observer,
@@ -102,7 +120,9 @@ impl ControlPlane {
             timeouts,
             watchdog: Arc::default(),
             fatal,
-            config: Arc::new(config),
+            live_config: watch::Sender::new(config.clone()),
+            formatted: Arc::default(),
+            config,
             host,
         }
     }

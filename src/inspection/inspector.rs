@@ -10,6 +10,7 @@ use floodmark_config::NodeConfig;
 use floodmark_controller::{ControlPlane, ControllerClient};
 use floodmark_coordinator::GroupCoordinator;
 use floodmark_host::Host;
+use floodmark_host::watch;
 use floodmark_metadata::MetadataImage;
 use floodmark_peer::{Channel, MultiplexedClient};
 use floodmark_replication::{LogOffsets, ReplicaManager};
@@ -20,6 +21,7 @@ use tokio::sync::Semaphore;
 
 use crate::groups::record_ages::TimestampCache;
 use crate::peer_requests::AnyInspectionRequest;
+use crate::telemetry::ClientTelemetry;
 use crate::{ClientTable, RequestMetrics, Traffic};
 
 /// A connection to another broker is closed if no response arrives on it for this long.
@@ -35,6 +37,7 @@ pub struct Inspector {
     pub traffic: Traffic,
     pub request_metrics: Arc<RequestMetrics>,
     pub clients: ClientTable,
+    pub telemetry: parking_lot::Mutex<ClientTelemetry>,
     pub(crate) timestamp_cache: Mutex<TimestampCache>,
     /// The URL of this node's console, if it has one.
     pub console_url: OnceLock<String>,
@@ -80,6 +83,7 @@ impl Inspector {
             traffic: Traffic::new(host.clone(), control.metadata.clone()),
             request_metrics: Arc::default(),
             clients: ClientTable::default(),
+            telemetry: Default::default(),
             timestamp_cache: Mutex::default(),
             console_url: OnceLock::new(),
             chaos_url: OnceLock::new(),
@@ -98,6 +102,11 @@ impl Inspector {
             has_caught_up: AtomicBool::new(false),
             is_stopping: AtomicBool::new(false),
         })
+    }
+
+    /// Watches the node's settings, as they are changed at run time.
+    pub fn watch_live_config(&self) -> watch::Receiver<Arc<NodeConfig>> {
+        self.control.live_config.subscribe()
     }
 
     pub fn config(&self) -> &NodeConfig {

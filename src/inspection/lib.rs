@@ -18,6 +18,7 @@ mod partitions;
 mod peer_requests;
 mod records;
 mod request_metrics;
+pub mod telemetry;
 mod throughput;
 pub mod time;
 mod timeline;

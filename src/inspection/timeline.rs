@@ -211,7 +211,7 @@ impl AuthorizedView {
 /// Whether the action's values are among those that need the permission to describe settings.
 fn has_settings(action: AdminAction) -> bool {
     use AdminAction::*;
-    matches!(action, CreateTopic | DeleteTopic | ChangeSettings | ChangeLogLevels | ChangeQuotas)
+    matches!(action, CreateTopic | DeleteTopic | ChangeSettings | ChangeLogLevels | ChangeQuotas | ChangeSubscription)
 }
 
 impl EventView {

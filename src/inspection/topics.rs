@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use floodmark_config::{ConfigSource, OverrideScope};
+use floodmark_config::ConfigSource;
+use floodmark_config::table::TOPIC_SETTINGS;
 use floodmark_metadata::Topic;
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::ApiError;
@@ -49,12 +50,11 @@ impl AuthorizedView {
         self.require_permission(Operation::DescribeConfigs, Resource::Topic(&topic.name))?;
         let node = self.inspector.node_id().unwrap_or_default();
         let values = &self.inspector.control.config.values;
-        let listed =
-            OverrideScope::Topic.settings().filter(|(_, topic_setting)| topic_setting.is_listed(&topic.overrides));
-        let settings = listed.map(|(name, topic_setting)| {
+        let listed = TOPIC_SETTINGS.iter().filter(|topic_setting| topic_setting.is_listed(&topic.overrides));
+        let settings = listed.map(|topic_setting| {
             let (value, synonyms) = topic_setting.resolve(self.image.setting_sources(&topic.overrides, node, values));
             let is_topic_override = synonyms.first().is_some_and(|winner| winner.source == ConfigSource::Topic);
-            TopicSetting { name, value, doc: topic_setting.setting.doc, is_topic_override }
+            TopicSetting { name: topic_setting.setting.name, value, doc: topic_setting.setting.doc, is_topic_override }
         });
         Ok(settings.collect())
     }

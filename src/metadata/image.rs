@@ -36,6 +36,7 @@ pub struct MetadataImage {
     pub(crate) generated_node_ids: Map<DirectoryId, NodeId>,
     pub(crate) deleted_topics: DeletedTopics,
     brokers: Map<NodeId, Arc<BrokerRegistration>>,
+    cordoned: Map<NodeId, bool>,
     topics: Map<TopicId, Arc<Topic>>,
     topics_by_name: Map<Arc<str>, Arc<Topic>>,
     /// Each topic's name, keyed by that name with `.` replaced by `_`. Kafka treats two names that differ only in those
@@ -109,6 +110,7 @@ impl MetadataImage {
             MetadataChange::Put(MetadataRecord::Access(entry)) => self.access.put(entry),
             MetadataChange::Put(MetadataRecord::DeletedTopic(serial, id)) => self.deleted_topics.insert(serial, id),
             MetadataChange::Put(MetadataRecord::Event(serial, event)) => self.timeline.insert(serial, event),
+            MetadataChange::Put(MetadataRecord::Cordoned(id, is_cordoned)) => self.cordoned.insert_mut(id, is_cordoned),
             MetadataChange::RemoveEvent(serial) => self.timeline.remove(serial),
             MetadataChange::RemoveAccess(key) => self.access.remove(key),
             MetadataChange::RemoveOverrides(owner) => {
@@ -135,6 +137,7 @@ impl MetadataImage {
                 self.generated_node_ids.iter().map(|(&directory, &id)| MetadataRecord::GeneratedNodeId(directory, id)),
             )
             .chain(self.brokers().cloned().map(MetadataRecord::Broker))
+            .chain(self.cordoned.iter().map(|(&id, &is_cordoned)| MetadataRecord::Cordoned(id, is_cordoned)))
             .chain(self.topics().cloned().map(MetadataRecord::Topic))
             .chain(self.partitions().map(|(id, partition)| MetadataRecord::Partition(id, partition.clone())))
             .chain([MetadataRecord::Settings(self.settings.clone())])
@@ -159,6 +162,15 @@ impl MetadataImage {
     pub fn overrides(&self, owner: &OverridesOwner) -> &Overrides {
         const NONE: &Overrides = &Overrides::new();
         self.overrides.get(owner).map_or(NONE, |overrides| overrides)
+    }
+
+    /// The name and the settings of each subscription to clients' metrics.
+    pub fn subscriptions(&self) -> impl Iterator<Item = (&Arc<str>, &Arc<Overrides>)> {
+        let from_first = self.overrides.range(OverridesOwner::Subscription("".into())..);
+        from_first.map_while(|(owner, overrides)| match owner {
+            OverridesOwner::Subscription(name) => Some((name, overrides)),
+            _ => None,
+        })
     }
 
     pub fn owners_of_overrides(&self) -> impl Iterator<Item = &OverridesOwner> {
@@ -192,6 +204,16 @@ impl MetadataImage {
 
     pub fn registered_brokers(&self) -> impl Iterator<Item = &Arc<BrokerRegistration>> {
         self.brokers().filter(|broker| broker.state != BrokerState::Unregistered)
+    }
+
+    /// Whether the broker is to be given no new replicas.
+    pub fn is_cordoned(&self, id: NodeId) -> bool {
+        self.cordoned.get(&id) == Some(&true)
+    }
+
+    /// The registered brokers that can be given new replicas.
+    pub fn uncordoned_brokers(&self) -> impl Iterator<Item = &Arc<BrokerRegistration>> {
+        self.registered_brokers().filter(|broker| !self.is_cordoned(broker.id))
     }
 
     /// The broker `id`, if its replica of `partition` could serve: the broker is active, and the replica's directory

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use floodmark_config::Overrides;
+use floodmark_config::{OverrideScope, Overrides};
 use floodmark_host::Address;
 use floodmark_security::{AccessEntry, AccessKey};
 use floodmark_wire::*;
@@ -28,7 +28,7 @@ pub enum MetadataRecord {
     Topic(Arc<Topic>),
     Partition(PartitionId, Arc<Partition>),
     Settings(Arc<ClusterSettings>),
-    /// The setting overrides of a broker or a group. They are never empty: the record is removed instead.
+    /// The setting overrides of a broker, a group or a subscription. They are never empty: the record is removed instead.
     Overrides(OverridesOwner, Arc<Overrides>),
     FormatLevel(FormatLevel),
     /// The version at which the metadata was last restored from a backup.
@@ -42,6 +42,8 @@ pub enum MetadataRecord {
     ControllerHistory(Arc<ControllerHistory>),
     /// An event of the timeline, with its serial number.
     Event(u64, Arc<Event>),
+    /// Whether all of a broker's log directories are cordoned, as the broker last said.
+    Cordoned(NodeId, bool),
 }
 
 /// Something that can have setting overrides, and has no record of its own to keep them in.
@@ -49,6 +51,8 @@ pub enum MetadataRecord {
 pub enum OverridesOwner {
     Broker(NodeId),
     Group(Arc<str>),
+    /// A subscription to clients' metrics, by its name.
+    Subscription(Arc<str>),
 }
 
 /// The settings that apply to the whole cluster.
@@ -255,6 +259,17 @@ impl MetadataRecord {
             Self::DeletedTopic(serial, _) => key(11, &[&deletions::slot_of(*serial).to_be_bytes()]),
             Self::ControllerHistory(_) => key(12, &[]),
             Self::Event(serial, _) => key(EVENT_KEY, &[&serial.to_be_bytes()]),
+            Self::Cordoned(id, _) => key(14, &[&id.0.to_be_bytes()]),
+        }
+    }
+}
+
+impl OverridesOwner {
+    pub fn scope(&self) -> OverrideScope {
+        match self {
+            Self::Broker(_) => OverrideScope::Broker,
+            Self::Group(_) => OverrideScope::Group,
+            Self::Subscription(_) => OverrideScope::Subscription,
         }
     }
 }
@@ -291,7 +306,7 @@ impl MetadataChange {
 #[cfg(test)]
 mod tests {
     use floodmark_config::ScramHash;
-    use floodmark_security::{Acl, QuotaEntity, QuotaKind};
+    use floodmark_security::{Acl, DelegationToken, Principal, QuotaEntity, QuotaKind};
 
     use super::*;
 
@@ -344,7 +359,23 @@ mod tests {
         let acl = Acl::from_wire(["t", "U:a", "*"], [2, 4, 3, 3]).unwrap();
         let entity = QuotaEntity::from_wire([("user", Some("a")), ("client-id", None)].into_iter()).unwrap();
         let credential = native::decode(&[7, 1, 2, 1, 3, 1, 4]).map(Arc::new).unwrap();
-        let pinned: [(MetadataRecord, &[u8]); 16] = [
+        let token = DelegationToken {
+            id: "i".to_owned(),
+            owner: Principal::user("o"),
+            requester: Principal::user("r"),
+            renewers: vec![Principal::user("n")],
+            issued_ms: 1,
+            expires_ms: 2,
+            max_ms: 3,
+            hmac_digest: vec![9],
+        };
+        let pinned: [(MetadataRecord, &[u8]); 19] = [
+            (MetadataRecord::Cordoned(NodeId(1), true), &[15, 2, 1]),
+            (MetadataRecord::Overrides(OverridesOwner::Subscription("s".into()), Arc::default()), b"\x07\x02\x01s\x00"),
+            (
+                MetadataRecord::Access(AccessEntry::Token(token.into())),
+                b"\x0a\x03\x01i\x06User:o\x06User:r\x01\x06User:n\x02\x04\x06\x01\x09",
+            ),
             (MetadataRecord::DeletedTopic(3, TopicId(7)), &[12, 3, 7]),
             (
                 MetadataRecord::ControllerHistory(ControllerHistory::default().with_epoch(5, 6).into()),
@@ -385,7 +416,10 @@ mod tests {
         ];
         let key_with_u128 = |kind: u8, id: u8, rest: &[u8]| [&[kind][..], &[0; 15], &[id], rest].concat();
         let keys = [
-            &[11, 0, 0, 0, 0, 0, 0, 0, 3][..],
+            &[14, 0, 0, 0, 1][..],
+            b"\x06\x02\x01s",
+            b"\x09\x03\x01i",
+            &[11, 0, 0, 0, 0, 0, 0, 0, 3],
             &[12],
             &[10],
             b"\x09\x00\x00\x01t\x01\x03U:a\x01*\x01\x01",

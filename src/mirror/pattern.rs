@@ -3,26 +3,29 @@
 use std::fmt;
 use std::str::FromStr;
 
-use regex_lite::Regex;
+use floodmark_config::JavaPattern;
 
 /// Regular expressions separated by commas, as MirrorMaker takes them. A name is selected if one of them matches the
 /// whole name.
 #[derive(Clone, Debug)]
 pub struct NamePattern {
     /// One expression for each comma-separated part of `text`.
-    regexes: Vec<Regex>,
+    regexes: Vec<JavaPattern>,
     text: String,
 }
 
 impl NamePattern {
     pub fn matches(&self, name: &str) -> bool {
-        self.regexes.iter().any(|regex| regex.is_match(name))
+        self.regexes.iter().any(|regex| regex.matches(name) == Ok(true))
     }
 
     /// Returns the expressions that match none of `names`.
     pub fn unmatched_parts(&self, names: &[&str]) -> Vec<&str> {
         let parts = floodmark_config::split_list(&self.text).zip(&self.regexes);
-        parts.filter(|(_, regex)| !names.iter().any(|name| regex.is_match(name))).map(|(part, _)| part).collect()
+        parts
+            .filter(|(_, regex)| !names.iter().any(|name| regex.matches(name) == Ok(true)))
+            .map(|(part, _)| part)
+            .collect()
     }
 }
 
@@ -31,9 +34,8 @@ impl FromStr for NamePattern {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let compile = |part: &str| {
-            // Compile the part alone first, because a part such as `a)(b` would become valid inside the anchors.
-            let anchored = Regex::new(part).and_then(|_| Regex::new(&format!("^(?:{part})$")));
-            anchored.map_err(|problem| format!("{part:?} is not a regular expression ({problem}); .* matches any text"))
+            JavaPattern::new(part)
+                .map_err(|problem| format!("{part:?} is not a regular expression ({problem}); .* matches any text"))
         };
         let regexes = floodmark_config::split_list(text).map(compile).collect::<Result<_, _>>()?;
         Ok(Self { regexes, text: text.to_owned() })

@@ -83,9 +83,9 @@ impl DescribedSettings {
                 at_target.is_topic_override.then_some((name, None))
             }
         };
-        OverrideScope::Topic
-            .settings()
-            .map(|(name, _)| name)
+        TOPIC_SETTINGS
+            .iter()
+            .map(|known| known.setting.name)
             .filter(|name| !is_among(name, &NEVER_COPIED))
             .filter_map(change)
             .collect()

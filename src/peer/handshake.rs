@@ -3,6 +3,7 @@
 //! After TLS and SASL, the connecting node sends a [`Hello`] and the other answers with a [`HelloResponse`]. Together
 //! they check the protocol version, the cluster id, the format levels, and that the caller may act as a node.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{AuthenticatedConnection, PeerConnection, PeerError, Peers, message_frame};
@@ -111,11 +112,11 @@ pub(crate) fn refuse_hello() -> ConnectionRefusal {
 }
 
 impl Peers {
-    pub(crate) fn connector(&self, channel: Channel) -> &SecureConnector {
+    pub(crate) fn connector(&self, channel: Channel) -> Arc<SecureConnector> {
         if matches!(channel, Channel::Control | Channel::Relay) {
-            &self.node_authorizer.to_controllers
+            self.node_authorizer.to_controllers.current()
         } else {
-            &self.node_authorizer.to_brokers
+            self.node_authorizer.to_brokers.current()
         }
     }
 
@@ -210,7 +211,7 @@ impl Peers {
             connection.send(&(HelloResponse::IncompatibleProtocol, PROTOCOL_VERSION)).await?;
             return Err(PeerError::Refused(reason));
         }
-        let is_node = self.node_authorizer.is_node(&session, self.connector(hello.channel), acls);
+        let is_node = self.node_authorizer.is_node(&session, &self.connector(hello.channel), acls);
         if !is_node {
             let principal = &session.caller().principal;
             warn_rate_limited!(

@@ -13,8 +13,10 @@ use floodmark_config::Endpoint;
 use floodmark_host::{Host, Payload, RateLimitedLog, Socket, SocketWriter, warn_rate_limited};
 use floodmark_security::{
     AccessMetadata, AuthSession, Authenticator, ConnectionPermit, ConnectionQuotas, ConnectionRefusal, ListenerQuota,
+    QuotaMeter,
 };
 use floodmark_wire::{FrameError, FrameReader, MemoryBudget};
+use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use crate::handshake::{is_hello, refuse_hello};
@@ -24,10 +26,18 @@ const TLS_HANDSHAKE: i32 = 0x1603;
 
 /// Applies one listener's connection limits and authentication to the sockets that it accepts.
 pub struct SecureListener {
-    authenticator: Arc<Authenticator>,
-    quota: ListenerQuota,
+    name: Arc<str>,
+    settings: Mutex<ListenerSettings>,
     connection_quotas: Arc<ConnectionQuotas>,
     warnings: RateLimitedLog,
+}
+
+/// What can be changed while a listener is open.
+struct ListenerSettings {
+    authenticator: Arc<Authenticator>,
+    quota: ListenerQuota,
+    /// Enforces the listener's own `max.connection.creation.rate`, if it has one.
+    creation_rate: Option<QuotaMeter>,
 }
 
 /// What the owner of a listener supplies to [`SecureListener::accept`].
@@ -70,22 +80,52 @@ impl SecureListener {
         connection_quotas: Arc<ConnectionQuotas>,
         for_nodes: bool,
     ) -> Result<Self, String> {
-        let name = endpoint.name.as_str();
-        let max_connections = endpoint.max_connections;
-        let authenticator = Authenticator::open(host, name, &endpoint.security)
-            .map_err(|problem| format!("listener {name}: {problem}"))?;
-        let quota = ListenerQuota { name: name.into(), max_connections, is_for_nodes: for_nodes };
-        Ok(Self { authenticator, quota, connection_quotas, warnings: RateLimitedLog::default() })
+        let name: Arc<str> = endpoint.name.as_str().into();
+        let settings = ListenerSettings {
+            authenticator: open_authenticator(host, endpoint)?,
+            quota: ListenerQuota {
+                name: name.clone(),
+                max_connections: endpoint.max_connections,
+                is_for_nodes: for_nodes,
+            },
+            creation_rate: creation_rate(endpoint),
+        };
+        Ok(Self { name, settings: Mutex::new(settings), connection_quotas, warnings: RateLimitedLog::default() })
+    }
+
+    /// Applies the credentials and limits of `endpoint` to new connections and reauthentications. This blocks as
+    /// [`Self::open`] does, and changes nothing if it fails.
+    pub fn reconfigure(&self, host: &Host, endpoint: &Endpoint) -> Result<(), String> {
+        let mut authenticator = self.authenticator();
+        if authenticator.config != endpoint.security {
+            authenticator = open_authenticator(host, endpoint)?;
+        }
+        let mut settings = self.settings.lock();
+        settings.authenticator = authenticator;
+        settings.quota.max_connections = endpoint.max_connections;
+        settings.creation_rate = creation_rate(endpoint);
+        Ok(())
     }
 
     pub fn name(&self) -> &Arc<str> {
-        &self.quota.name
+        &self.name
+    }
+
+    pub fn authenticator(&self) -> Arc<Authenticator> {
+        self.settings.lock().authenticator.clone()
+    }
+
+    /// The meters that each new connection is charged to.
+    pub fn creation_rates(&self) -> impl Iterator<Item = QuotaMeter> + use<> {
+        let own_rate = self.settings.lock().creation_rate.clone();
+        own_rate.into_iter().chain(self.connection_quotas.creation_rate())
     }
 
     /// Admits a new connection, or logs why not and returns `None`. `client_refusal` is the caller's own reason, if
     /// any, for not accepting this connection as a client.
     pub fn acquire_permit(&self, remote: SocketAddr, client_refusal: Option<String>) -> Option<ConnectionPermit> {
-        match self.connection_quotas.admit(&self.quota, remote.ip(), client_refusal) {
+        let quota = self.settings.lock().quota.clone();
+        match self.connection_quotas.admit(&quota, remote.ip(), client_refusal) {
             Ok(permit) => Some(permit),
             Err(reason) => {
                 self.log_closed_connection(remote, reason);
@@ -107,11 +147,14 @@ impl SecureListener {
         options: AcceptOptions<'_>,
     ) -> Option<AuthenticatedConnection> {
         let remote = socket.remote;
-        let setup_timeout = self.authenticator.config.setup_timeout;
+        let authenticator = self.authenticator();
+        let setup_timeout = authenticator.config.setup_timeout;
         let set_up = async {
             let too_slow = |_| SetupFailure(Some("it took longer than socket.connection.setup.timeout.ms".to_owned()));
             let (mut frames, writer, session) =
-                timeout(setup_timeout, self.authenticate(socket, &options)).await.map_err(too_slow)??;
+                timeout(setup_timeout, Self::authenticate(&authenticator, socket, &options))
+                    .await
+                    .map_err(too_slow)??;
             frames.set_max_frame_bytes(options.max_frame_bytes);
             frames.set_budget(options.budget.clone());
             let first_frame =
@@ -132,13 +175,13 @@ impl SecureListener {
 
     /// Performs the TLS handshake, and handles frames until the SASL login is complete.
     async fn authenticate(
-        &self,
+        authenticator: &Arc<Authenticator>,
         socket: Socket,
         options: &AcceptOptions<'_>,
     ) -> Result<(FrameReader, Box<dyn SocketWriter>, AuthSession), SetupFailure> {
-        let (Socket { reader, mut writer, .. }, mut session) = self.authenticator.accept(socket).await?;
+        let (Socket { reader, mut writer, .. }, mut session) = authenticator.accept(socket).await?;
         let mut frames =
-            FrameReader::new(reader, self.authenticator.config.sasl.as_ref().map_or(0, |sasl| sasl.max_frame_bytes));
+            FrameReader::new(reader, authenticator.config.sasl.as_ref().map_or(0, |sasl| sasl.max_frame_bytes));
         while !session.is_authenticated() {
             let frame = frames.next().await.map_err(|error| frame_failure(error, "sasl.server.max.receive.size"))?;
             let result = if is_hello(&frame) {
@@ -159,6 +202,14 @@ impl SecureListener {
         }
         Ok((frames, writer, session))
     }
+}
+
+fn open_authenticator(host: &Host, Endpoint { name, security, .. }: &Endpoint) -> Result<Arc<Authenticator>, String> {
+    Authenticator::open(host, name, security).map_err(|problem| format!("listener {name}: {problem}"))
+}
+
+fn creation_rate(endpoint: &Endpoint) -> Option<QuotaMeter> {
+    endpoint.max_per_second.map(|rate| QuotaMeter::new(rate.into(), Duration::from_secs(1)))
 }
 
 /// Explains a failure to read a frame. `limit_setting` names the setting that limits its size.

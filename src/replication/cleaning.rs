@@ -1,7 +1,6 @@
 //! The tasks that apply retention and compaction to a broker's replicas.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +8,7 @@ use floodmark_host::DiskResult;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::disk_scheduler::JobClass;
 use crate::replica::cleaning_jobs;
@@ -20,11 +19,15 @@ use crate::{Replica, ReplicaManager};
 
 /// The most that one disk job of a compaction reads and writes. It flushes what it has written.
 const MAX_STEP_BYTES: usize = 4 << 20;
+const MIN_SCAN_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Checks every replica's retention at the configured interval, and deletes the segments that have expired.
 pub async fn apply_retention(replicas: ReplicaManager) {
+    let mut configs = replicas.context.control.live_config.subscribe();
     loop {
-        sleep(replicas.context.control.config.cleaning.retention_interval).await;
+        let interval = configs.borrow().cleaning.retention_interval;
+        // A change of the interval causes a check at once, so that a shorter one does not wait for the old one to end.
+        let _ = timeout(interval, configs.wait_until(|config| config.cleaning.retention_interval != interval)).await;
         for replica in replicas.all() {
             if replicas.context.may_delete_records() {
                 replica.handle(ReplicaState::check_retention);
@@ -33,25 +36,26 @@ pub async fn apply_retention(replicas: ReplicaManager) {
     }
 }
 
-/// Compacts the logs that are due, as many at a time as the broker has cores or directories.
+/// Compacts the logs that are due, by default as many at a time as the broker has cores or directories.
 pub async fn compact_logs(replicas: ReplicaManager) {
     let context = &replicas.context;
-    let Some(interval) = context.control.config.cleaning.compaction_interval else { return };
-    let interval = interval.max(Duration::from_millis(10));
-    let max_passes = context.host.cores().max(context.directories.len());
-    let map_bytes = context.control.config.cleaning.dedupe_buffer_bytes;
+    let mut configs = context.control.live_config.subscribe();
     let compactor = &Compactor { context, limiter: Mutex::default() };
-    let mut free_map_bytes = map_bytes;
+    let mut used_map_bytes = 0;
     let mut passes = FuturesUnordered::new();
     // A re-created topic has the old one's folders, so passes of the two would write the same `.cleaned` files.
     let mut busy_folders = BTreeSet::new();
     let mut unchecked = VecDeque::from(replicas.all());
     // A pass ends early if its offset map is full, so these logs are checked again once `unchecked` is empty.
     let mut just_compacted = Vec::new();
-    let mut next_scan = pin!(sleep(interval));
+    let mut scanned_at = Instant::now();
     loop {
+        let config = configs.borrow_and_update().cleaning;
+        let max_passes = config.max_compactions.unwrap_or(context.host.cores().max(context.directories.len()));
+        let map_bytes = config.dedupe_buffer_bytes;
         // With a small share of the memory, a large log would take very many passes.
         while passes.len() < max_passes
+            && let free_map_bytes = map_bytes.saturating_sub(used_map_bytes)
             && free_map_bytes >= map_bytes / 8
             && let Some(replica) = unchecked.pop_front().or_else(|| just_compacted.pop())
         {
@@ -63,20 +67,21 @@ pub async fn compact_logs(replicas: ReplicaManager) {
             // Some memory stays free, so that a small log need not wait for a large one.
             let bytes = pass.compaction.wanted_map_bytes().min(free_map_bytes / 4 * 3);
             pass.compaction.allocate_offset_map(bytes, context.host.random_u128());
-            free_map_bytes -= bytes;
+            used_map_bytes += bytes;
             busy_folders.insert(folder.clone());
             passes.push(async move { (compactor.run_pass(&replica, pass).await, replica, folder, bytes) });
         }
         tokio::select! {
             biased;
-            () = &mut next_scan => {
-                next_scan.as_mut().reset(Instant::now() + interval);
+            () = configs.next_change() => {}
+            () = sleep_until(scanned_at + config.compaction_interval.max(MIN_SCAN_INTERVAL)) => {
+                scanned_at = Instant::now();
                 if unchecked.is_empty() {
                     unchecked = replicas.all().into();
                 }
             }
             Some((is_completed, replica, folder, bytes)) = passes.next() => {
-                free_map_bytes += bytes;
+                used_map_bytes -= bytes;
                 busy_folders.remove(&folder);
                 if is_completed && just_compacted.len() < max_passes {
                     just_compacted.push(replica);
@@ -112,7 +117,7 @@ impl Compactor<'_> {
 
     /// Runs one step of a pass as a disk job, within the rate limit, and swaps in any segment that it completes.
     async fn run_step(&self, replica: &Arc<Replica>, mut pass: CompactionPass) -> (CompactionPass, DiskResult<()>) {
-        let rate = self.context.control.config.cleaning.max_bytes_per_second;
+        let rate = self.context.control.live_config.borrow().cleaning.max_bytes_per_second;
         let pacer = &self.context.bulk_pacer;
         let began = Instant::now();
         let allowance = self.limiter.lock().allowance(rate, began);

@@ -90,6 +90,12 @@ impl ReplicaManager {
             self.context.store.directories().find(|(path, _)| is_destination(path)).ok_or(ErrorCode::LogDirNotFound)?;
         let id = id.ok_or(ErrorCode::UnknownTopicOrPartition)?;
         let replica = self.get(id);
+        let is_cordoned =
+            self.context.control.live_config.borrow().cordoned_dirs.iter().any(|cordoned| cordoned == path);
+        // Naming the replica's present directory cancels a move.
+        if is_cordoned && replica.as_ref().is_none_or(|replica| replica.data_directory() != path) {
+            return Err(ErrorCode::InvalidReplicaAssignment);
+        }
         if !is_online || replica.as_deref().is_some_and(retire_if_offline) {
             return Err(ErrorCode::KafkaStorageError);
         }

@@ -36,16 +36,19 @@ struct FetchSource {
 
 impl ReplicaFetchers {
     pub fn new(replicas: &ReplicaManager) -> Self {
-        let context = &replicas.context;
-        // Each connection has a task at both ends, and a broker is the leader's end of about as many as it opens.
-        let for_these_cores = (context.host.cores() / 2).min(MAX_DEFAULT_IN_SYNC_FETCHERS);
-        let wanted = context.control.config.replication.fetchers.unwrap_or(for_these_cores);
         Self {
             replicas: replicas.clone(),
-            in_sync_fetchers_per_leader: wanted.clamp(1, MAX_IN_SYNC_FETCHERS),
+            in_sync_fetchers_per_leader: 1,
             running: BTreeMap::new(),
             sources: BTreeMap::new(),
         }
+    }
+
+    /// Sets `num.replica.fetchers`, where `None` derives it from the machine. Each partition moves at its next update.
+    pub fn set_count(&mut self, wanted: Option<usize>) {
+        // Each connection has a task at both ends, and a broker is the leader's end of about as many as it opens.
+        let for_these_cores = (self.replicas.context.host.cores() / 2).min(MAX_DEFAULT_IN_SYNC_FETCHERS);
+        self.in_sync_fetchers_per_leader = wanted.unwrap_or(for_these_cores).clamp(1, MAX_IN_SYNC_FETCHERS);
     }
 
     /// Fetches the partition `id` as its metadata requires. That is not at all if it has no leader, or this broker

@@ -62,6 +62,7 @@ impl RoleAssigner {
         if changes.is_none() {
             self.configs.reload(&image);
             context.throttles.lock().rates = self.configs.rates(&image);
+            self.fetchers.set_count(self.configs.fetcher_count(&image));
         }
         let affected = self.affected_partitions(&image, changes);
         let assigned_here = |id: PartitionId| {
@@ -222,8 +223,9 @@ impl RoleAssigner {
         let context = &self.replicas.context;
         let create = || {
             let directory = context.move_destinations.lock().remove(&id).map(|destination| destination.path);
-            let log =
-                context.store.create(LogName { id, topic: topic.name.clone() }, config.clone(), directory.as_deref());
+            let cordoned = context.control.live_config.borrow().cordoned_dirs.clone();
+            let name = LogName { id, topic: topic.name.clone() };
+            let log = context.store.create_avoiding(&cordoned, name, config.clone(), directory.as_deref());
             Replica::new(context.clone(), log.into())
         };
         self.replicas.table.write().entry(id).or_insert_with(create).clone()

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use floodmark_config::table::NUM_REPLICA_FETCHERS;
 use floodmark_config::{NodeConfig, Overrides, ThrottleRates, TopicConfig};
 use floodmark_metadata::{MetadataChange, MetadataImage, MetadataRecord, OverridesOwner, Topic, is_internal_topic};
 use floodmark_wire::{NodeId, TopicId};
@@ -58,6 +59,14 @@ impl TopicConfigs {
 
     pub fn rates(&self, image: &MetadataImage) -> ThrottleRates {
         ThrottleRates::new(image.setting_sources(&Overrides::new(), self.broker, &self.node.values))
+    }
+
+    /// `num.replica.fetchers`, or `None` to derive it from the machine.
+    pub fn fetcher_count(&self, image: &MetadataImage) -> Option<usize> {
+        let count: i32 = image
+            .setting_sources(&Overrides::new(), self.broker, &self.node.values)
+            .parse_node_setting(&NUM_REPLICA_FETCHERS);
+        count.try_into().ok()
     }
 
     /// Rebuilds everything that is cached from `image`.

@@ -1,4 +1,4 @@
-//! The users, ACLs and quotas of a cluster.
+//! The users, ACLs, quotas and delegation tokens of a cluster.
 //!
 //! [`AccessEntry`] and [`AccessKey`] are stored in a positional encoding. So they, and every type inside them, may
 //! change only by adding enum variants at the end.
@@ -11,7 +11,7 @@ use rpds::RedBlackTreeMapSync as Map;
 use serde::{Deserialize, Serialize};
 
 use crate::sasl::ScramCredential;
-use crate::{Acl, Acls, Named, QuotaEntity, QuotaKind, Quotas};
+use crate::{Acl, Acls, DelegationToken, Named, QuotaEntity, QuotaKind, Quotas};
 
 /// The part of the cluster's metadata that holds users, ACLs and quotas. Cloning is cheap, since the maps share
 /// structure.
@@ -20,15 +20,18 @@ pub struct AccessMetadata {
     pub acls: Acls,
     pub quotas: Quotas,
     users: Map<(String, ScramHash), Arc<ScramCredential>>,
+    /// By id.
+    tokens: Map<String, Arc<DelegationToken>>,
 }
 
-/// One ACL, credential or quota, as it is stored in the metadata.
+/// One ACL, credential, quota or delegation token, as it is stored in the metadata.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AccessEntry {
     Acl(Acl),
     User(String, ScramHash, Arc<ScramCredential>),
     /// The last field is the rate, as the bits of an `f64`.
     Quota(QuotaEntity, QuotaKind, u64),
+    Token(Arc<DelegationToken>),
 }
 
 /// Identifies an [`AccessEntry`].
@@ -37,6 +40,8 @@ pub enum AccessKey {
     Acl(Acl),
     User(String, ScramHash),
     Quota(QuotaEntity, QuotaKind),
+    /// A delegation token's id.
+    Token(String),
 }
 
 impl AccessEntry {
@@ -45,6 +50,7 @@ impl AccessEntry {
             Self::Acl(acl) => AccessKey::Acl(acl),
             Self::User(name, hash, _) => AccessKey::User(name, hash),
             Self::Quota(entity, kind, _) => AccessKey::Quota(entity, kind),
+            Self::Token(token) => AccessKey::Token(token.id.clone()),
         }
     }
 }
@@ -55,6 +61,7 @@ impl AccessMetadata {
             AccessEntry::Acl(acl) => self.acls.insert(acl),
             AccessEntry::User(name, hash, credential) => self.users.insert_mut((name, hash), credential),
             AccessEntry::Quota(entity, kind, bits) => self.quotas.set(entity, kind, Some(f64::from_bits(bits))),
+            AccessEntry::Token(token) => self.tokens.insert_mut(token.id.clone(), token),
         }
     }
 
@@ -65,6 +72,9 @@ impl AccessMetadata {
                 self.users.remove_mut(&(name, hash));
             }
             AccessKey::Quota(entity, kind) => self.quotas.set(entity, kind, None),
+            AccessKey::Token(id) => {
+                self.tokens.remove_mut(&id);
+            }
         }
     }
 
@@ -77,6 +87,7 @@ impl AccessMetadata {
             AccessKey::Quota(entity, kind) => {
                 self.quotas.get(&entity, kind).map(|rate| AccessEntry::Quota(entity, kind, rate.to_bits()))
             }
+            AccessKey::Token(id) => self.token(&id).cloned().map(AccessEntry::Token),
         }
     }
 
@@ -87,21 +98,35 @@ impl AccessMetadata {
             .map(|((name, hash), credential)| AccessEntry::User(name.clone(), *hash, credential.clone()));
         let quotas =
             self.quotas.iter().map(|(entity, kind, rate)| AccessEntry::Quota(entity.clone(), kind, rate.to_bits()));
-        self.acls.iter().cloned().map(AccessEntry::Acl).chain(users).chain(quotas)
+        self.acls
+            .iter()
+            .cloned()
+            .map(AccessEntry::Acl)
+            .chain(users)
+            .chain(quotas)
+            .chain(self.tokens().cloned().map(AccessEntry::Token))
     }
 
     pub fn entry_count(&self) -> usize {
-        self.acls.count() + self.users.size() + self.quotas.count()
+        self.acls.count() + self.users.size() + self.quotas.count() + self.tokens.size()
     }
 
     pub fn credential(&self, user: &str, hash: ScramHash) -> Option<&Arc<ScramCredential>> {
         self.users.get(&(user.to_owned(), hash))
     }
 
-    /// Cheaply checks whether `other` has the same users and credentials. This compares pointers, so it may return
+    pub fn token(&self, id: &str) -> Option<&Arc<DelegationToken>> {
+        self.tokens.get(id)
+    }
+
+    pub fn tokens(&self) -> impl ExactSizeIterator<Item = &Arc<DelegationToken>> {
+        self.tokens.values()
+    }
+
+    /// Cheaply checks whether `other` has the same credentials and tokens. This compares pointers, so it may return
     /// false for equal contents.
     pub fn shares_users_with(&self, other: &Self) -> bool {
-        self.users.ptr_eq(&other.users)
+        self.users.ptr_eq(&other.users) && self.tokens.ptr_eq(&other.tokens)
     }
 
     /// Returns the user names in order. A user with credentials for both SCRAM hashes appears twice.
@@ -110,21 +135,22 @@ impl AccessMetadata {
     }
 }
 
-/// A login as a user that is stored in the metadata. Such a login ends when the user is deleted.
+/// A login that rests on something in the metadata, and ends when that is deleted.
 #[derive(Clone, Debug)]
-pub struct StoredLogin {
-    pub(crate) user: String,
-    pub(crate) mechanism: SaslMechanism,
+pub enum StoredLogin {
+    User(String, SaslMechanism),
+    /// A login with the delegation token that has this id.
+    Token(String),
 }
 
 impl StoredLogin {
-    /// Whether the user's credential has been deleted. Changing a password does not revoke a login, so that it can be
-    /// changed before the clients that use it are restarted.
+    /// Whether the credential or the token has been deleted. Changing a password does not revoke a login, so that it can
+    /// be changed before the clients that use it are restarted.
     pub fn is_revoked(&self, access: &AccessMetadata) -> bool {
-        let is_deleted = |hash| access.credential(&self.user, hash).is_none();
-        match self.mechanism {
-            SaslMechanism::Scram(hash) => is_deleted(hash),
-            SaslMechanism::Plain | SaslMechanism::OAuthBearer => ScramHash::ALL.into_iter().all(is_deleted),
+        match self {
+            Self::User(user, SaslMechanism::Scram(hash)) => access.credential(user, *hash).is_none(),
+            Self::User(user, _) => ScramHash::ALL.into_iter().all(|hash| access.credential(user, hash).is_none()),
+            Self::Token(id) => access.token(id).is_none(),
         }
     }
 }
@@ -156,6 +182,7 @@ impl fmt::Display for AccessKey {
                 write!(formatter, "the {} credential of {name:?}", SaslMechanism::Scram(*hash).name())
             }
             Self::Quota(entity, kind) => write!(formatter, "{} of {entity}", kind.name()),
+            Self::Token(id) => write!(formatter, "the delegation token {id}"),
         }
     }
 }

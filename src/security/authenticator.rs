@@ -1,7 +1,6 @@
 //! Authenticating an accepted connection: TLS, then SASL, and SASL again before the login expires (KIP-368).
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use floodmark_config::{SaslMechanism, ServerSecurity};
@@ -13,7 +12,7 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::Request;
 use tokio::time::{Instant, sleep};
 
-use crate::sasl::server::{LoginFailure, SaslServer, SaslState, SaslStep};
+use crate::sasl::server::{CompletedLogin, LoginFailure, SaslServer, SaslState, SaslStep};
 use crate::tls::TlsAcceptor;
 use crate::{AccessMetadata, Caller, Principal, StoredLogin};
 
@@ -116,10 +115,19 @@ impl AuthSession {
         &self.caller
     }
 
-    /// The login, if it was as a user stored in the metadata. The connection's owner must close it once this is
+    /// The login, if it was with a user or a token in the metadata. The connection's owner must close it once this is
     /// revoked.
     pub fn stored_login(&self) -> Option<StoredLogin> {
         self.stored_login.clone()
+    }
+
+    pub fn has_logged_in_with_token(&self) -> bool {
+        matches!(self.stored_login, Some(StoredLogin::Token(_)))
+    }
+
+    /// Checks later reauthentications against `authenticator`, which has the listener's present users.
+    pub fn use_authenticator(&mut self, authenticator: Arc<Authenticator>) {
+        self.authenticator = authenticator;
     }
 
     pub(crate) fn listener_security(&self) -> &ServerSecurity {
@@ -243,10 +251,7 @@ impl AuthSession {
                 self.exchange = Some(Box::new(SaslExchange { server: server.clone(), state, uses_raw_frames }));
                 Ok(response)
             }
-            Ok(SaslStep::Done { user, lifetime, response }) => {
-                self.stored_login = server.stored_login(&user, access);
-                self.log_in(Principal::user(&user), server.mechanism, lifetime).map(|()| response)
-            }
+            Ok(SaslStep::Done(login, response)) => self.log_in(login, server.mechanism).map(|()| response),
             Err(failure) => Err(failure),
         };
         if result.is_err()
@@ -258,15 +263,21 @@ impl AuthSession {
     }
 
     /// Records a completed login. A reauthentication must keep the same user and mechanism.
-    fn log_in(
-        &mut self,
-        principal: Principal,
-        mechanism: SaslMechanism,
-        lifetime: Option<Duration>,
-    ) -> Result<(), LoginFailure> {
-        if self.login_mechanism.is_some_and(|first| (first, &self.caller.principal) != (mechanism, &principal)) {
-            return Err(LoginFailure::new(mechanism, "a connection cannot change its user or its mechanism"));
+    fn log_in(&mut self, login: CompletedLogin, mechanism: SaslMechanism) -> Result<(), LoginFailure> {
+        let CompletedLogin { principal, lifetime, stored } = login;
+        // A connection's owner watches the revocation of only the first login.
+        let token_of = |stored: &Option<StoredLogin>| match stored {
+            Some(StoredLogin::Token(id)) => Some(id.clone()),
+            _ => None,
+        };
+        let old = (&self.caller.principal, token_of(&self.stored_login));
+        if self.login_mechanism.is_some_and(|first| first != mechanism || old != (&principal, token_of(&stored))) {
+            return Err(LoginFailure::new(
+                mechanism,
+                "a connection cannot change its user, its token or its mechanism",
+            ));
         }
+        self.stored_login = stored;
         self.caller.principal = principal;
         self.login_mechanism = Some(mechanism);
         self.expires_at = lifetime.map(|lifetime| Instant::now() + lifetime);

@@ -16,16 +16,24 @@ use floodmark_config::ConnectionLimits;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use crate::QuotaMeter;
+
 /// Counts one node's connections, and decides which new ones to admit.
 pub struct ConnectionQuotas {
+    max_descriptors: usize,
+    limits: Mutex<Arc<Limits>>,
+    state: Mutex<ConnectionTable>,
+}
+
+/// The limits that apply to all of the listeners together.
+struct Limits {
     max_connections: usize,
     /// Which limit determined `max_connections`, for error messages.
     limit_name: &'static str,
     max_per_address: usize,
     address_overrides: BTreeMap<IpAddr, usize>,
-    /// The most connections on probation for each listener. At this limit, a new one evicts the oldest.
-    max_on_probation: usize,
-    state: Mutex<ConnectionTable>,
+    /// Enforces `max.connection.creation.rate`, if it is set.
+    creation_rate: Option<QuotaMeter>,
 }
 
 /// The connection limit of one listener.
@@ -75,9 +83,8 @@ pub struct ConnectionPermit {
     client_refusal: Option<String>,
 }
 
-impl ConnectionQuotas {
-    /// Creates the quotas. This blocks on DNS if `max.connections.per.ip.overrides` contains a host name.
-    pub fn new(limits: &ConnectionLimits, max_descriptors: usize) -> Result<Arc<Self>, String> {
+impl Limits {
+    fn new(limits: &ConnectionLimits, max_descriptors: usize) -> Result<Self, String> {
         // Keep some file descriptors back for log segments, the quorum's files and connections to other nodes.
         let client_descriptors = max_descriptors - (max_descriptors / 2).min(4096 + max_descriptors / 8);
         let mut max_for_address = BTreeMap::new();
@@ -86,7 +93,7 @@ impl ConnectionQuotas {
             let addresses = addresses.map_err(|error| format!("max.connections.per.ip.overrides: {host}: {error}"))?;
             max_for_address.extend(addresses.map(|address| (address.ip().to_canonical(), count)));
         }
-        Ok(Arc::new(Self {
+        Ok(Self {
             max_connections: limits.max_connections.min(client_descriptors),
             limit_name: if limits.max_connections <= client_descriptors {
                 "max.connections"
@@ -95,9 +102,32 @@ impl ConnectionQuotas {
             },
             max_per_address: limits.max_per_address,
             address_overrides: max_for_address,
-            max_on_probation: (max_descriptors / 32).clamp(4, 512),
-            state: Mutex::default(),
-        }))
+            creation_rate: limits.max_per_second.map(|rate| QuotaMeter::new(rate.into(), limits.rate_window)),
+        })
+    }
+}
+
+impl ConnectionQuotas {
+    /// Creates the quotas. This blocks on DNS if `max.connections.per.ip.overrides` contains a host name.
+    pub fn new(limits: &ConnectionLimits, max_descriptors: usize) -> Result<Arc<Self>, String> {
+        let limits = Mutex::new(Arc::new(Limits::new(limits, max_descriptors)?));
+        Ok(Arc::new(Self { max_descriptors, limits, state: Mutex::default() }))
+    }
+
+    /// Applies `limits` to new connections, and leaves the open ones alone. This blocks as [`Self::new`] does.
+    pub fn set_limits(&self, limits: &ConnectionLimits) -> Result<(), String> {
+        let limits = Arc::new(Limits::new(limits, self.max_descriptors)?);
+        *self.limits.lock() = limits;
+        Ok(())
+    }
+
+    pub fn creation_rate(&self) -> Option<QuotaMeter> {
+        self.limits.lock().creation_rate.clone()
+    }
+
+    /// The most connections on probation for each listener. At this limit, a new one evicts the oldest.
+    fn max_on_probation(&self) -> usize {
+        (self.max_descriptors / 32).clamp(4, 512)
     }
 
     /// Admits a new connection, or returns why it must be closed. `client_refusal` is the caller's own reason, if any,
@@ -125,7 +155,7 @@ impl ConnectionQuotas {
             Err(reason) if !listener.is_for_nodes => return Err(reason),
             _ => {
                 let waiting = state.on_probation.entry(listener.name.clone()).or_default();
-                if waiting.len() >= self.max_on_probation {
+                if waiting.len() >= self.max_on_probation() {
                     waiting.pop_first();
                 }
                 waiting.insert(number, eviction_sender);
@@ -140,12 +170,13 @@ impl ConnectionQuotas {
         state: &ConnectionTable,
         ConnectionOrigin { listener, address }: &ConnectionOrigin,
     ) -> Result<SlotAvailability, String> {
-        let max_for_address = self.address_overrides.get(address).copied().unwrap_or(self.max_per_address);
+        let limits = self.limits.lock().clone();
+        let max_for_address = limits.address_overrides.get(address).copied().unwrap_or(limits.max_per_address);
         if state.per_address.get(address).copied().unwrap_or(0) >= max_for_address {
             return Err(format!("its address has {max_for_address} connections, which is max.connections.per.ip"));
         }
         let is_listener_full = state.per_listener.get(&listener.name).copied().unwrap_or(0) >= listener.max_connections;
-        if !is_listener_full && state.counted.len() < self.max_connections {
+        if !is_listener_full && state.counted.len() < limits.max_connections {
             return Ok(SlotAvailability::Free);
         }
         // If the listener itself is full, only evicting one of its own connections helps.
@@ -157,9 +188,10 @@ impl ConnectionQuotas {
             None if is_listener_full => {
                 Err(format!("there are {} connections, which is max.connections", listener.max_connections))
             }
-            None => {
-                Err(format!("there are {} connections, and {} allows no more", self.max_connections, self.limit_name))
-            }
+            None => Err(format!(
+                "there are {} connections, and {} allows no more",
+                limits.max_connections, limits.limit_name
+            )),
         }
     }
 }
@@ -237,21 +269,25 @@ mod tests {
 
     #[test]
     fn a_connection_on_probation_evicts_an_unconfirmed_one_only_once_it_is_confirmed() {
-        let quotas = ConnectionQuotas {
+        let limits = Limits {
             max_connections: 1,
             limit_name: "",
             max_per_address: 9,
             address_overrides: BTreeMap::new(),
-            max_on_probation: 2,
-            state: Mutex::default(),
+            creation_rate: None,
         };
-        let quotas = Arc::new(quotas);
+        // Four connections may be on probation.
+        let quotas = Arc::new(ConnectionQuotas {
+            max_descriptors: 0,
+            limits: Mutex::new(limits.into()),
+            state: Mutex::default(),
+        });
         let listener = ListenerQuota { name: "any".into(), max_connections: 9, is_for_nodes: false };
         let admit = || quotas.admit(&listener, [127, 0, 0, 1].into(), None);
 
-        let [mut first, mut second, _third, mut fourth] = [(); 4].map(|()| admit().unwrap());
+        let [mut first, mut second, _third, _fourth, _fifth, mut last] = [(); 6].map(|()| admit().unwrap());
         assert_eq!(
-            [first.confirm_as_client().is_ok(), second.confirm_as_client().is_ok(), fourth.confirm_as_client().is_ok()],
+            [first.confirm_as_client().is_ok(), second.confirm_as_client().is_ok(), last.confirm_as_client().is_ok()],
             [true, false, false]
         );
         assert!(admit().is_err());

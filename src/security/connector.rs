@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::Principal;
+use crate::sasl::kerberos::KerberosInitiator;
 use crate::sasl::scram::{SaltedPassword, ScramClient, ServerFirstMessage};
 use crate::sasl::tokens::OAuthEndpoint;
 use crate::sasl::{oauth, plain};
@@ -28,6 +29,7 @@ const REMEMBERED_SALTS: usize = 256;
 pub struct SecureConnector {
     tls: Option<TlsConnector>,
     login: Option<Login>,
+    kerberos: Option<KerberosInitiator>,
     token_endpoint: Option<Arc<OAuthEndpoint>>,
     cached_token: Arc<Mutex<Option<CachedToken>>>,
     /// Held while a token is being fetched, so that attempts which give up on a slow endpoint cannot pile up threads.
@@ -88,7 +90,12 @@ impl SecureConnector {
             Some(Login::Token(source)) => Some(Arc::new(OAuthEndpoint::new(&source.url, truststore)?)),
             _ => None,
         };
+        let kerberos = match &config.login {
+            Some(Login::Kerberos(login)) => Some(KerberosInitiator::open(login)?),
+            _ => None,
+        };
         Ok(Self {
+            kerberos,
             tls: config.tls.as_ref().map(TlsConnector::open).transpose()?,
             login: config.login.clone(),
             token_endpoint,
@@ -100,11 +107,11 @@ impl SecureConnector {
         self.tls.is_none() && self.login.is_none()
     }
 
-    /// The user that this connector logs in as, if it logs in with a password.
+    /// The user that this connector logs in as, if it logs in with a password or Kerberos.
     pub fn user(&self) -> Option<Principal> {
         match &self.login {
             Some(Login::Plain { user, .. } | Login::Scram { user, .. }) => Some(Principal::user(user)),
-            _ => None,
+            _ => self.kerberos.as_ref()?.user.clone(),
         }
     }
 
@@ -129,7 +136,7 @@ impl SecureConnector {
             session_lifetime: None,
         };
         if let Some(login) = &self.login {
-            Box::pin(self.log_in(host, login, &mut connection)).await?;
+            Box::pin(self.log_in(host, address, login, &mut connection)).await?;
         }
         Ok(connection)
     }
@@ -137,6 +144,7 @@ impl SecureConnector {
     async fn log_in(
         &self,
         host: &Host,
+        address: &Address,
         login: &Login,
         connection: &mut OutboundConnection,
     ) -> Result<(), ConnectError> {
@@ -152,13 +160,14 @@ impl SecureConnector {
                 connection.sasl_round_trip(plain::message(user, password)).await?;
                 Ok(())
             }
-            Login::Scram { hash, user, password } => {
-                let (client, client_first) = ScramClient::begin(user, &format!("{:x}", host.random_u128()));
+            Login::Scram { hash, user, password, is_token } => {
+                let (client, client_first) = ScramClient::begin(user, &format!("{:x}", host.random_u128()), *is_token);
                 let server_first = client.read_server_first(&connection.sasl_round_trip(client_first).await?)?;
                 let salted = self.salted_password(host, *hash, password, &server_first).await;
                 let server_final = connection.sasl_round_trip(server_first.client_final_message(&salted)).await?;
                 Ok(server_first.verify_server_final(&salted, &server_final)?)
             }
+            Login::Kerberos(_) => self.log_in_with_kerberos(host, address, connection).await,
             Login::Token(source) => {
                 let token = self.current_token(host, source).await.map_err(ConnectError::Refused)?;
                 if connection.sasl_round_trip(oauth::message(&token)).await?.is_empty() {
@@ -171,6 +180,23 @@ impl SecureConnector {
                 Err(ConnectError::Refused("it refuses the token".to_owned()))
             }
         }
+    }
+
+    async fn log_in_with_kerberos(
+        &self,
+        host: &Host,
+        address: &Address,
+        connection: &mut OutboundConnection,
+    ) -> Result<(), ConnectError> {
+        let initiator =
+            self.kerberos.as_ref().ok_or_else(|| ConnectError::Refused("Kerberos is not set up".to_owned()))?;
+        let (mut client, mut message) = initiator.begin(host, &address.host).await.map_err(ConnectError::Refused)?;
+        let mut is_last = false;
+        while !is_last {
+            let response = connection.sasl_round_trip(message).await?;
+            (message, is_last) = client.reply_to(&response).map_err(ConnectError::Refused)?;
+        }
+        connection.sasl_round_trip(message).await.map(drop)
     }
 
     /// Returns the password hashed with the server's salt and iteration count, from the cache if possible.

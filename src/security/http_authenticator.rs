@@ -8,13 +8,17 @@ use std::sync::Arc;
 
 use floodmark_config::{ClientAuth, Secret, ServerSecurity};
 use floodmark_host::{Host, Socket};
+use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use crate::authenticator::{Authenticator, TlsIdentity};
 use crate::{AccessMetadata, Caller, Principal};
 
 /// Authenticates the connections and requests of the HTTP listener.
-pub struct HttpAuthenticator {
+pub struct HttpAuthenticator(Mutex<HttpSecurity>);
+
+#[derive(Clone)]
+struct HttpSecurity {
     authenticator: Arc<Authenticator>,
     needs_certificate: bool,
 }
@@ -39,9 +43,8 @@ impl TlsIdentity {
     }
 }
 
-impl HttpAuthenticator {
-    /// Loads the certificates, users and signing keys. This blocks on files and the network.
-    pub fn open(host: &Host, config: &ServerSecurity) -> Result<Self, String> {
+impl HttpSecurity {
+    fn open(host: &Host, config: &ServerSecurity) -> Result<Self, String> {
         let mut config = config.clone();
         // Health probes have no certificate, so the TLS handshake must not require one. `authenticate` does instead.
         let mut needs_certificate = false;
@@ -53,10 +56,25 @@ impl HttpAuthenticator {
         }
         Ok(Self { authenticator: Authenticator::open(host, "HTTP", &config)?, needs_certificate })
     }
+}
+
+impl HttpAuthenticator {
+    /// Loads the certificates, users and signing keys. This blocks on files and the network.
+    pub fn open(host: &Host, config: &ServerSecurity) -> Result<Self, String> {
+        Ok(Self(Mutex::new(HttpSecurity::open(host, config)?)))
+    }
+
+    /// Like [`Self::open`], in the place of the present settings.
+    pub fn reopen(&self, host: &Host, config: &ServerSecurity) -> Result<(), String> {
+        let security = HttpSecurity::open(host, config)?;
+        *self.0.lock() = security;
+        Ok(())
+    }
 
     /// Performs the TLS handshake, if the listener uses TLS.
     pub async fn accept(&self, socket: Socket) -> io::Result<(Socket, TlsIdentity)> {
-        self.authenticator.tls_handshake(socket).await
+        let authenticator = self.0.lock().authenticator.clone();
+        authenticator.tls_handshake(socket).await
     }
 
     /// Identifies the caller of one request, trying its credentials against each enabled SASL mechanism.
@@ -66,14 +84,15 @@ impl HttpAuthenticator {
         credentials: Option<HttpCredentials>,
         access: &AccessMetadata,
     ) -> Result<Caller, HttpAuthError> {
-        if self.needs_certificate && !identity.has_certificate {
+        let HttpSecurity { authenticator, needs_certificate } = self.0.lock().clone();
+        if needs_certificate && !identity.has_certificate {
             return Err(HttpAuthError::NoCertificate);
         }
-        let Some(sasl) = &self.authenticator.config.sasl else { return Ok(identity.caller.clone()) };
+        let Some(sasl) = &authenticator.config.sasl else { return Ok(identity.caller.clone()) };
         let credentials = credentials.ok_or(HttpAuthError::NoCredentials)?;
         let mut problems = Vec::new();
-        for server in &self.authenticator.sasl_servers {
-            match server.verify(&self.authenticator.host, &credentials, access).await {
+        for server in &authenticator.sasl_servers {
+            match server.verify(&authenticator.host, &credentials, access).await {
                 Some(Ok(user)) => return Ok(Caller { principal: Principal::user(&user), ..identity.caller }),
                 Some(Err(failure)) => problems.push(failure.log_message),
                 None => {}

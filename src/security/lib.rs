@@ -9,6 +9,7 @@ mod acl;
 mod authenticator;
 mod connection_quotas;
 mod connector;
+mod delegation_token;
 mod http_authenticator;
 mod node_authorizer;
 mod principal;
@@ -22,7 +23,9 @@ pub use acl::{Acl, AclFilter, Acls, Named, Operation, PatternType, Permissions, 
 pub use authenticator::{AuthSession, Authenticator, ConnectionRefusal, TlsIdentity};
 pub use connection_quotas::{ConnectionPermit, ConnectionQuotas, ListenerQuota};
 pub use connector::{ConnectError, OutboundConnection, SecureConnector};
+pub use delegation_token::{DelegationToken, TokenHmac};
 pub use http_authenticator::{HttpAuthError, HttpAuthenticator, HttpCredentials};
 pub use node_authorizer::NodeAuthorizer;
 pub use principal::{Caller, Principal};
 pub use quota::{QuotaEntity, QuotaEntityKind, QuotaKind, QuotaMeter, QuotaMeters, Quotas};
+pub use tls::parse_jks;

@@ -2,24 +2,47 @@
 
 use std::sync::Arc;
 
-use floodmark_config::{AccessConfig, ClientAuth, NodeConfig};
+use floodmark_config::{AccessConfig, ClientAuth, ClientSecurity, NodeConfig};
+use parking_lot::Mutex;
 
 use crate::{Acls, AuthSession, Operation, Permissions, Resource, SecureConnector};
 
 /// Holds this node's credentials for connecting to other nodes, and decides which incoming connections may act as
 /// nodes.
 pub struct NodeAuthorizer {
-    pub to_brokers: SecureConnector,
-    pub to_controllers: SecureConnector,
+    pub to_brokers: NodeConnector,
+    pub to_controllers: NodeConnector,
     config: Arc<AccessConfig>,
+}
+
+/// The connector for one kind of listener on other nodes. Its credentials can be changed while the node runs.
+pub struct NodeConnector(Mutex<(ClientSecurity, Arc<SecureConnector>)>);
+
+impl NodeConnector {
+    fn open(security: &ClientSecurity) -> Result<Self, String> {
+        Ok(Self(Mutex::new((security.clone(), Arc::new(SecureConnector::open(security)?)))))
+    }
+
+    pub fn current(&self) -> Arc<SecureConnector> {
+        self.0.lock().1.clone()
+    }
+
+    /// Uses `security` for new connections. If it has changed, this blocks while it reads key and trust stores.
+    pub fn update(&self, security: &ClientSecurity) -> Result<(), String> {
+        if self.0.lock().0 != *security {
+            let connector = Arc::new(SecureConnector::open(security)?);
+            *self.0.lock() = (security.clone(), connector);
+        }
+        Ok(())
+    }
 }
 
 impl NodeAuthorizer {
     /// Loads this node's credentials. This blocks while it reads key and trust stores.
     pub fn open(config: &NodeConfig) -> Result<Self, String> {
         Ok(Self {
-            to_brokers: SecureConnector::open(&config.listeners.to_brokers)?,
-            to_controllers: SecureConnector::open(&config.listeners.to_controllers)?,
+            to_brokers: NodeConnector::open(&config.listeners.to_brokers)?,
+            to_controllers: NodeConnector::open(&config.listeners.to_controllers)?,
             config: config.access.clone(),
         })
     }

@@ -1,5 +1,6 @@
 //! A node's data directories: their locks, and the `meta.properties` that says which node and cluster each belongs to.
 
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -9,7 +10,7 @@ use floodmark_config::Properties;
 use floodmark_host::{Disk, DiskError, DiskResult, FileLock, Host, IoContext, OpenMode};
 use floodmark_wire::{ClusterId, DirectoryId, NodeId};
 
-use crate::{checksummed, parse_log_directory};
+use crate::{checksummed, formatted, parse_log_directory};
 
 const IDENTITY_FILE: &str = "meta.properties";
 /// The key for the version of the directory's layout and of every file in it. Kafka's own directories lack this key.
@@ -29,6 +30,8 @@ pub struct DataDirs {
     /// The directories that the node can run without.
     optional: Vec<PathBuf>,
     failed: Vec<PathBuf>,
+    /// The directories that a format step has prepared and nothing has used, each with its `meta.properties`.
+    only_formatted: BTreeMap<PathBuf, Vec<u8>>,
     node_id: Option<NodeId>,
     cluster_id: Option<ClusterId>,
     _locks: Vec<FileLock>,
@@ -104,6 +107,7 @@ impl DataDirs {
             directories: Vec::new(),
             optional: optional.to_vec(),
             failed: Vec::new(),
+            only_formatted: BTreeMap::new(),
             node_id,
             cluster_id: None,
             _locks: Vec::new(),
@@ -114,6 +118,9 @@ impl DataDirs {
             }
         }
         // Write only after every directory has been checked, so that a refusal leaves the identity files unchanged.
+        for (path, identity) in std::mem::take(&mut dirs.only_formatted) {
+            formatted::take_over(&*dirs.disk, &path, &identity)?;
+        }
         for (path, id) in dirs.directories.clone() {
             if let Err(error) = dirs.write_identity_files(&path, id) {
                 dirs.skip_failed_directory(&path, error.into(), paths.len())?;
@@ -215,10 +222,19 @@ impl DataDirs {
         match identity.get(FORMAT_KEY) {
             Some(format) if READABLE_FORMATS.contains(&format) => {}
             Some(other) => return Err(foreign(format!("has format {other:?}, and this version reads up to {FORMAT}"))),
-            None => return Err(foreign("belongs to Apache Kafka, not to Floodmark".to_owned())),
+            None if formatted::is_only_formatted(&*self.disk, path)? => {}
+            None => {
+                let problem = "belongs to Apache Kafka, not to Floodmark. Give Floodmark an empty directory, and copy \
+                               Kafka's topics with `floodmark mirror`";
+                return Err(foreign(problem.to_owned()));
+            }
         }
         let node_id = parse_field(&identity, "node.id").map_err(foreign)?.map(NodeId);
         adopt_or_match_id(&mut self.node_id, node_id, "node").map_err(foreign)?;
+        if identity.get(FORMAT_KEY).is_none() {
+            self.only_formatted.insert(path.to_owned(), content);
+            return Ok(None);
+        }
         let cluster_id = parse_field(&identity, "cluster.id").map_err(foreign)?;
         adopt_or_match_id(&mut self.cluster_id, cluster_id, "cluster").map_err(foreign)?;
         let id = parse_field(&identity, "directory.id").map_err(foreign)?;

@@ -24,6 +24,7 @@ mod files;
 mod first_segment;
 mod flush;
 mod folder;
+pub mod formatted;
 mod index;
 mod last_shutdown;
 mod log;

@@ -80,6 +80,11 @@ impl<'a> Cursor<'a> {
     }
 
     #[inline]
+    pub fn unsigned_varlong(&mut self) -> Result<u64, Malformed> {
+        self.base128(10)
+    }
+
+    #[inline]
     pub fn varint(&mut self) -> Result<i32, Malformed> {
         self.unsigned_varint().map(|zigzag| (zigzag >> 1) as i32 ^ -((zigzag & 1) as i32))
     }

@@ -103,7 +103,7 @@ fn the_cluster_tools_show_versions_and_features_change_voters_and_loggers_and_un
     );
     assert_contains_all(
         &run_tool_with_servers_first(&cluster, "FeatureCommand", "describe"),
-        &["floodmark.format", "4.1-IV1"],
+        &["floodmark.format", "4.4-IV2"],
     );
     assert_contains_all(
         &run_tool_with_servers_first(&cluster, "FeatureCommand", "upgrade --feature floodmark.format=1"),

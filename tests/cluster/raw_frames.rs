@@ -57,6 +57,6 @@ fn a_newer_api_versions_is_answered_in_the_oldest_layout_and_the_connection_stay
     assert_eq!(frame.split_to(4)[..], [0, 0, 0, 9]);
     let response = ApiVersionsResponse::decode(&mut frame, 0).unwrap();
     let ranges: Vec<_> = response.api_keys.iter().map(|api| (api.api_key, api.min_version, api.max_version)).collect();
-    assert_eq!((response.error_code, ranges), (35, vec![(18, 0, 4)]));
+    assert_eq!((response.error_code, ranges), (35, vec![(18, 0, 5)]));
     assert_eq!(socket.call(&ApiVersionsRequest::default(), 2, 10).error_code, 0);
 }

@@ -19,7 +19,7 @@ struct ScramExchange {
 
 static EXCHANGE: LazyLock<ScramExchange> = LazyLock::new(|| {
     let salted = SaltedPassword::new(ScramHash::Sha256, &"password".into(), b"salt".into(), 4096);
-    let (client, first) = ScramClient::begin("a=b,c", "client");
+    let (client, first) = ScramClient::begin("a=b,c", "client", false);
     let (challenge, second) =
         ClientFirstMessage::parse(&first).unwrap().challenge(salted.hash, salted.credential(), "server");
     let server_first = client.read_server_first(&second).unwrap();
@@ -32,7 +32,7 @@ pub fn run(input: &[u8]) -> bool {
     let ScramExchange { salted, client, challenge, server_first, messages: [.., proof, signature] } = &*EXCHANGE;
     let client_first = ClientFirstMessage::parse(input).map(|client_first| {
         assert_eq!(
-            ClientFirstMessage::parse(&ScramClient::begin(&client_first.user, "n").1).unwrap().user,
+            ClientFirstMessage::parse(&ScramClient::begin(&client_first.user, "n", false).1).unwrap().user,
             client_first.user
         );
         client_first.challenge(salted.hash, salted.credential(), "server")

@@ -23,6 +23,7 @@ const NO_EXPECTED_NODE: i32 = -1;
 impl AdminHandler for ApiVersionsRequest {
     async fn handle(self, context: &AdminContext<'_>) -> ApiVersionsResponse {
         if let Some(software) = valid_software(&self) {
+            context.client.software.get_or_init(|| software.clone());
             context.meter.set_software(software);
         }
         build_response(context.service.server, &self, context.header.version)

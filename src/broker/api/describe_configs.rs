@@ -1,6 +1,6 @@
-//! DescribeConfigs, for topics, groups, this broker and its loggers. v3 adds types and documentation.
+//! DescribeConfigs, for topics, groups, subscriptions, this node and its loggers. v3 adds types and documentation.
 
-use floodmark_config::{ConfigSource, ConfigSynonym, OverrideScope, SettingKind};
+use floodmark_config::{ConfigSource, SettingKind};
 use floodmark_security::Operation;
 use floodmark_wire::ApiError;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
@@ -9,13 +9,15 @@ use kafka_protocol::messages::describe_configs_response::{
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
-use super::common::config_resources::{BROKER_RESOURCE, parse_config_resource};
+use super::common::config_resources::parse_config_resource;
 use super::{AdminContext, AdminHandler};
 use crate::service::duplicates::deduplicate;
 use crate::service::{ConfigResource, DescribedSetting};
 
 /// Kafka's config source DYNAMIC_BROKER_LOGGER_CONFIG.
 const LOGGER_SOURCE: i8 = 6;
+/// Kafka's config type for a key that is in no table.
+const UNKNOWN_TYPE: i8 = 0;
 
 impl AdminHandler for DescribeConfigsRequest {
     async fn handle(mut self, context: &AdminContext<'_>) -> DescribeConfigsResponse {
@@ -51,39 +53,32 @@ fn describe_resource(
             Ok(loggers.filter(|(name, _)| is_wanted(name)).map(logger_entry).collect())
         }
         other => {
-            let settings = service.describe_settings(other)?.into_iter().filter(|setting| is_wanted(setting.name));
-            Ok(settings.map(|setting| setting_entry(setting, request, resource)).collect())
+            let settings = service.describe_settings(other)?.into_iter().filter(|setting| is_wanted(&setting.name));
+            Ok(settings.map(|setting| setting_entry(setting, request)).collect())
         }
     }
 }
 
-fn setting_entry(
-    described: DescribedSetting,
-    request: &DescribeConfigsRequest,
-    resource: &DescribeConfigsResource,
-) -> DescribeConfigsResourceResult {
-    let DescribedSetting { name, setting, value, synonyms } = described;
-    let is_secret = setting.is_sensitive(value.as_deref());
+fn setting_entry(described: DescribedSetting, request: &DescribeConfigsRequest) -> DescribeConfigsResourceResult {
+    let DescribedSetting { name, setting, value, synonyms, is_read_only } = described;
+    let is_secret = setting.is_sensitive(value.as_deref())
+        || synonyms.iter().any(|(_, value, _)| setting.is_sensitive(Some(value)));
     let unless_secret = |value: String| (!is_secret).then(|| value.into());
-    let source = synonyms.first().map_or(ConfigSource::Default, |winner| winner.source);
-    let synonyms =
-        synonyms.into_iter().filter(|_| request.include_synonyms).map(|ConfigSynonym { name, value, source }| {
-            DescribeConfigsSynonym::default()
-                .with_name(name.into())
-                .with_value(unless_secret(value))
-                .with_source(source as i8)
-        });
-    // A broker's setting can be changed at run time only if it can also be set for the whole cluster.
-    let is_static_broker_setting =
-        resource.resource_type == BROKER_RESOURCE && OverrideScope::Cluster.settings().all(|(known, _)| known != name);
+    let source = synonyms.first().map_or(ConfigSource::Default, |(.., source)| *source);
+    let synonyms = synonyms.into_iter().filter(|_| request.include_synonyms).map(|(name, value, source)| {
+        DescribeConfigsSynonym::default()
+            .with_name(name.into())
+            .with_value(unless_secret(value))
+            .with_source(source as i8)
+    });
     DescribeConfigsResourceResult::default()
         .with_name(name.into())
         .with_value(value.and_then(unless_secret))
         .with_is_sensitive(is_secret)
-        .with_read_only(setting.is_floodmark_only() || is_static_broker_setting)
+        .with_read_only(is_read_only)
         .with_config_source(source as i8)
         .with_synonyms(synonyms.collect())
-        .with_config_type(config_type_id(setting.kind))
+        .with_config_type(if setting.name.is_empty() { UNKNOWN_TYPE } else { config_type_id(setting.kind) })
         .with_documentation(request.include_documentation.then(|| setting.doc.into()))
 }
 
@@ -100,8 +95,9 @@ fn config_type_id(kind: SettingKind) -> i8 {
         SettingKind::Int(_) | SettingKind::IntUpTo(..) => 3,
         SettingKind::Short(_) => 4,
         SettingKind::Long(_) => 5,
-        SettingKind::Ratio | SettingKind::PositiveDouble => 6,
+        SettingKind::Ratio | SettingKind::PositiveDouble | SettingKind::Double => 6,
         SettingKind::List | SettingKind::ListOf(_) | SettingKind::Replicas => 7,
+        SettingKind::Class(_) => 8,
         SettingKind::Password => 9,
     }
 }

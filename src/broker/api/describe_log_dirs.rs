@@ -1,4 +1,5 @@
-//! DescribeLogDirs. A null topic list means every partition, and v4 adds the size of each file system.
+//! DescribeLogDirs. A null topic list means every partition, v4 adds the size of each file system, and v5
+//! whether a directory is cordoned.
 
 use std::collections::BTreeMap;
 
@@ -22,13 +23,16 @@ impl Handler for DescribeLogDirsRequest {
         let requested = self
             .topics
             .map(|topics| existing_partitions(&image, topics.iter().map(|topic| (&topic.topic, &topic.partitions))));
+        let cordoned = context.service.server.live_config.borrow().cordoned_dirs.clone();
         let describe = |DirectoryUsage { path, space, mut logs }| {
+            let is_cordoned = context.header.version >= 5 && cordoned.contains(&path);
             let path = std::path::absolute(&path).unwrap_or(path);
             let result = DescribeLogDirsResult::default().with_log_dir(text(&path.to_string_lossy()));
             let Some(space) = space else { return result.with_error_code(ErrorCode::KafkaStorageError.code()) };
             logs.retain(|log| requested.as_ref().is_none_or(|requested| requested.contains(&log.name.id)));
             let signed = |bytes: u64| bytes.try_into().unwrap_or(i64::MAX);
             result
+                .with_is_cordoned(is_cordoned)
                 .with_topics(describe_logs_by_topic(logs))
                 .with_total_bytes(signed(space.total_bytes))
                 .with_usable_bytes(signed(space.usable_bytes))

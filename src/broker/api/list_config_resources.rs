@@ -1,4 +1,4 @@
-//! ListConfigResources. v0 lists only client metrics subscriptions, which Floodmark never has.
+//! ListConfigResources. v0 lists only client metrics subscriptions.
 
 use floodmark_metadata::OverridesOwner;
 use floodmark_security::{Operation, Resource};
@@ -6,12 +6,13 @@ use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::list_config_resources_response::ConfigResource;
 use kafka_protocol::messages::{ListConfigResourcesRequest, ListConfigResourcesResponse};
 
-use super::common::config_resources::{BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE};
+use super::common::config_resources::{
+    BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, SUBSCRIPTION_RESOURCE, TOPIC_RESOURCE,
+};
 use super::{Handler, RequestContext};
 
-const CLIENT_METRICS_RESOURCE: i8 = 16;
 const RESOURCE_TYPES: [i8; 5] =
-    [TOPIC_RESOURCE, BROKER_RESOURCE, LOGGER_RESOURCE, CLIENT_METRICS_RESOURCE, GROUP_RESOURCE];
+    [TOPIC_RESOURCE, BROKER_RESOURCE, LOGGER_RESOURCE, SUBSCRIPTION_RESOURCE, GROUP_RESOURCE];
 
 impl Handler for ListConfigResourcesRequest {
     async fn handle(self, context: &RequestContext<'_>) -> ListConfigResourcesResponse {
@@ -23,15 +24,17 @@ impl Handler for ListConfigResourcesRequest {
         if !self.resource_types.iter().all(|kind| RESOURCE_TYPES.contains(kind)) {
             return response.with_error_code(ErrorCode::UnsupportedVersion.code());
         }
-        let wants_all_types = self.resource_types.is_empty() && context.header.version >= 1;
-        let is_wanted = |kind: &i8| wants_all_types || self.resource_types.contains(kind);
+        let is_wanted = |kind: &i8| match context.header.version {
+            0 => *kind == SUBSCRIPTION_RESOURCE,
+            _ => self.resource_types.is_empty() || self.resource_types.contains(kind),
+        };
         let group_id =
             |owner: &OverridesOwner| if let OverridesOwner::Group(id) = owner { Some(id.to_string()) } else { None };
         let names = |kind| match kind {
             TOPIC_RESOURCE => image.topics().map(|topic| topic.name.to_string()).collect(),
             BROKER_RESOURCE | LOGGER_RESOURCE => image.active_brokers().map(|broker| broker.id.to_string()).collect(),
             GROUP_RESOURCE => image.owners_of_overrides().filter_map(group_id).collect(),
-            _ => Vec::new(),
+            _ => Vec::from_iter(image.subscriptions().map(|(name, _)| name.to_string())),
         };
         let resources = RESOURCE_TYPES.into_iter().filter(is_wanted).flat_map(|kind| {
             names(kind)

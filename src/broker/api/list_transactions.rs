@@ -40,7 +40,7 @@ impl Handler for ListTransactionsRequest {
         listed.retain(|entry| {
             context.service.is_allowed(Operation::Describe, Resource::TransactionalId(&entry.transactional_id))
         });
-        listed.retain(|entry| pattern.as_ref().is_none_or(|pattern| pattern.is_match(&entry.transactional_id)));
+        listed.retain(|entry| pattern.as_ref().is_none_or(|pattern| pattern.matches(&entry.transactional_id)));
         response
             .with_error_code(code)
             .with_unknown_state_filters(

@@ -44,7 +44,7 @@ pub fn listen(
     listener: Box<dyn Listener>,
 ) -> Task {
     let serve = move |socket: Socket| {
-        let delay = charge_connection_rate(role.server(), socket.remote.ip());
+        let delay = charge_connection_rate(role.server(), &secure_listener, socket.remote.ip());
         // If the rate is exceeded, the listener gets the reason and decides whether the connection is refused.
         let permit = secure_listener.acquire_permit(socket.remote, delay.clone().err())?;
         Some(authenticate_and_serve(role.clone(), secure_listener.clone(), socket, permit, delay.unwrap_or_default()))
@@ -53,18 +53,18 @@ pub fn listen(
     host.spawn(async move { accepting_host.serve(listener, serve).await })
 }
 
-/// Charges a new connection to the node's connection rate and to the quota of its address. Returns how long the
+/// Charges a new connection to the node's and the listener's connection rates, and to the quota of its address. Returns how long the
 /// client must be delayed, or the reason for refusing it.
-fn charge_connection_rate(server: &Server, address: IpAddr) -> Result<Duration, String> {
+fn charge_connection_rate(server: &Server, listener: &SecureListener, address: IpAddr) -> Result<Duration, String> {
     let quota = server.image().access.quotas.for_address(address);
     let address_meter = quota
         .map(|quota| server.quota_meters.get(QuotaKind::Connections, quota, server.config.quota_windows.single_window));
-    let meters = || address_meter.iter().chain(&server.connection_rate);
-    let delay = meters().map(|meter| meter.charge(1.0)).max().unwrap_or_default();
+    let meters = Vec::from_iter(address_meter.into_iter().chain(listener.creation_rates()));
+    let delay = meters.iter().map(|meter| meter.charge(1.0)).max().unwrap_or_default();
     if delay <= MAX_CONNECTION_DELAY {
         return Ok(delay);
     }
-    for meter in meters() {
+    for meter in meters {
         meter.refund(1.0);
     }
     Err("connections come faster than max.connection.creation.rate or its address's quota allows".to_owned())
@@ -93,7 +93,9 @@ async fn authenticate_and_serve(
         return serve_authenticated(&role, &secure_listener, connection, permit, delay, software).await;
     };
     let remote = connection.remote;
-    let user = connection.session.caller().principal.clone();
+    let user = &connection.session.caller().principal;
+    let deleted =
+        if connection.session.has_logged_in_with_token() { format!("the token of {user}") } else { user.to_string() };
     let mut users = server.users.subscribe();
     // The watch only wakes this task; the check reads the image. The watch lags the image for a moment, and may not yet
     // have a user who was only just created.
@@ -101,7 +103,7 @@ async fn authenticate_and_serve(
     tokio::select! {
         biased;
         () = users.wait_until(is_revoked) => {
-            secure_listener.log_closed_connection(remote, format_args!("{user} has been deleted"));
+            secure_listener.log_closed_connection(remote, format_args!("{deleted} has been deleted"));
         }
         () = serve_authenticated(&role, &secure_listener, connection, permit, delay, software) => {}
     }

@@ -13,7 +13,7 @@ mod quota_tracker;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -56,6 +56,8 @@ pub struct ClientInfo {
     /// Connections are numbered in the order in which they were opened.
     pub connection_number: u64,
     pub offset_resets: Mutex<OffsetResetDetector>,
+    /// What the client has called itself first.
+    pub software: OnceLock<ClientSoftware>,
 }
 
 /// Why a connection is being closed.
@@ -87,6 +89,7 @@ struct ClientConnection<'a> {
     server: &'a Server,
     /// `None` on a controller listener.
     broker: Option<&'a Broker>,
+    listener: &'a SecureListener,
     client: ClientInfo,
     auth_session: AuthSession,
     frames: FrameReader,
@@ -104,7 +107,7 @@ impl<'a> ClientConnection<'a> {
     async fn run(
         server: &'a Server,
         broker: Option<&'a Broker>,
-        secure_listener: &SecureListener,
+        secure_listener: &'a SecureListener,
         connection_number: u64,
         connection: AuthenticatedConnection,
         software_before_login: Option<ClientSoftware>,
@@ -116,10 +119,12 @@ impl<'a> ClientConnection<'a> {
             caller: session.caller().clone(),
             connection_number,
             offset_resets: Mutex::default(),
+            software: software_before_login.clone().map(OnceLock::from).unwrap_or_default(),
         };
         let mut this = Self {
             server,
             broker,
+            listener: secure_listener,
             client,
             auth_session: session,
             frames,
@@ -224,8 +229,13 @@ impl<'a> ClientConnection<'a> {
         }
         let injected_error = injected_error
             .map(|error| InjectedErrorScope { error, is_only_for_topics: has_error_only_in_topics(header.api_key) });
-        let service =
-            Service { server: self.server, caller: &self.client.caller, client_id: &header.client_id, injected_error };
+        let service = Service {
+            server: self.server,
+            caller: &self.client.caller,
+            client_id: &header.client_id,
+            has_logged_in_with_token: self.auth_session.has_logged_in_with_token(),
+            injected_error,
+        };
         let context = AdminContext {
             broker: (),
             service,
@@ -278,6 +288,7 @@ impl<'a> ClientConnection<'a> {
     async fn reauthenticate(&mut self, frame: Bytes) -> Result<(), CloseReason> {
         self.drain_pipeline().await?;
         let access = self.server.image().access.clone();
+        self.auth_session.use_authenticator(self.listener.authenticator());
         match self.auth_session.handle_auth_frame(frame, &access).await {
             Ok(response) => self.send(response).await,
             Err(ConnectionRefusal { reason, response }) => {

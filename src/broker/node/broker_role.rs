@@ -9,7 +9,7 @@ use std::time::Duration;
 use floodmark_config::{ConfigSources, TopicConfig};
 use floodmark_controller::{ControlPlane, ControllerClient, log_while_waiting};
 use floodmark_host::{Host, Task};
-use floodmark_metadata::decide::{BrokerIdAndEpoch, Register, SetBrokerState};
+use floodmark_metadata::decide::{BrokerIdAndEpoch, Register, SetBrokerState, UpdateBroker};
 use floodmark_metadata::{BrokerRegistration, BrokerState, MetadataImage};
 use floodmark_replication::{FoundLog, ReplicaManager, ReplicaManagerOptions, ReplicaTasks, reason_to_quarantine};
 use floodmark_storage::{Log, LogResources, LogStore, RecoveredLogs, RecoveryLoss, ShutdownKind};
@@ -19,10 +19,11 @@ use tokio::time::{Instant, sleep, timeout};
 use super::identity::NodeIdentity;
 use super::losses::{assess_losses, missing_logs, report_lost_logs};
 use super::older_copies::OlderCopies;
-use super::{BoundListener, NodeError, advertised_endpoints};
+use super::{ListenerSet, NodeError};
 use crate::broker::Broker;
-use crate::connection::{ListenerRole, listen};
+use crate::connection::ListenerRole;
 use crate::fault_hooks::FaultHooks;
+use crate::run_time_settings::{Retries, RunTimeSettings};
 use crate::server::ServerParts;
 
 /// How long a broker keeps serving after it has given up its leaderships, so that clients that are still writing to it
@@ -92,7 +93,8 @@ impl BrokerRole {
         &mut self,
         id: NodeId,
         identity: &NodeIdentity,
-        listeners: Vec<BoundListener>,
+        mut listeners: ListenerSet,
+        settings: &RunTimeSettings,
         parts: ServerParts,
         fault_hooks: Option<Arc<dyn FaultHooks>>,
     ) -> Result<(), NodeError> {
@@ -100,6 +102,7 @@ impl BrokerRole {
         let newest = self.controller_client.newest_image(self.control.metadata.watch_image());
         let image = log_while_waiting(newest, || self.controller_client.describe_controller_search()).await?;
         parts.inspector.mark_caught_up();
+        self.apply_run_time_settings(settings, &mut listeners).await;
         self.quarantine_unexplained_logs(id, &image).await?;
         let last_registered = image.broker(id).map(|broker| broker.epoch);
         let has_older_marker =
@@ -121,7 +124,7 @@ impl BrokerRole {
             id,
             incarnation: self.incarnation,
             directories,
-            endpoints: advertised_endpoints(listeners.iter()),
+            endpoints: listeners.advertised_endpoints(),
             rack: self.control.config.rack.clone(),
             default_min_isr: self.control.config.default_min_isr.unwrap_or(BrokerRegistration::MIN_ISR_UNSET),
             allows_unclean_election: self.topic_defaults.allows_unclean_election,
@@ -137,6 +140,7 @@ impl BrokerRole {
         self.recovered.last_shutdown = last_shutdown;
         let epoch = registered?;
         let id_and_epoch = *self.id_and_epoch.insert(BrokerIdAndEpoch { id, epoch });
+        update_registration(&self.control, &self.controller_client, id_and_epoch, &listeners).await?;
         let mut images = self.control.metadata.watch_image();
         let reconciled =
             images.wait_until(|image| id_and_epoch.find_registration(image).is_ok_and(|broker| broker.is_reconciled));
@@ -172,12 +176,44 @@ impl BrokerRole {
         log_while_waiting(activated, || self.controller_client.describe_controller_search()).await;
 
         let (broker, background_task) = Broker::start(parts, id, replicas, fault_hooks);
-        for bound in listeners {
-            let role = ListenerRole::Broker(broker.clone());
-            self.serving_tasks.push(listen(&self.host, role, bound.secure_listener, bound.listener));
-        }
+        let role = ListenerRole::Broker(broker);
+        listeners.accept(&role);
+        let control = self.control.clone();
+        let controller_client = self.controller_client.clone();
+        let follow_settings = async move {
+            let mut configs = control.live_config.subscribe();
+            let mut retries = Retries::default();
+            loop {
+                let config = configs.borrow_and_update().clone();
+                let updated = listeners.update(&config).await;
+                listeners.accept(&role);
+                let registered = update_registration(&control, &controller_client, id_and_epoch, &listeners).await;
+                retries.wait(updated.and(registered), &mut configs).await;
+            }
+        };
+        self.serving_tasks.push(self.host.spawn(follow_settings));
         self.serving_tasks.push(background_task);
         Ok(())
+    }
+
+    /// Waits until the settings that were set at run time are in effect. Serving with only those in the node's file could
+    /// let in a user who has been removed since.
+    async fn apply_run_time_settings(&self, settings: &RunTimeSettings, listeners: &mut ListenerSet) {
+        let mut images = self.control.metadata.watch_image();
+        let mut retries = Retries::default();
+        loop {
+            let image = images.borrow_and_update().clone();
+            let outcome = match settings.refresh(&image).await {
+                Ok(config) => listeners.update(&config).await.map_err(|error| error.to_string()),
+                Err(problem) => Err(problem),
+            };
+            let Err(problem) = outcome else { return };
+            let problem = format!(
+                "{problem}. The broker starts once that is mended, or the setting is deleted with kafka-configs \
+                 --bootstrap-controller"
+            );
+            retries.wait(Err::<(), _>(problem), &mut images).await;
+        }
     }
 
     /// Finds the log directories that were replaced by an older copy, such as a restored backup.
@@ -296,4 +332,21 @@ impl BrokerRole {
             (None, _) => Ok(()),
         }
     }
+}
+
+/// Tells the controller if the broker's listeners or cordoned directories are not what the metadata says.
+async fn update_registration(
+    control: &ControlPlane,
+    controller_client: &ControllerClient,
+    broker: BrokerIdAndEpoch,
+    listeners: &ListenerSet,
+) -> Result<(), NodeError> {
+    let is_cordoned = control.live_config.borrow().is_cordoned();
+    let update = UpdateBroker { broker, endpoints: listeners.advertised_endpoints(), is_cordoned };
+    if update.is_needed(&control.metadata.image()) {
+        let (_, version) = controller_client.submit(update).await?;
+        // The next call compares against the image, so that must have this change.
+        control.metadata.watch_image().wait_until(|image| image.version >= version).await;
+    }
+    Ok(())
 }

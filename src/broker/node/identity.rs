@@ -5,15 +5,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use floodmark_config::NodeConfig;
-use floodmark_controller::{ControlPlane, ControllerClient};
+use floodmark_controller::{ControlPlane, ControllerClient, Formatted};
 use floodmark_host::Host;
 use floodmark_metadata::MetadataPosition;
 use floodmark_metadata::decide::GenerateNodeId;
+use floodmark_storage::formatted::{BOOTSTRAP_FILE, FormatStep, read_format_step};
 use floodmark_storage::{DataDirs, DirectoryError};
 use floodmark_wire::{ClusterId, DirectoryId, NodeId};
 use parking_lot::Mutex;
 
-use super::{NodeError, position_file};
+use super::{NodeError, decode_bootstrap_users, position_file};
 
 /// The identity stored in the node's directories. It also holds their locks, for as long as it exists.
 pub struct NodeIdentity {
@@ -39,8 +40,11 @@ impl NodeIdentity {
         };
         let directories = control.host.blocking(open).await?;
         if let Some(id) = directories.cluster_id() {
-            check_configured_cluster_id(&control.config, id, "this node's data is")?;
+            check_expected_cluster_id(control, id, "this node's data is")?;
             control.peers.join_cluster(id);
+        } else {
+            let reader = control.clone();
+            control.host.blocking(move || load_format_step(&reader)).await?;
         }
         let directories = Arc::new(Mutex::new(directories));
         let mut identity = Self { control: control.clone(), directories, saved_metadata_positions: BTreeMap::new() };
@@ -99,7 +103,7 @@ impl NodeIdentity {
         if let Some(own_cluster) = self.control.peers.cluster_id().filter(|&own_cluster| own_cluster != cluster_id) {
             return Err(NodeError::Fatal(foreign_cluster_message(&self.control, own_cluster, cluster_id)));
         }
-        check_configured_cluster_id(&self.control.config, cluster_id, "the quorum is")?;
+        check_expected_cluster_id(&self.control, cluster_id, "the quorum is")?;
         self.control.peers.join_cluster(cluster_id);
         let id = match self.node_id() {
             Some(id) => id,
@@ -118,12 +122,32 @@ impl NodeIdentity {
     }
 }
 
-/// Fails if the configuration names a cluster other than `found`. `subject` says, for the message, where that id was
-/// found.
-fn check_configured_cluster_id(config: &NodeConfig, found: ClusterId, subject: &str) -> Result<(), NodeError> {
-    match config.cluster_name.as_deref().filter(|name| ClusterId::from_name(name) != found) {
+/// Tells the control plane what a format step has left in the node's directories, if there was one. This does blocking
+/// I/O.
+fn load_format_step(control: &ControlPlane) -> Result<(), NodeError> {
+    let config = &control.config;
+    let path = if config.roles.controller { &config.metadata_dir } else { &config.log_dirs[0] };
+    // A log directory that has failed has been reported already, and only a controller needs to read this.
+    let step = match read_format_step(&*control.host.disk, path) {
+        Err(_) if !config.roles.controller => None,
+        step => step?,
+    };
+    let Some(FormatStep { cluster_name, bootstrap_batches }) = step else { return Ok(()) };
+    check_expected_cluster_id(control, ClusterId::from_name(&cluster_name), "the format step has made this node part")?;
+    let damaged = |problem| NodeError::Fatal(format!("{} is damaged: {problem}", path.join(BOOTSTRAP_FILE).display()));
+    let users = decode_bootstrap_users(bootstrap_batches.into()).map_err(damaged)?;
+    control.formatted.get_or_init(|| Formatted { cluster_name, users });
+    Ok(())
+}
+
+/// Fails if the settings or a format step name a cluster other than `found`. `subject` says, for the message, where that
+/// id was found.
+fn check_expected_cluster_id(control: &ControlPlane, found: ClusterId, subject: &str) -> Result<(), NodeError> {
+    let source =
+        if control.config.cluster_name.is_some() { "cluster.id or CLUSTER_ID" } else { "the format step's cluster id" };
+    match control.expected_cluster_name().filter(|name| ClusterId::from_name(name) != found) {
         Some(name) => Err(NodeError::Fatal(format!(
-            "cluster.id or CLUSTER_ID is {name:?}, and {subject} of another cluster, {found}; nothing was deleted"
+            "{source} is {name:?}, and {subject} of another cluster, {found}; nothing was deleted"
         ))),
         None => Ok(()),
     }

@@ -1,7 +1,9 @@
 //! A node's lifecycle, from binding its ports to its clean shutdown. Start reading at [`Node::run`].
 
+mod bootstrap_users;
 mod broker_role;
 mod identity;
+mod listeners;
 mod losses;
 mod older_copies;
 mod position_file;
@@ -10,28 +12,31 @@ mod restore;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use floodmark_config::{Endpoint, NodeConfig};
+use floodmark_config::NodeConfig;
 use floodmark_controller::{
     ControlPlane, ControllerClient, HeartbeatHello, HeartbeatSender, Voter, VoterOptions, log_while_waiting,
 };
-use floodmark_host::{Address, DiskError, Host, Listener, Task};
+use floodmark_host::{Address, DiskError, Host, Task};
 use floodmark_inspection::Inspector;
-use floodmark_peer::{Channel, SecureListener};
+use floodmark_peer::Channel;
 use floodmark_raft::{OpenStore, QuorumError};
-use floodmark_security::{ConnectionQuotas, NodeAuthorizer};
+use floodmark_security::NodeAuthorizer;
 use floodmark_storage::DirectoryError;
 use floodmark_wire::{ApiError, FormatLevel, IncarnationId, NodeId, RELEASE};
 use futures_util::future::BoxFuture;
 use tokio::time::timeout;
 
+pub use bootstrap_users::{decode_bootstrap_users, encode_bootstrap_users};
 use broker_role::BrokerRole;
 use identity::NodeIdentity;
+use listeners::{ListenerSet, with_host_name};
 use position_file::MetadataPositionFiles;
 pub use restore::restore;
 
 use crate::Loggers;
-use crate::connection::{ListenerRole, listen};
+use crate::connection::ListenerRole;
 use crate::fault_hooks::FaultHooks;
+use crate::run_time_settings::{Retries, RunTimeSettings};
 use crate::server::{EndpointType, Server, ServerParts};
 
 /// Everything that a node is built from.
@@ -91,13 +96,6 @@ impl From<ApiError> for NodeError {
     fn from(refusal: ApiError) -> Self {
         Self::Refused(refusal)
     }
-}
-
-/// A listener that has bound its port, but does not accept connections yet.
-struct BoundListener {
-    secure_listener: Arc<SecureListener>,
-    advertised: Address,
-    listener: Box<dyn Listener>,
 }
 
 /// A node that has not started running. Its `inspector` already works, so that probes can be served during startup.
@@ -168,6 +166,8 @@ impl Node {
         let mut broker = None;
         let mut position_files = None;
         if let Some(id) = id {
+            let settings = RunTimeSettings::new(&control, id);
+            control_tasks.push(host.spawn(settings.clone().follow()));
             if config.roles.broker {
                 let files =
                     MetadataPositionFiles::new(&host, control.metadata.clone(), &identity.working_log_directories());
@@ -186,7 +186,7 @@ impl Node {
             }
             let serve = async {
                 if let Some(broker) = &mut broker {
-                    broker.start(id, &identity, broker_listeners, parts, fault_hooks).await?;
+                    broker.start(id, &identity, broker_listeners, &settings, parts, fault_hooks).await?;
                 }
                 inspector.mark_ready(id, controller_client.clone());
                 on_ready(ReadyNode {
@@ -243,30 +243,23 @@ struct OpenedNode {
     controller_client: ControllerClient,
     incarnation: IncarnationId,
     endpoints: BTreeMap<String, Address>,
-    broker_listeners: Vec<BoundListener>,
-    controller_listeners: Vec<BoundListener>,
+    broker_listeners: ListenerSet,
+    controller_listeners: ListenerSet,
     control_tasks: Vec<Task>,
 }
 
 /// Binds the listeners, opens the directories, and starts the control plane, the heartbeats and the stall watchdog.
 async fn open_node(host: &Host, control: &ControlPlane, open_store: OpenStore) -> Result<OpenedNode, NodeError> {
     let config = &control.config;
-    let connection_quotas =
-        ConnectionQuotas::new(&config.connections, host.disk.max_descriptors()).map_err(NodeError::Fatal)?;
-    let open_broker_listener = |endpoint: &Endpoint| {
-        SecureListener::open(host, endpoint, connection_quotas.clone(), endpoint.name == config.listeners.inter_broker)
-    };
-    let open_controller_listener =
-        |endpoint: &Endpoint| SecureListener::open(&control.host, endpoint, connection_quotas.clone(), true);
-    let broker_listeners = bind_listeners(host, &config.listeners.broker, open_broker_listener).await?;
-    let controller_listeners =
-        bind_listeners(&control.host, &config.listeners.controller, open_controller_listener).await?;
+    let broker_listeners = ListenerSet::bind(host, EndpointType::Broker, config).await?;
+    let controller_listeners = ListenerSet::bind(&control.host, EndpointType::Controller, config).await?;
     warn_of_insecure_listeners(control);
-    let endpoints = advertised_endpoints(broker_listeners.iter().chain(&controller_listeners));
+    let mut endpoints = broker_listeners.advertised_endpoints();
+    endpoints.extend(controller_listeners.advertised_endpoints());
     let identity = NodeIdentity::open(control).await?;
 
     let (voter, controller_client, mut control_tasks) =
-        start_control_plane(control, &identity, &controller_listeners, open_store).await?;
+        start_control_plane(control, &identity, &endpoints, open_store).await?;
     control_tasks.push(control.host.spawn(identity::stop_if_cluster_is_foreign(control.clone())));
     let incarnation = IncarnationId::random(host);
     let (address, channel) = match &voter {
@@ -348,14 +341,15 @@ async fn hand_over_leaderships(control: &ControlPlane, voter: Option<&Arc<Voter>
 async fn start_control_plane(
     control: &ControlPlane,
     identity: &NodeIdentity,
-    listeners: &[BoundListener],
+    endpoints: &BTreeMap<String, Address>,
     open_store: OpenStore,
 ) -> Result<(Option<Arc<Voter>>, ControllerClient, Vec<Task>), NodeError> {
     let Some(node) = identity.node_id().filter(|_| control.config.roles.controller) else {
         let controller_client = ControllerClient::new(control, None);
         return Ok((None, controller_client.clone(), vec![control.follow_metadata(controller_client)]));
     };
-    let address = voter_address(&control.host, &control.config, node, listeners.first().map(|first| &first.advertised));
+    let advertised = control.config.listeners.controller.first().and_then(|first| endpoints.get(&first.name));
+    let address = voter_address(&control.host, &control.config, node, advertised);
     let options = VoterOptions { node, directory: identity.metadata_directory_id(), address, open_store };
     let voter = control.start_voter(options).await?;
     let controller_client = ControllerClient::new(control, Some(voter.clone()));
@@ -364,14 +358,19 @@ async fn start_control_plane(
 }
 
 /// Starts serving other nodes and admin clients on the controller listeners.
-fn serve_controller_listeners(parts: ServerParts, voter: &Arc<Voter>, listeners: Vec<BoundListener>) -> Vec<Task> {
+fn serve_controller_listeners(parts: ServerParts, voter: &Arc<Voter>, mut listeners: ListenerSet) -> [Task; 2] {
     let control = parts.control.clone();
     let server = Server::new(parts, EndpointType::Controller, voter.node_id(), control.metadata.watch_image());
-    let role = ListenerRole::Controller(server.clone(), voter.clone());
-    let serve = |bound: BoundListener| listen(&control.host, role.clone(), bound.secure_listener, bound.listener);
-    let mut tasks = Vec::from_iter(listeners.into_iter().map(serve));
-    tasks.push(control.host.spawn(async move { server.publish_user_changes().await }));
-    tasks
+    listeners.accept(&ListenerRole::Controller(server.clone(), voter.clone()));
+    let mut configs = control.live_config.subscribe();
+    let follow_settings = async move {
+        let mut retries = Retries::default();
+        loop {
+            let config = configs.borrow_and_update().clone();
+            retries.wait(listeners.update(&config).await, &mut configs).await;
+        }
+    };
+    [control.host.spawn(follow_settings), control.host.spawn(async move { server.publish_user_changes().await })]
 }
 
 /// The address at which other nodes reach the voter `node`: its entry among the initial voters, or else `advertised`,
@@ -379,34 +378,6 @@ fn serve_controller_listeners(parts: ServerParts, voter: &Arc<Voter>, listeners:
 fn voter_address(host: &Host, config: &NodeConfig, node: NodeId, advertised: Option<&Address>) -> Address {
     let listed = config.initial_voters.iter().find(|voter| voter.id == Some(node)).map(|voter| &voter.address);
     listed.or(advertised).map(|address| with_host_name(host, address.clone())).unwrap_or_default()
-}
-
-/// Fills in this machine's host name if `address` has none.
-fn with_host_name(host: &Host, address: Address) -> Address {
-    if address.host.is_empty() { Address::new(host.host_name(), address.port) } else { address }
-}
-
-/// Binds `endpoints` on the runtime of `host` (the control plane's or the data plane's), which will then drive their
-/// connections.
-async fn bind_listeners(
-    host: &Host,
-    endpoints: &[Endpoint],
-    open: impl Fn(&Endpoint) -> Result<SecureListener, String>,
-) -> Result<Vec<BoundListener>, NodeError> {
-    let mut bound = Vec::new();
-    for endpoint in endpoints {
-        let secure_listener = Arc::new(open(endpoint).map_err(NodeError::Fatal)?);
-        let Endpoint { name, bind, mut advertised, .. } = endpoint.clone();
-        let network = host.network.clone();
-        let address = bind.clone();
-        let listener = host.spawn(async move { network.listen(&address).await }).await;
-        let listener = listener.map_err(|cause| NodeError::Listen { name, address: bind, cause })?;
-        if advertised.port == 0 {
-            advertised.port = listener.port();
-        }
-        bound.push(BoundListener { secure_listener, advertised: with_host_name(host, advertised), listener });
-    }
-    Ok(bound)
 }
 
 fn warn_of_insecure_listeners(ControlPlane { config, peers, .. }: &ControlPlane) {
@@ -417,12 +388,8 @@ fn warn_of_insecure_listeners(ControlPlane { config, peers, .. }: &ControlPlane)
     let node_authorizer = &peers.node_authorizer;
     if [&node_authorizer.to_brokers, &node_authorizer.to_controllers]
         .into_iter()
-        .any(|identity| node_authorizer.accepts_any_principal(identity))
+        .any(|identity| node_authorizer.accepts_any_principal(&identity.current()))
     {
         tracing::warn!("any client that is let in could act as a node; name the nodes in super.users");
     }
-}
-
-fn advertised_endpoints<'a>(listeners: impl Iterator<Item = &'a BoundListener>) -> BTreeMap<String, Address> {
-    listeners.map(|bound| (bound.secure_listener.name().to_string(), bound.advertised.clone())).collect()
 }

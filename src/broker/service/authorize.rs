@@ -20,6 +20,15 @@ impl Service<'_> {
             || self.with_permissions(|permissions| permissions.allows(operation, resource))
     }
 
+    /// Whether the caller is a super user, or an ACL allows it `operation`. Use this for what lets one user act as
+    /// another, which neither a lack of ACLs nor `allow.everyone.if.no.acl.found` may grant.
+    pub fn is_explicitly_allowed(&self, operation: Operation, resource: Resource<'_>) -> bool {
+        self.server.config.access.super_users.contains(self.caller.principal.as_str())
+            || self.with_permissions(|permissions| {
+                permissions.config.enforces_acls && permissions.explicitly_allows(operation, resource)
+            })
+    }
+
     /// Fails with the resource's authorization error, and logs the denial, unless the caller may do `operation`.
     pub fn authorize(&self, operation: Operation, resource: Resource<'_>) -> Result<(), ErrorCode> {
         self.authorize_with_reason(operation, resource).map_err(|error| error.code())

@@ -7,6 +7,8 @@ mod access;
 mod append;
 mod authorize;
 mod cluster;
+mod delegation_tokens;
+mod describe_settings;
 pub mod duplicates;
 mod partitions;
 mod settings;
@@ -24,7 +26,9 @@ use tokio::time::Instant;
 pub use access::CredentialChange;
 pub use append::{BatchToAppend, WritableTopic};
 pub use cluster::FIXED_FEATURES;
-pub use settings::{ConfigResource, DescribedSetting, SettingsChange};
+pub use delegation_tokens::NewToken;
+pub use describe_settings::DescribedSetting;
+pub use settings::{ConfigResource, SettingsChange};
 pub use topics::{MutationQuota, NewPartitions, NewTopic, NewTopicLayout};
 
 use crate::fault_hooks::InjectedError;
@@ -40,6 +44,8 @@ pub struct Service<'a> {
     pub caller: &'a Caller,
     /// The name by which the timeline knows the caller's program.
     pub client_id: &'a str,
+    /// Whether the caller has proved who it is with a delegation token.
+    pub has_logged_in_with_token: bool,
     /// Always `None` outside a test cluster.
     pub injected_error: Option<InjectedErrorScope<'a>>,
 }

@@ -1,17 +1,17 @@
-//! Describing and changing the settings of topics, groups, nodes and loggers.
+//! Changing the settings of topics, groups, nodes, loggers and subscriptions to clients' metrics.
 
-use floodmark_config::table::{node_names, shown_default_in_cluster};
-use floodmark_config::{ConfigSource, ConfigSynonym, OverrideScope, Setting, check_group_overrides};
+use floodmark_config::{NodeConfig, Overrides, check_group_overrides};
 use floodmark_metadata::OverridesOwner;
 use floodmark_metadata::decide::{AlterSettings, FindTopic, SettingEdit, SettingsTarget, check_topic_name};
 use floodmark_metadata::timeline::{AdminAction, AdminChange, ValueChange};
 use floodmark_security::{Operation, Resource};
-use floodmark_wire::{ApiError, ErrorCode};
+use floodmark_wire::{ApiError, ErrorCode, NodeId};
 use tokio::time::Instant;
 
 use super::duplicates::find_duplicates;
 use super::{Service, invalid_request};
-use crate::topics::find_topic;
+use crate::run_time_settings::check_credentials;
+use crate::server::EndpointType;
 
 /// Something that has settings. A node is named by its id as text, and the empty name stands for every node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,6 +20,7 @@ pub enum ConfigResource<'a> {
     Node(&'a str),
     Loggers(&'a str),
     Group(&'a str),
+    Subscription(&'a str),
 }
 
 /// The changes to one resource's settings.
@@ -30,96 +31,18 @@ pub struct SettingsChange {
     pub validate_only: bool,
 }
 
-/// One setting of a resource, with its effective value.
-pub struct DescribedSetting {
-    pub name: &'static str,
-    pub setting: &'static Setting,
-    pub value: Option<String>,
-    /// Every source that gives a value, in order of precedence.
-    pub synonyms: Vec<ConfigSynonym>,
-}
-
 impl<'a> ConfigResource<'a> {
     /// The resource whose ACLs control access to these settings.
     pub fn acl_resource(self) -> Resource<'a> {
         match self {
             Self::Topic(name) => Resource::Topic(name),
             Self::Group(id) => Resource::Group(id),
-            Self::Node(_) | Self::Loggers(_) => Resource::Cluster,
+            Self::Node(_) | Self::Loggers(_) | Self::Subscription(_) => Resource::Cluster,
         }
     }
 }
 
 impl Service<'_> {
-    pub fn describe_settings(&self, resource: ConfigResource<'_>) -> Result<Vec<DescribedSetting>, ApiError> {
-        self.authorize_with_reason(Operation::DescribeConfigs, resource.acl_resource())?;
-        let server = self.server;
-        let values = &server.config.values;
-        let id = server.id;
-        let image = server.image();
-        let cluster_overrides = &image.settings.overrides;
-        match resource {
-            ConfigResource::Topic(name) => {
-                check_topic_name(name)?;
-                let topic = find_topic(&image, name)?;
-                let partitions = image.partitions_of(topic.id, 0);
-                let replication_factor =
-                    partitions.map(|(_, partition)| partition.original_replicas().len()).max().unwrap_or(0);
-                let listed =
-                    OverrideScope::Topic.settings().filter(|(_, overridable)| overridable.is_listed(&topic.overrides));
-                let described = listed.map(|(name, overridable)| {
-                    let (value, synonyms) =
-                        server.resolve_topic_setting(&image, topic, replication_factor, overridable);
-                    DescribedSetting { name, setting: &overridable.setting, value: Some(value), synonyms }
-                });
-                Ok(described.collect())
-            }
-            ConfigResource::Group("") => Err(invalid_request("The group id is empty.")),
-            ConfigResource::Group(name) => {
-                let group_overrides = image.overrides(&OverridesOwner::Group(name.into()));
-                let described = OverrideScope::Group.settings().map(|(name, overridable)| {
-                    let (value, synonyms) = overridable.resolve(image.setting_sources(group_overrides, id, values));
-                    DescribedSetting { name, setting: &overridable.setting, value: Some(value), synonyms }
-                });
-                Ok(described.collect())
-            }
-            ConfigResource::Node("") => {
-                let described = node_names().filter_map(|(name, setting)| {
-                    let value = cluster_overrides.get(name)?.clone();
-                    let synonyms = vec![ConfigSynonym { name, value: value.clone(), source: ConfigSource::Cluster }];
-                    Some(DescribedSetting { name, setting, value: Some(value), synonyms })
-                });
-                Ok(described.collect())
-            }
-            ConfigResource::Node(name) | ConfigResource::Loggers(name) => {
-                self.check_is_this_node(name)?;
-                let broker_count = image.registered_brokers().count();
-                let described = node_names().map(|(name, setting)| {
-                    let sources = [
-                        (image.overrides(&OverridesOwner::Broker(id)).get(name).cloned(), ConfigSource::Broker),
-                        (cluster_overrides.get(name).cloned(), ConfigSource::Cluster),
-                        (server.config.effective_value(name, id), ConfigSource::NodeFile),
-                        (shown_default_in_cluster(name, setting, broker_count), ConfigSource::Default),
-                    ];
-                    let synonyms: Vec<_> = sources
-                        .into_iter()
-                        .filter_map(|(value, source)| Some(ConfigSynonym { name, value: value?, source }))
-                        .collect();
-                    let value = synonyms.first().map(|winner| winner.value.clone());
-                    DescribedSetting { name, setting, value, synonyms }
-                });
-                Ok(described.collect())
-            }
-        }
-    }
-
-    /// Returns the name and the level of each logger of the node `id`, which must be this one.
-    pub fn describe_loggers(&self, id: &str) -> Result<Vec<(&'static str, &'static str)>, ApiError> {
-        self.authorize_with_reason(Operation::DescribeConfigs, Resource::Cluster)?;
-        self.check_is_this_node(id)?;
-        Ok(self.server.loggers.describe())
-    }
-
     /// Makes all of the edits or none. `change` is an error if it could not be parsed, which only a caller with the
     /// permission is told.
     pub async fn alter_settings(
@@ -135,7 +58,7 @@ impl Service<'_> {
         }
         let server = self.server;
         let target = match resource {
-            ConfigResource::Topic("") | ConfigResource::Group("") => {
+            ConfigResource::Topic("") | ConfigResource::Group("") | ConfigResource::Subscription("") => {
                 return Err(invalid_request("Only brokers have a default resource."));
             }
             ConfigResource::Topic(name) => {
@@ -143,6 +66,12 @@ impl Service<'_> {
                 SettingsTarget::Topic(self.forward_to_controller(FindTopic::Named(name.to_owned()), deadline).await?.id)
             }
             ConfigResource::Node("") => SettingsTarget::Cluster,
+            // A controller takes the settings of any node, so that one which cannot start with them can be mended.
+            ConfigResource::Node(id) if server.endpoint_type == EndpointType::Controller => {
+                let number = id.parse().ok().and_then(NodeId::from_wire);
+                let id = number.ok_or_else(|| invalid_request(format!("{id:?} is not a node's id.")))?;
+                SettingsTarget::Other(OverridesOwner::Broker(id))
+            }
             ConfigResource::Node(id) => {
                 self.check_is_this_node(id)?;
                 SettingsTarget::Other(OverridesOwner::Broker(server.id))
@@ -156,17 +85,54 @@ impl Service<'_> {
                 return self.alter_loggers(&changes, validate_only).await;
             }
             ConfigResource::Group(id) => SettingsTarget::Other(OverridesOwner::Group(id.into())),
+            ConfigResource::Subscription(name) => SettingsTarget::Other(OverridesOwner::Subscription(name.into())),
         };
         let decision = AlterSettings { target, replaces_all, edits, validate_only };
-        // The bounds on a group's settings are in the node's properties file, which the controller cannot see, so they
-        // are checked here.
-        if let ConfigResource::Group(_) = resource {
-            let image = server.image();
-            let (_, overrides) = decision.preview(&image)?;
-            check_group_overrides(image.setting_sources(&overrides, server.id, &server.config.values))
-                .map_err(|error| ApiError::new(ErrorCode::InvalidConfig, error.0))?;
-        }
+        self.check_against_own_file(&decision).await?;
         self.forward_to_controller(decision, deadline).await
+    }
+
+    /// Checks what depends on this node's properties file, which the controller cannot see.
+    async fn check_against_own_file(&self, decision: &AlterSettings) -> Result<(), ApiError> {
+        let server = self.server;
+        let image = server.image();
+        let own_id = OverridesOwner::Broker(server.id);
+        match &decision.target {
+            SettingsTarget::Cluster => {
+                self.check_node_settings(&decision.preview(&image)?.1, image.overrides(&own_id)).await
+            }
+            SettingsTarget::Other(owner) if *owner == own_id => {
+                self.check_node_settings(&image.settings.overrides, &decision.preview(&image)?.1).await
+            }
+            SettingsTarget::Other(OverridesOwner::Group(_)) => {
+                let (_, overrides) = decision.preview(&image)?;
+                check_group_overrides(image.setting_sources(&overrides, server.id, &server.config.values))
+                    .map_err(|error| ApiError::new(ErrorCode::InvalidConfig, error.0))
+            }
+            SettingsTarget::Topic(_) | SettingsTarget::Other(_) => Ok(()),
+        }
+    }
+
+    /// Checks that this node could run with these overrides.
+    async fn check_node_settings(&self, cluster: &Overrides, broker: &Overrides) -> Result<(), ApiError> {
+        let server = self.server;
+        let new = server.config.with_overrides(cluster, broker).map_err(|error| invalid_request(error.0))?;
+        let old = server.live_config.borrow().clone();
+        if shuts_out_every_client(&new) && !shuts_out_every_client(&old) {
+            return Err(invalid_request("With these limits no client could connect, not even to change them back."));
+        }
+        let is_bound = |bind: &_| old.listeners.all().any(|endpoint| endpoint.bind == *bind);
+        for endpoint in new.listeners.broker.iter().filter(|endpoint| !is_bound(&endpoint.bind)) {
+            let refuse =
+                |cause| invalid_request(format!("Listener {} cannot use {}: {cause}", endpoint.name, endpoint.bind));
+            drop(server.host.network.listen(&endpoint.bind).await.map_err(refuse)?);
+        }
+        if new.listeners == old.listeners && new.connections == old.connections {
+            return Ok(());
+        }
+        let host = server.host.clone();
+        let problems = server.host.blocking(move || check_credentials(&host, &new)).await;
+        if problems.is_empty() { Ok(()) } else { Err(invalid_request(problems.join("; "))) }
     }
 
     async fn alter_loggers(&self, changes: &[(&str, Option<&str>)], validate_only: bool) -> Result<(), ApiError> {
@@ -180,7 +146,7 @@ impl Service<'_> {
         Ok(())
     }
 
-    fn check_is_this_node(&self, id: &str) -> Result<(), ApiError> {
+    pub(super) fn check_is_this_node(&self, id: &str) -> Result<(), ApiError> {
         let own_id = self.server.id;
         if id.parse() == Ok(own_id.0) {
             Ok(())
@@ -188,6 +154,16 @@ impl Service<'_> {
             Err(invalid_request(format!("This is node {own_id}, and not {id:?}.")))
         }
     }
+}
+
+fn shuts_out_every_client(NodeConfig { connections, listeners, .. }: &NodeConfig) -> bool {
+    let is_closed =
+        |max_connections: usize, max_per_second: Option<u32>| max_connections == 0 || max_per_second == Some(0);
+    let admits_no_address =
+        connections.max_per_address == 0 && connections.host_overrides.values().all(|&max| max == 0);
+    admits_no_address
+        || is_closed(connections.max_connections, connections.max_per_second)
+        || listeners.broker.iter().all(|listener| is_closed(listener.max_connections, listener.max_per_second))
 }
 
 /// Converts an edit to a logger's name and its new level, where `None` resets the level.

@@ -8,6 +8,7 @@ mod import;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use floodmark_client::{Client, ClientOptions, ConfigResource, NewTopic};
+use floodmark_config::OverrideScope;
 use floodmark_wire::{ErrorCode, NodeId};
 use serde_json::json;
 
@@ -16,7 +17,7 @@ use describe::{describe, format_topic};
 use super::configs::require_known_settings;
 use super::connect::{ConnectionArgs, set_isolation_level};
 use super::reassignment::{ReassignmentArgs, ReplicaLayout};
-use super::settings::{KeyValue, parse_key_value};
+use super::settings::{KeyValue, note_keys_without_effect, parse_key_value};
 use super::snapshot::ClusterSnapshot;
 use super::{Confirmation, parse_node_id, print, print_json};
 
@@ -153,7 +154,10 @@ impl TopicsCommand {
                         report(json!({ "topic": topic, "created": false }), format!("Topic {topic} already exists."))
                     }
                     Err(error) => Err(error.into()),
-                    Ok(()) => report(json!({ "topic": topic, "created": true }), format!("Created topic {topic}.")),
+                    Ok(()) => {
+                        note_keys_without_effect(OverrideScope::Topic, &new_topic.settings);
+                        report(json!({ "topic": topic, "created": true }), format!("Created topic {topic}."))
+                    }
                 }
             }
             TopicsAction::List { internal } => {
@@ -222,6 +226,7 @@ impl TopicChanges {
         }
         if !settings.is_empty() {
             client.alter_settings(ConfigResource::Topic(topic), &settings).await?;
+            note_keys_without_effect(OverrideScope::Topic, &self.settings);
         }
         let Some(count) = self.partitions else { return Ok(()) };
         let grown = client.create_partitions(topic, count).await;

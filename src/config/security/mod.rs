@@ -1,17 +1,20 @@
 //! Typed security settings: TLS and SASL for each end of a connection, and authorization.
 
 mod jaas;
+mod kerberos;
 mod sasl;
 mod tls;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+pub use jaas::{JaasFile, LoginModule};
+pub use kerberos::{KerberosLogin, KerberosService};
 pub use sasl::{Login, MechanismConfig, SaslConfig, SaslMechanism, ScramHash, TokenRules, TokenSource};
 pub use tls::{ClientAuth, TlsConfig, TlsStore, TlsStoreSource};
 
 use crate::table::*;
-use crate::{ConfigError, ConfigValues, Properties, Property, Setting, kafka_only};
+use crate::{ConfigError, ConfigValues, Findings, Properties, Property, Secret, Setting, providers};
 
 /// One of Kafka's four security protocols. The default is PLAINTEXT.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,7 +24,7 @@ pub struct SecurityProtocol {
 }
 
 /// The security settings of a listener.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ServerSecurity {
     pub tls: Option<TlsConfig>,
     pub sasl: Option<SaslConfig>,
@@ -30,7 +33,7 @@ pub struct ServerSecurity {
 }
 
 /// The security settings for outgoing connections, of a client or of a node that connects to another.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ClientSecurity {
     pub tls: Option<TlsConfig>,
     pub login: Option<Login>,
@@ -44,6 +47,17 @@ pub struct AccessConfig {
     pub super_users: BTreeSet<String>,
     /// The value of `allow.everyone.if.no.acl.found`.
     pub allows_without_acl: bool,
+    /// `None` if there are no delegation tokens.
+    pub delegation_tokens: Option<DelegationTokenConfig>,
+}
+
+/// The settings of delegation tokens.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DelegationTokenConfig {
+    pub secret_key: Secret,
+    pub expiry_ms: i64,
+    pub max_lifetime_ms: i64,
+    pub check_interval: Duration,
 }
 
 impl SecurityProtocol {
@@ -62,13 +76,21 @@ impl SecurityProtocol {
 }
 
 impl ServerSecurity {
-    pub(crate) fn read(values: &ConfigValues, listener: &str, protocol: SecurityProtocol) -> Result<Self, ConfigError> {
-        let values = values.for_scope(listener);
-        Ok(Self {
-            tls: protocol.has_tls.then(|| TlsConfig::for_listener(&values, listener, protocol)).transpose()?,
-            sasl: protocol.has_sasl.then(|| SaslConfig::read(&values, listener)).transpose()?,
-            setup_timeout: values.millis(&SETUP_TIMEOUT_MS),
-        })
+    /// `values` are those of the listener.
+    pub(crate) fn read(
+        values: &ConfigValues,
+        listener: &str,
+        protocol: SecurityProtocol,
+        findings: &mut Findings,
+    ) -> Option<Self> {
+        let tls = findings
+            .keep_error(protocol.has_tls.then(|| TlsConfig::for_listener(values, listener, protocol)).transpose());
+        let sasl = findings.keep_error(protocol.has_sasl.then(|| SaslConfig::read(values, listener)).transpose());
+        Some(Self { tls: tls?, sasl: sasl?, setup_timeout: values.millis(&SETUP_TIMEOUT_MS) })
+    }
+
+    pub fn protocol(&self) -> SecurityProtocol {
+        SecurityProtocol { has_tls: self.tls.is_some(), has_sasl: self.sasl.is_some() }
     }
 
     /// Whether every client must authenticate, by SASL or with a certificate.
@@ -93,7 +115,11 @@ impl ClientSecurity {
     }
 
     /// Reads a Kafka client's properties. Also returns the properties that were not used.
-    pub fn from_client_properties(properties: &Properties) -> Result<(Self, Vec<&Property>), ConfigError> {
+    pub fn from_client_properties(properties: &Properties) -> Result<(Self, Vec<Property>), ConfigError> {
+        let mut properties = properties.clone();
+        if let Some(problem) = providers::fill_in_references(&mut properties).into_iter().next() {
+            return Err(problem);
+        }
         let mut values = ConfigValues::default();
         let mut protocol = SecurityProtocol::default();
         let mut mechanism = None;
@@ -109,9 +135,7 @@ impl ClientSecurity {
             } else if let Some(setting) = CHANNEL_SETTINGS.iter().find(|known| known.name == key && is_for_clients(key))
             {
                 values.set(setting.name, setting, property)?;
-            } else if let Some(problem) = kafka_only::unsupported_reason(key, value) {
-                return Err(property.error(problem));
-            } else if !kafka_only::is_built_in_class(value) {
+            } else if !key.starts_with(CONFIG_PROVIDERS.name) {
                 unused.push(property);
             }
         }
@@ -124,15 +148,16 @@ impl ClientSecurity {
             |key: &str| key.starts_with("ssl.") && !protocol.has_tls || key.starts_with("sasl.") && !protocol.has_sasl;
         unused.retain(|property| !is_unused(&property.key));
         unused.extend(properties.iter().filter(|property| is_unused(&property.key)));
-        Ok((security, unused))
+        Ok((security, unused.into_iter().cloned().collect()))
     }
 }
 
 /// Whether a TLS or SASL setting applies to the connecting end.
 fn is_for_clients(key: &str) -> bool {
-    let login_settings = [JAAS_CONFIG, TOKEN_URL, OAUTH_CLIENT_ID, OAUTH_CLIENT_SECRET, OAUTH_SCOPE];
+    let login_settings =
+        [JAAS_CONFIG, TOKEN_URL, OAUTH_CLIENT_ID, OAUTH_CLIENT_SECRET, OAUTH_SCOPE, KERBEROS_SERVICE_NAME];
     key.starts_with("ssl.") && ![CLIENT_AUTH.name, MAPPING_RULES.name].contains(&key)
-        || login_settings.iter().any(|setting| setting.name == key)
+        || login_settings.iter().chain(&sasl::LOGIN_CLASSES).any(|setting| setting.name == key)
 }
 
 impl AccessConfig {
@@ -146,6 +171,18 @@ impl AccessConfig {
             enforces_acls: values.is_set(&AUTHORIZER),
             super_users,
             allows_without_acl: values.get(&ALLOW_WITHOUT_ACL),
+            delegation_tokens: DelegationTokenConfig::read(values),
+        })
+    }
+}
+
+impl DelegationTokenConfig {
+    fn read(values: &ConfigValues) -> Option<Self> {
+        Some(Self {
+            secret_key: values.text(&TOKEN_SECRET_KEY)?.into(),
+            expiry_ms: values.get(&TOKEN_EXPIRY_MS),
+            max_lifetime_ms: values.get(&TOKEN_MAX_LIFETIME_MS),
+            check_interval: values.millis(&TOKEN_CHECK_INTERVAL_MS),
         })
     }
 }

@@ -7,7 +7,7 @@ use crate::table::*;
 use crate::{ConfigError, ConfigValues, Secret, Setting};
 
 /// The TLS settings of a listener, or of outgoing connections.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct TlsConfig {
     pub keystore: Option<TlsStore>,
     pub key_password: Option<Secret>,
@@ -31,7 +31,7 @@ pub enum ClientAuth {
 }
 
 /// A key store or trust store.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct TlsStore {
     pub source: TlsStoreSource,
     /// Whether the configured type is PEM or PKCS#12. With `None`, the content decides.
@@ -40,7 +40,7 @@ pub struct TlsStore {
 }
 
 /// Where the content of a [`TlsStore`] comes from.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum TlsStoreSource {
     File(PathBuf),
     /// PEM text given in the configuration, with the name of the setting for use in error messages.
@@ -68,6 +68,7 @@ impl TlsConfig {
     }
 
     pub(super) fn read(values: &ConfigValues, protocol: SecurityProtocol) -> Result<Self, ConfigError> {
+        values.judge(CHANNEL_SETTINGS.iter().filter(|setting| setting.name.starts_with("ssl.")))?;
         let allows = |version| values.list(&TLS_VERSIONS).any(|listed| listed == version);
         if !allows("TLSv1.2") && !allows("TLSv1.3") {
             return Err(values.error(&TLS_VERSIONS, "expected TLSv1.2, TLSv1.3 or both"));

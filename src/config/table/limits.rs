@@ -17,8 +17,8 @@ node_settings! {
     MAX_CONNECTIONS_PER_IP: "max.connections.per.ip", Int(0), "2147483647";
     /// Replacements for max.connections.per.ip for particular hosts, as HOST:COUNT.
     MAX_CONNECTIONS_OVERRIDES: "max.connections.per.ip.overrides", List, "";
-    /// The maximum number of new client connections per second. Further connections are delayed for up to a second, and
-    /// then closed.
+    /// The maximum number of new client connections per second. With a listener's prefix, the maximum for that
+    /// listener. Further connections are delayed for up to a second, and then closed.
     MAX_CONNECTION_RATE: "max.connection.creation.rate", Int(0), "2147483647";
     /// How long a client's connection may be idle before it is closed. A negative value means no limit.
     CONNECTIONS_MAX_IDLE_MS: "connections.max.idle.ms", Long(-1), "600000";
@@ -39,6 +39,8 @@ node_settings! {
     /// The maximum number of idempotent producers that one partition remembers. At the limit, producers that have been
     /// idle for five minutes are forgotten to make room.
     MAX_PRODUCERS: "max.producers.per.partition", Int(1), "100000";
+    /// The maximum size of the metrics that a client pushes at once, before they are decompressed.
+    TELEMETRY_MAX_BYTES: "telemetry.max.bytes", Int(1), "1048576";
     /// The number of quota windows. A client may burst ahead of a byte-rate or request-time quota by this many windows,
     /// minus one.
     QUOTA_WINDOWS: "quota.window.num", Int(1), "11";

@@ -57,10 +57,12 @@ macro_rules! overridable_settings {
 
 mod groups;
 mod limits;
+mod no_effect;
 mod security;
 
 pub use groups::*;
 pub use limits::*;
+pub use no_effect::*;
 pub use security::*;
 
 /// `i64::MAX`, which Kafka uses as the default for "never" or "no limit".
@@ -125,6 +127,11 @@ node_settings! {
     LOG_DIRS: "log.dirs", List;
     /// The directory that holds partitions, if log.dirs is not set.
     LOG_DIR: "log.dir", List, "floodmark-data/node";
+    /// The entries of log.dirs that get no new replicas, or * for all of them. A broker whose directories are all
+    /// cordoned is given no new partitions.
+    CORDONED_LOG_DIRS: "cordoned.log.dirs", List, "";
+    /// The names of the providers that fill in references such as ${file:PATH:KEY} in the other values.
+    CONFIG_PROVIDERS: "config.providers", List, "";
     /// The directory that holds the quorum's files. If unset: the first of log.dirs.
     METADATA_LOG_DIR: "metadata.log.dir", Text;
     /// How many bytes the quorum's log grows by before a snapshot replaces it. A large snapshot is first delayed by
@@ -163,6 +170,8 @@ node_settings! {
     RETENTION_CHECK_INTERVAL_MS: "log.retention.check.interval.ms", Long(1), "300000";
     /// Whether this broker compacts logs.
     CLEANER_ENABLE: "log.cleaner.enable", Bool, "true";
+    /// How many logs are compacted at once. With 0, none is. If unset: one for each core or log directory.
+    CLEANER_THREADS: "log.cleaner.threads", Int(0);
     /// How long the log cleaner pauses after finding no log to compact.
     CLEANER_BACKOFF_MS: "log.cleaner.backoff.ms", Long(0), "15000";
     /// The most bytes that compaction reads and writes in a second, on the whole broker.
@@ -304,6 +313,18 @@ overridable_settings! {
 }
 
 overridable_settings! {
+    SUBSCRIPTION_SETTINGS;
+    /// The prefixes of the names of the metrics that clients are asked for, or * for all metrics.
+    SUBSCRIBED_METRICS: "metrics", List, "";
+    /// How often clients push their metrics.
+    PUSH_INTERVAL_MS: "interval.ms", IntUpTo(100, 3_600_000), "300000";
+    /// Which clients are asked, as SELECTOR=PATTERN. Every pattern must match. The selectors are client_id,
+    /// client_instance_id, client_software_name, client_software_version, client_source_address and
+    /// client_source_port.
+    SUBSCRIBED_CLIENTS: "match", List, "";
+}
+
+overridable_settings! {
     RATE_SETTINGS;
     /// The maximum bytes per second that a broker fetches for its throttled replicas that are outside the ISR.
     FOLLOWER_THROTTLED_RATE: "follower.replication.throttled.rate" from "follower.replication.throttled.rate",
@@ -336,15 +357,18 @@ pub fn shown_default_in_cluster(name: &str, setting: &Setting, brokers: usize) -
     }
 }
 
-/// Returns every name that a node's file may use, with the setting that it refers to.
+/// Returns every name that a node's file may use and that Floodmark reads, with the setting that it refers to.
 pub fn node_names() -> impl Iterator<Item = (&'static str, &'static Setting)> {
     let defaults = TOPIC_SETTINGS
         .iter()
         .chain(GROUP_SETTINGS)
         .chain(RATE_SETTINGS)
         .filter_map(|overridable| Some((overridable.node_name?, &overridable.setting)));
-    let own = [NODE_SETTINGS, GROUP_COORDINATOR_SETTINGS, LIMIT_SETTINGS, ACCESS_SETTINGS, CHANNEL_SETTINGS]
-        .into_iter()
-        .flatten();
-    own.map(|setting| (setting.name, setting)).chain(defaults)
+    let own = [NODE_SETTINGS, GROUP_COORDINATOR_SETTINGS, LIMIT_SETTINGS, ACCESS_SETTINGS, CHANNEL_SETTINGS];
+    own.into_iter().flatten().map(|setting| (setting.name, setting)).chain(defaults)
+}
+
+/// Like [`node_names`], followed by the rest of Kafka's broker settings.
+pub fn all_node_names() -> impl Iterator<Item = (&'static str, &'static Setting)> {
+    node_names().chain(NO_EFFECT_SETTINGS.iter().map(|setting| (setting.name, setting)))
 }

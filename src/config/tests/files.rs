@@ -139,18 +139,20 @@ fn every_default_passes_its_own_check_and_no_extreme_value_panics() {
 #[test]
 fn variables_are_named_as_in_kafkas_image_and_win_over_the_file() {
     let mut properties = Properties::parse(PLAIN.as_bytes(), "file").unwrap();
-    let ignored = properties.set_from_environment(
-        [
-            ("KAFKA_NUM_PARTITIONS", "9"),
-            ("KAFKA_LISTENER_NAME_IN__SIDE_SCRAM___SHA___256_SASL_JAAS_CONFIG", "x"),
-            ("CLUSTER_ID", "ours"),
-            ("KAFKA_HEAP_OPTS", "-Xmx1G"),
-            ("KAFKA_PORT", "tcp://192.0.2.1:9092"),
-            ("KAFKA_SSL_SERVICE_HOST", "192.0.2.1"),
-            ("NUM_PARTITIONS", "7"),
-        ]
-        .map(|(name, value)| (name.to_owned(), value.to_owned())),
-    );
+    let ignored = properties
+        .set_from_environment(
+            [
+                ("KAFKA_NUM_PARTITIONS", "9"),
+                ("KAFKA_LISTENER_NAME_IN__SIDE_SCRAM___SHA___256_SASL_JAAS_CONFIG", "x"),
+                ("CLUSTER_ID", "ours"),
+                ("KAFKA_HEAP_OPTS", "-Xmx1G"),
+                ("KAFKA_PORT", "tcp://192.0.2.1:9092"),
+                ("KAFKA_SSL_SERVICE_HOST", "192.0.2.1"),
+                ("NUM_PARTITIONS", "7"),
+            ]
+            .map(|(name, value)| (name.to_owned(), value.to_owned())),
+        )
+        .unwrap();
     assert_eq!(ignored, ["KAFKA_HEAP_OPTS", "KAFKA_PORT", "KAFKA_SSL_SERVICE_HOST"]);
     let keys = ["num.partitions", "listener.name.in_side.scram-sha-256.sasl.jaas.config", "cluster.id", "node.id"];
     assert_eq!(keys.map(|key| properties.get(key).unwrap()), ["9", "x", "ours", "4"]);

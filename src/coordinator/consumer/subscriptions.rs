@@ -4,21 +4,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use floodmark_config::Re2Pattern;
 use floodmark_metadata::{MetadataImage, Topic};
 use floodmark_wire::{ApiError, ErrorCode, TopicId};
-use regex_lite::{Regex, RegexBuilder};
 
 use super::assignors::{Subscriber, assign};
 use super::member::{ConsumerMember, ConsumerMemberMetadata};
 use super::{ConsumerGroup, GroupEpochs};
 use crate::runtime::StepContext;
 use crate::{Rebalance, RebalanceReason};
-
-/// Limits the size of a compiled pattern, because the time to match is proportional to it.
-const MAX_COMPILED_PATTERN_BYTES: usize = 64 << 10;
-/// Limits a pattern's capturing groups, because the memory to match is proportional to their number times the pattern's
-/// size.
-const MAX_CAPTURES: usize = 64;
 
 /// What has been derived from the members' subscriptions and the cluster's topics, kept so that an ordinary heartbeat
 /// does not derive it again.
@@ -41,24 +35,9 @@ pub struct SubscriptionCache {
 
 /// Compiles a subscription pattern, which must match the whole of a topic's name. A pattern that would be costly to
 /// match is refused.
-pub fn compile_pattern(pattern: &str) -> Result<Regex, ApiError> {
-    // Clients use RE2 syntax, which also has \Q and \E around literal text. `regex_lite` does not, so such text is
-    // escaped here.
-    let mut pieces = pattern.split(r"\Q");
-    let unquote = |plain: String, piece: &str| {
-        let (literal, rest) = piece.split_once(r"\E").unwrap_or((piece, ""));
-        plain + &regex_lite::escape(literal) + rest
-    };
-    let first = pieces.next().unwrap_or_default().to_owned();
-    let plain = pieces.fold(first, unquote);
-    let build = |text: &str| RegexBuilder::new(text).size_limit(MAX_COMPILED_PATTERN_BYTES).build();
-    // The pattern is first compiled alone, so that an unbalanced parenthesis cannot pair up with the added ones.
-    let problem = match build(&plain).and_then(|_| build(&format!("^(?:{plain})$"))) {
-        Ok(regex) if regex.captures_len() <= MAX_CAPTURES => return Ok(regex),
-        Ok(_) => format!("it has {MAX_CAPTURES} capturing groups or more"),
-        Err(error) => error.to_string(),
-    };
-    Err(ApiError::new(ErrorCode::InvalidRegularExpression, format!("The pattern is refused ({problem}): {pattern}")))
+pub fn compile_pattern(pattern: &str) -> Result<Re2Pattern, ApiError> {
+    let refuse = |problem| format!("The pattern is refused ({problem}): {pattern}");
+    Re2Pattern::new(pattern).map_err(|problem| ApiError::new(ErrorCode::InvalidRegularExpression, refuse(problem)))
 }
 
 impl SubscriptionCache {
@@ -87,7 +66,8 @@ impl SubscriptionCache {
         let patterns = BTreeSet::from_iter(members.values().filter_map(|member| member.metadata.pattern.as_ref()));
         self.pattern_matches.retain(|pattern, _| patterns.contains(pattern));
         for pattern in patterns {
-            let matching = |regex: Regex| image.topics().filter(|topic| regex.is_match(&topic.name)).cloned().collect();
+            let matching =
+                |regex: Re2Pattern| image.topics().filter(|topic| regex.matches(&topic.name)).cloned().collect();
             // Patterns are validated when members send them. A stored one that does not compile matches nothing.
             self.pattern_matches
                 .entry(pattern.clone())

@@ -4,6 +4,7 @@
 mod clients;
 mod groups;
 mod process;
+mod telemetry;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -49,6 +50,7 @@ impl AuthorizedView {
             view.inspector.request_metrics.expose(&mut out);
             view.expose_traffic(&mut out);
             view.expose_clients(&mut out);
+            view.expose_telemetry(&mut out);
             groups::expose_groups(&mut out, &group_lags);
             out.finish()
         };

@@ -1,6 +1,6 @@
-//! Changing ACLs, users and quotas.
+//! Changing ACLs, users, quotas and delegation tokens.
 
-use floodmark_security::{AccessEntry, AccessKey};
+use floodmark_security::{AccessEntry, AccessKey, DelegationToken};
 use floodmark_wire::{ApiError, ErrorCode};
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +43,24 @@ impl Decision for AlterAccess {
                 AccessEdit::Remove(key) => MetadataChange::RemoveAccess(key),
             });
         }
+        Ok(())
+    }
+}
+
+/// Changes when a delegation token expires. Unlike a put, this cannot bring back a token that has just been deleted.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SetTokenExpiry {
+    pub id: String,
+    pub expires_ms: i64,
+}
+
+impl Decision for SetTokenExpiry {
+    type Response = ();
+
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<(), ApiError> {
+        let old = draft.image().access.token(&self.id).ok_or(ErrorCode::DelegationTokenNotFound)?;
+        let token = DelegationToken { expires_ms: self.expires_ms, ..DelegationToken::clone(old) };
+        draft.put(MetadataRecord::Access(AccessEntry::Token(token.into())));
         Ok(())
     }
 }

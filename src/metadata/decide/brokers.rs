@@ -171,6 +171,37 @@ impl Decision for SetBrokerState {
     }
 }
 
+/// Tells the controller what a broker's run-time settings have changed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct UpdateBroker {
+    pub broker: BrokerIdAndEpoch,
+    pub endpoints: BTreeMap<String, Address>,
+    pub is_cordoned: bool,
+}
+
+impl UpdateBroker {
+    pub fn is_needed(&self, image: &MetadataImage) -> bool {
+        self.broker.find_registration(image).is_ok_and(|broker| broker.endpoints != self.endpoints)
+            || image.is_cordoned(self.broker.id) != self.is_cordoned
+    }
+}
+
+impl Decision for UpdateBroker {
+    type Response = ();
+
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<(), ApiError> {
+        let broker = self.broker.find_registration(draft.image())?.clone();
+        if broker.endpoints != self.endpoints {
+            let updated = BrokerRegistration { endpoints: self.endpoints, ..BrokerRegistration::clone(&broker) };
+            draft.put(MetadataRecord::Broker(Arc::new(updated)));
+        }
+        if draft.image().is_cordoned(broker.id) != self.is_cordoned {
+            draft.put(MetadataRecord::Cordoned(broker.id, self.is_cordoned));
+        }
+        Ok(())
+    }
+}
+
 /// Takes a broker out of the cluster, until it starts again. Its replicas stay assigned to it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Unregister(pub NodeId);

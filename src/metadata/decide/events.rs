@@ -61,6 +61,7 @@ impl Command {
             | Self::Unregister(_)
             | Self::RaiseFormat(_)
             | Self::AlterAccess(_)
+            | Self::SetTokenExpiry(_)
             | Self::GrowTopic(_) => true,
             Self::GenerateNodeId(_)
             | Self::Register(_)
@@ -71,6 +72,7 @@ impl Command {
             | Self::FindTopic(_)
             | Self::ForfeitLogs(_)
             | Self::TakeOffline(_)
+            | Self::UpdateBroker(_)
             | Self::RecordEvents(_) => false,
         }
     }

@@ -78,7 +78,7 @@ fn can_grow(image: &MetadataImage, partition: &Partition, goal: usize) -> bool {
     let target = partition.target_replicas();
     target.len() < goal
         && partition.removing_replicas().is_empty()
-        && image.active_brokers().any(|broker| !target.contains(&broker.id))
+        && image.active_brokers().any(|broker| !target.contains(&broker.id) && !image.is_cordoned(broker.id))
 }
 
 /// Whether every partition has reached the topic's goal, so that the setting can be removed. An internal topic keeps

@@ -24,8 +24,10 @@ use floodmark_wire::{ApiError, ErrorCode, PartitionId, native};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub use access::{AccessEdit, AlterAccess};
-pub use brokers::{AllocateProducerIds, BrokerIdAndEpoch, GenerateNodeId, Register, SetBrokerState, Unregister};
+pub use access::{AccessEdit, AlterAccess, SetTokenExpiry};
+pub use brokers::{
+    AllocateProducerIds, BrokerIdAndEpoch, GenerateNodeId, Register, SetBrokerState, Unregister, UpdateBroker,
+};
 pub use damage::{ForfeitLogs, TakeOffline};
 pub use elections::{elect_preferred_leaders, reconcile_partitions};
 pub use events::RecordEvents;
@@ -186,4 +188,6 @@ commands!(
     AlterAccess,
     GrowTopic,
     RecordEvents,
+    UpdateBroker,
+    SetTokenExpiry,
 );

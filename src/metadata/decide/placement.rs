@@ -19,12 +19,12 @@ pub(super) fn place_partitions(
     replication_factor: usize,
 ) -> Result<Vec<Vec<NodeId>>, ApiError> {
     let (active, down): (Vec<_>, Vec<_>) =
-        image.registered_brokers().partition(|broker| broker.state == BrokerState::Active);
+        image.uncordoned_brokers().partition(|broker| broker.state == BrokerState::Active);
     let registered = active.len() + down.len();
     if active.is_empty() || replication_factor > registered {
         let reason = match active.len() {
-            0 => "All brokers are currently fenced.".to_owned(),
-            _ => format!("only {registered} broker(s) are registered."),
+            0 => "All brokers are currently fenced or cordoned.".to_owned(),
+            _ => format!("only {registered} broker(s) are registered and not cordoned."),
         };
         let problem = format!("The replication factor {replication_factor} cannot be reached: {reason}");
         return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, problem));
@@ -52,7 +52,9 @@ pub(super) fn extend_replicas(
     replication_factor: usize,
     ordinal: usize,
 ) -> Vec<NodeId> {
-    let mut candidates = Vec::from_iter(image.active_brokers().filter(|broker| !replicas.contains(&broker.id)));
+    let is_candidate =
+        |broker: &&Arc<BrokerRegistration>| !replicas.contains(&broker.id) && !image.is_cordoned(broker.id);
+    let mut candidates = Vec::from_iter(image.active_brokers().filter(is_candidate));
     let first = ordinal % candidates.len().max(1);
     candidates.rotate_left(first);
     let current_brokers = replicas.iter().filter_map(|&id| image.broker(id));
@@ -83,7 +85,7 @@ pub(super) fn check_assignment(
     replication_factor: usize,
 ) -> Result<(), ApiError> {
     for replicas in assignment {
-        check_replicas(image, replicas)?;
+        check_replicas(image, replicas, &[])?;
         if replicas.len() != replication_factor {
             let count = replicas.len();
             return Err(invalid_assignment(format!(
@@ -97,13 +99,16 @@ pub(super) fn check_assignment(
     Ok(())
 }
 
-/// Checks that a list of replicas is not empty, and names each broker once and only registered ones. These rules apply
-/// to a reassignment too.
-pub(super) fn check_replicas(image: &MetadataImage, replicas: &[NodeId]) -> Result<(), ApiError> {
+/// Checks that a list of replicas is not empty, and names each broker once and only registered ones. A cordoned broker
+/// must be among the partition's `current` replicas. These rules apply to a reassignment too.
+pub(super) fn check_replicas(image: &MetadataImage, replicas: &[NodeId], current: &[NodeId]) -> Result<(), ApiError> {
     let mut seen = BTreeSet::new();
     for &id in replicas {
         if image.broker(id).is_none_or(|broker| broker.state == BrokerState::Unregistered) {
             return Err(invalid_assignment(format!("broker {id}, but no such broker is registered")));
+        }
+        if image.is_cordoned(id) && !current.contains(&id) {
+            return Err(invalid_assignment(format!("broker {id}, whose log directories are all cordoned")));
         }
         if !seen.insert(id) {
             return Err(invalid_assignment(format!("the broker {id} more than once")));

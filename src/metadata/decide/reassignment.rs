@@ -29,7 +29,7 @@ impl Decision for Reassign {
         let reassign = |(id, target): (PartitionId, Option<Vec<NodeId>>)| {
             let old = draft.image().partition(id).cloned().ok_or(ErrorCode::UnknownTopicOrPartition)?;
             let Some(target) = target else { return cancel(draft, id, &old) };
-            placement::check_replicas(draft.image(), &target)?;
+            placement::check_replicas(draft.image(), &target, &old.replicas)?;
             let factor = old.target_replicas().len();
             let wanted = target.len();
             if factor != wanted && !self.may_change_replication_factor {

@@ -1,10 +1,10 @@
-//! Changing the settings of a topic, a broker, a group or the cluster at run time.
+//! Changing the settings of a topic, a broker, a group, a subscription or the cluster at run time.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use floodmark_config::table::MIN_INSYNC_REPLICAS;
-use floodmark_config::{OverrideScope, Overrides, SettingKind};
+use floodmark_config::{OverrideScope, Overrides, SettingKind, check_can_be_honoured};
 use floodmark_wire::{ApiError, ErrorCode, TopicId};
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,8 @@ use crate::{ClusterSettings, MetadataChange, MetadataImage, MetadataRecord, Over
 
 /// The longest string that every version of DescribeConfigs can carry.
 const MAX_VALUE_BYTES: usize = i16::MAX as usize;
+/// Every new client is matched against every subscription.
+const MAX_SUBSCRIPTIONS: usize = 100;
 
 /// Makes all of the edits or none. Making them a second time changes nothing more, so a retry is safe.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -60,25 +62,33 @@ impl AlterSettings {
                 (OverrideScope::Topic, &image.topic(*id).ok_or(ErrorCode::UnknownTopicOrPartition)?.overrides)
             }
             SettingsTarget::Cluster => (OverrideScope::Cluster, &image.settings.overrides),
-            SettingsTarget::Other(owner @ OverridesOwner::Broker(_)) => (OverrideScope::Broker, image.overrides(owner)),
-            SettingsTarget::Other(owner @ OverridesOwner::Group(_)) => (OverrideScope::Group, image.overrides(owner)),
+            SettingsTarget::Other(owner) => (owner.scope(), image.overrides(owner)),
         };
         let mut new = old.clone();
         // Floodmark's own settings survive `replaces_all`. They are shown as read-only, so a tool that writes back what
         // it has read leaves them out.
-        new.retain(|name, _| {
-            !self.replaces_all || scope.find(name).is_ok_and(|known| known.setting.is_floodmark_only())
-        });
+        new.retain(|name, _| !self.replaces_all || scope.find(name).is_ok_and(|known| known.is_floodmark_only()));
         for (name, edit) in self.edits.iter().cloned() {
-            // The error code for a bad value depends on the scope and the edit, exactly as in Kafka.
-            let is_cluster_wide = scope == OverrideScope::Broker && name == MIN_INSYNC_REPLICAS.setting.name;
-            let is_request_blamed = !is_cluster_wide
-                && matches!((scope, &edit), (OverrideScope::Cluster | OverrideScope::Broker, SettingEdit::Set(_)));
-            let code = if is_request_blamed { ErrorCode::InvalidRequest } else { ErrorCode::InvalidConfig };
+            let code = error_code_for_bad_edit(scope, &name, &edit);
+            if let (OverrideScope::Cluster | OverrideScope::Broker, SettingEdit::Set(value)) = (scope, &edit) {
+                check_can_be_honoured(&name, value)
+                    .map_err(|error| ApiError::new(ErrorCode::InvalidConfig, error.0))?;
+            }
             edit.apply(scope, name, &mut new).map_err(|problem| ApiError::new(code, problem))?;
         }
         scope.check_together(&new).map_err(|error| ApiError::new(ErrorCode::InvalidConfig, error.0))?;
         Ok((old, new))
+    }
+}
+
+/// The error code for a bad name or value depends on the scope and the edit, exactly as in Kafka.
+fn error_code_for_bad_edit(scope: OverrideScope, name: &str, edit: &SettingEdit) -> ErrorCode {
+    match (scope, edit) {
+        (OverrideScope::Broker, _) if name == MIN_INSYNC_REPLICAS.setting.name => ErrorCode::InvalidConfig,
+        (OverrideScope::Cluster | OverrideScope::Broker | OverrideScope::Subscription, SettingEdit::Set(_)) => {
+            ErrorCode::InvalidRequest
+        }
+        _ => ErrorCode::InvalidConfig,
     }
 }
 
@@ -91,6 +101,13 @@ impl Decision for AlterSettings {
         let mut settings = ClusterSettings::clone(&image.settings);
         if self.validate_only || overrides == *old {
             return Ok(());
+        }
+        if let SettingsTarget::Other(OverridesOwner::Subscription(_)) = self.target
+            && old.is_empty()
+            && image.subscriptions().count() >= MAX_SUBSCRIPTIONS
+        {
+            let problem = format!("A cluster can have {MAX_SUBSCRIPTIONS} subscriptions to clients' metrics.");
+            return Err(ApiError::new(ErrorCode::PolicyViolation, problem));
         }
         let min_isr = MIN_INSYNC_REPLICAS.setting.name;
         settings.needs_reconciliation |= overrides.get(min_isr) != old.get(min_isr);
@@ -113,7 +130,7 @@ impl Decision for AlterSettings {
 impl SettingEdit {
     fn apply(self, scope: OverrideScope, name: String, overrides: &mut Overrides) -> Result<(), String> {
         let current_items = || {
-            let setting = &scope.find(&name).map_err(|error| error.0)?.setting;
+            let setting = scope.find(&name).map_err(|error| error.0)?;
             if !matches!(setting.kind, SettingKind::List | SettingKind::ListOf(_) | SettingKind::Replicas) {
                 return Err(format!("Items cannot be added to or taken from {name}, which is not a list."));
             }

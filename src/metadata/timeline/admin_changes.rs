@@ -59,11 +59,13 @@ impl ChangeFinder<'_> {
             }
             MetadataChange::Put(MetadataRecord::Overrides(owner, _)) | MetadataChange::RemoveOverrides(owner) => {
                 let action = AdminAction::ChangeSettings;
-                let (change, scope) = match owner {
-                    OverridesOwner::Broker(id) => (AdminChange::of_node(action, *id), OverrideScope::Broker),
-                    OverridesOwner::Group(id) => (AdminChange::of_group(action, id), OverrideScope::Group),
+                let change = match owner {
+                    OverridesOwner::Broker(id) => AdminChange::of_node(action, *id),
+                    OverridesOwner::Group(id) => AdminChange::of_group(action, id),
+                    OverridesOwner::Subscription(name) => AdminChange::new(AdminAction::ChangeSubscription)
+                        .with_values([ValueChange::new("name", None::<&str>, Some(name))]),
                 };
-                self.examine_settings(change, scope, before.overrides(owner), self.after.overrides(owner));
+                self.examine_settings(change, owner.scope(), before.overrides(owner), self.after.overrides(owner));
             }
             MetadataChange::Put(MetadataRecord::Access(entry)) => self.examine_access(entry.key(), Some(entry)),
             MetadataChange::RemoveAccess(key) => self.examine_access(key.clone(), None),
@@ -115,7 +117,7 @@ impl ChangeFinder<'_> {
         let names = BTreeSet::from_iter(old.keys().chain(new.keys()));
         let changed = names.into_iter().filter(|&name| old.get(name) != new.get(name));
         let change = change.with_values(changed.map(|name| {
-            let [from, to] = [old, new].map(|overrides| Some(unless_secret(scope, name, overrides.get(name)?)));
+            let [from, to] = [old, new].map(|overrides| Some(scope.shown_value(name, overrides.get(name)?)));
             ValueChange::new(name, from, to)
         }));
         self.found.extend(change.unless_without_values());
@@ -130,11 +132,13 @@ impl ChangeFinder<'_> {
             AccessKey::Acl(_) => AdminAction::ChangeAcls,
             AccessKey::User(..) => AdminAction::ChangeUsers,
             AccessKey::Quota(..) => AdminAction::ChangeQuotas,
+            AccessKey::Token(_) => AdminAction::ChangeDelegationTokens,
         };
         let value_of = |entry: &AccessEntry| match entry {
             AccessEntry::Acl(_) => "set".to_owned(),
             AccessEntry::User(..) => HIDDEN.to_owned(),
             AccessEntry::Quota(.., bits) => f64::from_bits(*bits).to_string(),
+            AccessEntry::Token(token) => format!("for {} until {} ms after 1970", token.owner, token.expires_ms),
         };
         let value = ValueChange::new(key, old.as_ref().map(value_of), new.map(value_of));
         self.grouped.entry((action, None)).or_default().push(value);
@@ -151,13 +155,8 @@ fn topic_values<'a>(image: &MetadataImage, topic: &'a Topic) -> impl Iterator<It
         ("replication factor", replication_factor.to_string()),
     ];
     let settings = topic.overrides.iter();
-    let settings = settings.map(|(name, value)| (&**name, unless_secret(OverrideScope::Topic, name, value).to_owned()));
+    let settings = settings.map(|(name, value)| (&**name, value.to_string()));
     layout.into_iter().chain(settings)
-}
-
-fn unless_secret<'a>(scope: OverrideScope, name: &str, value: &'a str) -> &'a str {
-    let is_secret = scope.find(name).is_ok_and(|found| found.setting.is_sensitive(Some(value)));
-    if is_secret { HIDDEN } else { value }
 }
 
 fn list_replicas(replicas: &[NodeId]) -> String {

@@ -90,6 +90,8 @@ pub enum AdminAction {
     UnregisterBroker,
     RaiseFormatLevel,
     UnregisterController,
+    ChangeDelegationTokens,
+    ChangeSubscription,
 }
 
 /// One value before and after a change. `None` means that it is not set. It never holds a secret.

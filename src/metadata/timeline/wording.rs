@@ -116,6 +116,8 @@ impl AdminAction {
             Self::AddVoter => ("voter_added", "gave a vote to"),
             Self::RemoveVoter => ("voter_removed", "took the vote from"),
             Self::UnregisterBroker => ("broker_unregistered", "unregistered"),
+            Self::ChangeDelegationTokens => ("delegation_tokens_changed", "changed the delegation tokens of"),
+            Self::ChangeSubscription => ("subscription_changed", "changed a subscription to clients' metrics in"),
             Self::UnregisterController => ("controller_unregistered", "unregistered"),
             Self::RaiseFormatLevel => ("format_level_raised", "raised the format level of"),
         }

@@ -40,6 +40,10 @@ pub enum Resource<'a> {
     Group(&'a str),
     Cluster,
     TransactionalId(&'a str),
+    /// A delegation token, by its id.
+    DelegationToken(&'a str),
+    /// The delegation tokens of a principal, such as `User:alice`.
+    User(&'a str),
 }
 
 /// An enum whose variants each have a code on the wire and a name that users see.
@@ -162,6 +166,7 @@ impl<'a> Resource<'a> {
             Self::Group(_) => ErrorCode::GroupAuthorizationFailed,
             Self::Cluster => ErrorCode::ClusterAuthorizationFailed,
             Self::TransactionalId(_) => ErrorCode::TransactionalIdAuthorizationFailed,
+            Self::DelegationToken(_) | Self::User(_) => ErrorCode::DelegationTokenAuthorizationFailed,
         }
     }
 
@@ -171,6 +176,8 @@ impl<'a> Resource<'a> {
             Self::Group(name) => (ResourceKind::Group, name),
             Self::Cluster => (ResourceKind::Cluster, Acl::CLUSTER_NAME),
             Self::TransactionalId(name) => (ResourceKind::TransactionalId, name),
+            Self::DelegationToken(id) => (ResourceKind::DelegationToken, id),
+            Self::User(principal) => (ResourceKind::User, principal),
         }
     }
 }
@@ -188,7 +195,8 @@ impl ResourceKind {
             Self::Group => &[Read, Delete, Describe, DescribeConfigs, AlterConfigs],
             Self::Cluster => &[Create, Alter, Describe, ClusterAction, DescribeConfigs, AlterConfigs, IdempotentWrite],
             Self::TransactionalId => &[Write, Describe, TwoPhaseCommit],
-            Self::DelegationToken | Self::User => &[],
+            Self::DelegationToken => &[Describe],
+            Self::User => &[CreateTokens, DescribeTokens],
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The SASL mechanisms, for both the client and the server.
 
 mod jwt_signatures;
+pub mod kerberos;
 pub(crate) mod oauth;
 pub(crate) mod plain;
 pub mod scram;

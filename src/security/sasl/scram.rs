@@ -22,14 +22,16 @@ pub const ITERATIONS: RangeInclusive<u32> = 4096..=16384;
 const MAX_CLIENT_ITERATIONS: u32 = 1 << 20;
 /// The header that a client sends: no channel binding, and no authorization id.
 const GS2_HEADER: &str = "n,,";
+/// What a client adds to its first message to log in with a delegation token.
+const TOKEN_EXTENSION: &str = "tokenauth=true";
 
 /// What a server stores in place of a password.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ScramCredential {
     pub iterations: u32,
-    salt: Vec<u8>,
-    stored_key: Vec<u8>,
-    server_key: Vec<u8>,
+    pub salt: Vec<u8>,
+    pub stored_key: Vec<u8>,
+    pub server_key: Vec<u8>,
 }
 
 /// A password after PBKDF2. This is as secret as the password, since a client that has it can log in.
@@ -87,6 +89,8 @@ impl ScramCredential {
 /// A client's first message, as parsed by the server.
 pub struct ClientFirstMessage {
     pub user: String,
+    /// Whether `user` is the id of a delegation token.
+    pub is_token: bool,
     header: String,
     /// The message without its GS2 header.
     bare: String,
@@ -96,6 +100,7 @@ pub struct ClientFirstMessage {
 /// The server's state while it waits for the client's proof.
 pub struct ScramChallenge {
     pub user: String,
+    pub is_token: bool,
     hash: ScramHash,
     credential: ScramCredential,
     header: String,
@@ -108,12 +113,10 @@ impl ClientFirstMessage {
     pub fn parse(message: &[u8]) -> Result<Self, Malformed> {
         let (header, authorization_id, bare) = split_gs2_header(utf8(message)?)?;
         let [user, nonce] = fields(bare, ["n=", "r="])?;
-        if bare.split(',').any(|extension| extension == "tokenauth=true") {
-            return Err(Malformed::new("Floodmark has no delegation tokens"));
-        }
+        let is_token = bare.split(',').any(|extension| extension == TOKEN_EXTENSION);
         let user = unescape(user)?;
         check_authorization_id(&user, authorization_id.as_deref())?;
-        Ok(Self { user, header: header.to_owned(), bare: bare.to_owned(), nonce: nonce.to_owned() })
+        Ok(Self { user, is_token, header: header.to_owned(), bare: bare.to_owned(), nonce: nonce.to_owned() })
     }
 
     /// Returns the server's state, and the server-first message to send.
@@ -123,12 +126,12 @@ impl ClientFirstMessage {
         credential: ScramCredential,
         server_nonce: &str,
     ) -> (ScramChallenge, Vec<u8>) {
-        let Self { user, header, bare, nonce } = self;
+        let Self { user, is_token, header, bare, nonce } = self;
         let salt = BASE64.encode(&credential.salt);
         let nonce = nonce + server_nonce;
         let message = format!("r={nonce},s={salt},i={}", credential.iterations);
         (
-            ScramChallenge { user, hash, credential, header, nonce, transcript: format!("{bare},{message}") },
+            ScramChallenge { user, is_token, hash, credential, header, nonce, transcript: format!("{bare},{message}") },
             message.into(),
         )
     }
@@ -175,8 +178,9 @@ pub struct ServerFirstMessage {
 
 impl ScramClient {
     /// Returns the client's state, and the client-first message to send.
-    pub fn begin(user: &str, nonce: &str) -> (Self, Vec<u8>) {
-        let bare = format!("n={},r={nonce}", user.replace('=', "=3D").replace(',', "=2C"));
+    pub fn begin(user: &str, nonce: &str, is_token: bool) -> (Self, Vec<u8>) {
+        let extension = if is_token { format!(",{TOKEN_EXTENSION}") } else { String::new() };
+        let bare = format!("n={},r={nonce}{extension}", user.replace('=', "=3D").replace(',', "=2C"));
         let message = format!("{GS2_HEADER}{bare}");
         (Self { bare, nonce: nonce.to_owned() }, message.into())
     }
@@ -263,7 +267,7 @@ mod tests {
     fn both_ends_match_the_example_in_the_rfc() {
         let salt = decode("W22ZaJ0SNY7soEsUEjb6gQ==").unwrap();
         let salted = SaltedPassword::new(ScramHash::Sha256, &"pencil".into(), salt, 4096);
-        let (client, first) = ScramClient::begin("user", "rOprNGfwEbeRWgbNEkqO");
+        let (client, first) = ScramClient::begin("user", "rOprNGfwEbeRWgbNEkqO", false);
         let client_first = ClientFirstMessage::parse(&first).unwrap();
         let (challenge, second) =
             client_first.challenge(salted.hash, salted.credential(), "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0");

@@ -7,12 +7,15 @@ use floodmark_config::{MechanismConfig, SaslMechanism, TlsStore};
 use floodmark_host::Host;
 use floodmark_wire::Malformed;
 
+use super::kerberos::{KerberosAcceptor, KerberosExchange, KerberosStep};
 use super::oauth::{self, TokenValidator};
 use super::plain;
 use super::scram::{ClientFirstMessage, ScramChallenge};
 use super::users::SaslUsers;
 use crate::{AccessMetadata, HttpCredentials, Principal, StoredLogin};
 
+/// Bounds the lifetime of a login with a token, so that it can be added to any instant.
+const MAX_SESSION: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 const INVALID_TOKEN: &str = r#"{"status":"invalid_token"}"#;
 
 /// Runs logins for one mechanism. It is shared by connections, each of which keeps its own [`SaslState`].
@@ -22,6 +25,8 @@ pub struct SaslServer {
     users: SaslUsers,
     /// Set only for OAUTHBEARER.
     token_validator: Option<TokenValidator>,
+    /// Set only for GSSAPI.
+    kerberos: Option<KerberosAcceptor>,
 }
 
 /// How far one login has come.
@@ -32,14 +37,23 @@ pub enum SaslState {
     /// The token was refused. OAUTHBEARER reports that in a message, and fails the login only once the client has
     /// acknowledged it.
     AwaitingErrorAck(LoginFailure),
+    AwaitingKerberosToken(KerberosExchange),
 }
 
 /// The result of handling one client message.
 pub enum SaslStep {
     /// The login continues in this state, after this message is sent to the client.
     Next(SaslState, Vec<u8>),
-    /// The login has succeeded.
-    Done { user: String, lifetime: Option<Duration>, response: Vec<u8> },
+    /// The login has succeeded, and this last message is sent to the client.
+    Done(CompletedLogin, Vec<u8>),
+}
+
+/// Who has logged in, and for how long.
+pub struct CompletedLogin {
+    pub principal: Principal,
+    pub lifetime: Option<Duration>,
+    /// `None` if deleting something from the metadata cannot revoke the login.
+    pub stored: Option<StoredLogin>,
 }
 
 /// Why a login failed.
@@ -69,6 +83,7 @@ impl SaslServer {
             max_session: config.max_session,
             users: SaslUsers::new(host, config),
             token_validator: tokens,
+            kerberos: config.kerberos.as_ref().map(KerberosAcceptor::open).transpose()?,
         })
     }
 
@@ -83,13 +98,25 @@ impl SaslServer {
         let malformed = |problem: Malformed| LoginFailure::new(self.mechanism, problem);
         match (state, self.mechanism, &self.token_validator) {
             (SaslState::AwaitingErrorAck(failure), ..) => Err(failure),
+            (SaslState::AwaitingKerberosToken(exchange), ..) => self.step_kerberos(host, Some(exchange), message).await,
+            (SaslState::AwaitingFirstMessage, SaslMechanism::Gssapi, _) => {
+                self.step_kerberos(host, None, message).await
+            }
+            (SaslState::AwaitingProof(challenge), ..) if challenge.is_token => {
+                let response = challenge.verify(message).map_err(malformed)?;
+                self.finish_token_login(host, access, &challenge.user, response)
+            }
             (SaslState::AwaitingProof(challenge), ..) => {
                 let response = challenge.verify(message).map_err(malformed)?;
                 self.finish_password_login(access, challenge.user, response)
             }
             (SaslState::AwaitingFirstMessage, SaslMechanism::Scram(hash), _) => {
                 let client_first = ClientFirstMessage::parse(message).map_err(malformed)?;
-                let credential = self.users.credential(access, &client_first.user, hash);
+                let credential = if client_first.is_token {
+                    self.users.token_credential(host, access, &client_first.user, hash).await
+                } else {
+                    self.users.credential(access, &client_first.user, hash)
+                };
                 let (challenge, response) =
                     client_first.challenge(hash, credential, &format!("{:x}", host.random_u128()));
                 Ok(SaslStep::Next(SaslState::AwaitingProof(challenge), response))
@@ -97,11 +124,13 @@ impl SaslServer {
             (SaslState::AwaitingFirstMessage, _, Some(validator)) => {
                 let (token, authorization_id) = oauth::parse(message).map_err(malformed)?;
                 Ok(match validator.check(host, &token, authorization_id.as_deref()).await {
-                    Ok(oauth::VerifiedToken { user, time_left }) => SaslStep::Done {
-                        user,
-                        lifetime: Some(self.max_session.unwrap_or(time_left).min(time_left)),
-                        response: Vec::new(),
-                    },
+                    Ok(oauth::VerifiedToken { user, time_left }) => {
+                        let lifetime = self.session_within(time_left);
+                        SaslStep::Done(
+                            CompletedLogin { principal: Principal::user(&user), lifetime, stored: None },
+                            Vec::new(),
+                        )
+                    }
                     Err(problem) => {
                         let failure = self.bad_token(&problem);
                         SaslStep::Next(
@@ -143,17 +172,56 @@ impl SaslServer {
                 let credential = self.users.credential(access, user, hash);
                 (user, self.users.matches_all_credentials(host, vec![(hash, credential)], password.clone()).await)
             }
-            (HttpCredentials::Password { .. }, SaslMechanism::OAuthBearer) => return None,
+            (HttpCredentials::Password { .. }, SaslMechanism::OAuthBearer | SaslMechanism::Gssapi) => return None,
         };
         Some(if is_right { Ok(user.clone()) } else { Err(self.bad_password(access, user)) })
     }
 
-    /// Describes the login of a user who has just authenticated. Returns `None` if deleting a stored user cannot revoke
-    /// it: the login used a token, or the user exists only in the node's file.
-    pub fn stored_login(&self, user: &str, access: &AccessMetadata) -> Option<StoredLogin> {
-        let login = StoredLogin { user: user.to_owned(), mechanism: self.mechanism };
-        let is_only_in_file = self.users.is_in_file(user) && login.is_revoked(access);
-        (self.token_validator.is_none() && !is_only_in_file).then_some(login)
+    /// Handles a message of a Kerberos login. `exchange` is `None` for the first.
+    async fn step_kerberos(
+        &self,
+        host: &Host,
+        exchange: Option<KerberosExchange>,
+        message: &[u8],
+    ) -> Result<SaslStep, LoginFailure> {
+        let refuse = |problem| LoginFailure::new(self.mechanism, problem);
+        let acceptor = self.kerberos.as_ref().ok_or_else(|| refuse("Kerberos is not set up".to_owned()))?;
+        Ok(match acceptor.step(host, exchange, message).await.map_err(refuse)? {
+            KerberosStep::Next(exchange, response) => {
+                SaslStep::Next(SaslState::AwaitingKerberosToken(exchange), response)
+            }
+            KerberosStep::Done(principal) => {
+                SaslStep::Done(CompletedLogin { principal, lifetime: self.max_session, stored: None }, Vec::new())
+            }
+        })
+    }
+
+    /// Ends a SCRAM login with a delegation token. `response` is `None` if the password was wrong.
+    fn finish_token_login(
+        &self,
+        host: &Host,
+        access: &AccessMetadata,
+        id: &str,
+        response: Option<Vec<u8>>,
+    ) -> Result<SaslStep, LoginFailure> {
+        let refuse = |problem| LoginFailure::new(self.mechanism, problem);
+        let (token, response) = access
+            .token(id)
+            .zip(response)
+            .ok_or_else(|| refuse("the delegation token is unknown, or its HMAC is wrong"))?;
+        let ms_left = u64::try_from(token.expires_ms.saturating_sub(host.wall_clock_ms()));
+        let time_left = Duration::from_millis(ms_left.map_err(|_| refuse("the delegation token has expired"))?);
+        let login = CompletedLogin {
+            principal: token.owner.clone(),
+            lifetime: self.session_within(time_left),
+            stored: Some(StoredLogin::Token(id.to_owned())),
+        };
+        Ok(SaslStep::Done(login, response))
+    }
+
+    /// The lifetime of a login whose credential expires after `time_left`.
+    fn session_within(&self, time_left: Duration) -> Option<Duration> {
+        Some(self.max_session.unwrap_or(MAX_SESSION).min(time_left))
     }
 
     /// Ends a PLAIN or SCRAM login. `response` is the server's last message, or `None` if the password was wrong.
@@ -164,7 +232,13 @@ impl SaslServer {
         response: Option<Vec<u8>>,
     ) -> Result<SaslStep, LoginFailure> {
         let response = response.ok_or_else(|| self.bad_password(access, &user))?;
-        Ok(SaslStep::Done { user, lifetime: self.max_session, response })
+        let stored = StoredLogin::User(user.clone(), self.mechanism);
+        let is_only_in_file = self.users.is_in_file(&user) && stored.is_revoked(access);
+        let stored = Some(stored).filter(|_| !is_only_in_file);
+        Ok(SaslStep::Done(
+            CompletedLogin { principal: Principal::user(&user), lifetime: self.max_session, stored },
+            response,
+        ))
     }
 
     fn bad_token(&self, problem: &str) -> LoginFailure {

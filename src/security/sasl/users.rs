@@ -9,7 +9,7 @@ use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
 
 use super::scram::{ITERATIONS, SaltedPassword, ScramCredential, digest_of, sign};
-use crate::AccessMetadata;
+use crate::{AccessMetadata, TokenHmac};
 
 /// The same salt length as `floodmark users set` uses, so that a decoy credential cannot be told from a real one.
 const SALT_BYTES: usize = 16;
@@ -20,6 +20,7 @@ pub struct SaslUsers {
     password_digests: BTreeMap<String, Vec<u8>>,
     /// The file's users, for SCRAM.
     credentials: BTreeMap<String, ScramCredential>,
+    delegation_key: Option<Secret>,
     /// The secret from which the salts of the file's users and of decoy credentials are derived.
     salt_seed: [u8; 16],
     /// Allows one slow hash at a time. Any unauthenticated client can cause one, and they must not take up every core.
@@ -32,6 +33,7 @@ impl SaslUsers {
         let mut users = Self {
             password_digests: BTreeMap::new(),
             credentials: BTreeMap::new(),
+            delegation_key: config.delegation_key.clone(),
             salt_seed: host.random_u128().to_be_bytes(),
             hashing_permits: Semaphore::new(1).into(),
         };
@@ -59,6 +61,23 @@ impl SaslUsers {
     pub fn credential(&self, access: &AccessMetadata, user: &str, hash: ScramHash) -> ScramCredential {
         let known = access.credential(user, hash).map(|found| &**found).or_else(|| self.credentials.get(user));
         known.cloned().unwrap_or(ScramCredential::decoy(self.salt(user)))
+    }
+
+    /// Derives the credential of a delegation token, or returns a decoy if there is no such token.
+    pub async fn token_credential(
+        &self,
+        host: &Host,
+        access: &AccessMetadata,
+        id: &str,
+        hash: ScramHash,
+    ) -> ScramCredential {
+        let salt = self.salt(id);
+        let Some(key) = self.delegation_key.as_ref().filter(|_| access.token(id).is_some()) else {
+            return ScramCredential::decoy(salt);
+        };
+        let password = TokenHmac::new(key, id).password();
+        let derive = move || SaltedPassword::new(hash, &password, salt, *ITERATIONS.start()).credential();
+        host.blocking_with_permit(&self.hashing_permits, derive).await
     }
 
     /// Checks a PLAIN password against the file, and then against the user's stored SCRAM credentials.

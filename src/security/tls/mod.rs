@@ -1,9 +1,11 @@
 //! TLS, using rustls, with the key stores, trust rules and principal names that Kafka's users expect.
 
-mod names;
+mod jks;
+pub(crate) mod names;
 mod stores;
 mod stream;
 mod trust;
+mod unusual_chains;
 
 use std::io;
 use std::sync::Arc;
@@ -17,6 +19,7 @@ use rustls::server::NoServerSessionStorage;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection, SupportedProtocolVersion, version};
 
+pub use jks::parse_jks;
 use names::MappingRules;
 pub use stores::authorities;
 use trust::CertificateVerifier;

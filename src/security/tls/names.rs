@@ -1,6 +1,7 @@
 //! Deriving a principal from a certificate: its subject is formatted as Java does, and then mapped by
 //! `ssl.principal.mapping.rules` (KIP-371).
 
+use floodmark_config::JavaPattern;
 use regex_lite::Regex;
 use x509_parser::asn1_rs::{Tag, ToDer};
 use x509_parser::x509::AttributeTypeAndValue;
@@ -66,42 +67,46 @@ fn escaped(text: &str) -> String {
 /// The parsed `ssl.principal.mapping.rules`. The first rule that matches the whole of a subject gives the user name.
 pub struct MappingRules(Vec<MappingRule>);
 
-struct MappingRule {
-    pattern: Regex,
-    replacement: String,
-    case: fn(&str) -> String,
+enum MappingRule {
+    /// The subject is the user name.
+    Default,
+    Replace {
+        pattern: JavaPattern,
+        replacement: String,
+        case: LetterCase,
+    },
+}
+
+/// A change of case that a rule asks for.
+pub type LetterCase = fn(&str) -> String;
+
+/// The function for the `L` or `U` at the end of a rule.
+pub fn letter_case(flag: &str) -> LetterCase {
+    match flag {
+        "L" => str::to_lowercase,
+        "U" => str::to_uppercase,
+        _ => str::to_owned,
+    }
 }
 
 impl MappingRules {
     pub fn parse(text: &str) -> Result<Self, String> {
         let refuse = |problem: String| format!("ssl.principal.mapping.rules={text}: {problem}");
-        let compile =
-            |pattern: &str| Regex::new(pattern).map_err(|error| refuse(format!("{pattern} is refused ({error})")));
-        let syntax = compile(r"^\s*(?:DEFAULT|RULE:((?:\\.|[^\\/])*)/((?:\\.|[^\\/])*)/([LU]?))\s*(?:,\s*|$)")?;
-        let reference = compile(r"\\(.)|\$(\d)")?;
+        let syntax = Regex::new(r"^\s*(?:DEFAULT|RULE:((?:\\.|[^\\/])*)/((?:\\.|[^\\/])*)/([LU]?))\s*(?:,\s*|$)");
+        let syntax = syntax.expect("the expression is valid");
         let mut rules = Vec::new();
         let mut rest = if text.is_empty() { "DEFAULT" } else { text };
         while !rest.is_empty() {
             let found = syntax
                 .captures(rest)
                 .ok_or_else(|| refuse(format!("{rest:?} is neither DEFAULT nor RULE:PATTERN/REPLACEMENT/[LU]")))?;
-            let part = |index: usize, default| found.get(index).map_or(default, |part| part.as_str());
-            // Translate the replacement from Java's syntax, in which `$1x` is group 1 followed by a letter, and a
-            // backslash escapes the next character.
-            let replacement =
-                reference.replace_all(part(2, "$0"), |found: &regex_lite::Captures<'_>| match found.get(1) {
-                    Some(plain) => plain.as_str().replace('$', "$$"),
-                    None => format!("${{{}}}", &found[2]),
-                });
-            // Compile the pattern by itself first, so that unbalanced parentheses cannot escape the anchoring group.
-            compile(part(1, ""))?;
-            rules.push(MappingRule {
-                pattern: compile(&format!("^(?:{})$", part(1, "(?s).*")))?,
-                replacement: replacement.into_owned(),
-                case: match part(3, "") {
-                    "L" => str::to_lowercase,
-                    "U" => str::to_uppercase,
-                    _ => str::to_owned,
+            rules.push(match found.get(1).map(|pattern| pattern.as_str()) {
+                None => MappingRule::Default,
+                Some(pattern) => MappingRule::Replace {
+                    pattern: JavaPattern::new(pattern)
+                        .map_err(|error| refuse(format!("{pattern} is refused ({error})")))?,
+                    replacement: found[2].to_owned(),
+                    case: letter_case(&found[3]),
                 },
             });
             rest = &rest[found[0].len()..];
@@ -109,10 +114,16 @@ impl MappingRules {
         Ok(Self(rules))
     }
 
+    /// A rule that takes too long is an error, since the next rule could give another user.
     pub fn apply(&self, subject: &str) -> Result<Principal, String> {
-        let rule = self.0.iter().find(|rule| rule.pattern.is_match(subject));
-        let rule = rule.ok_or_else(|| format!("none of ssl.principal.mapping.rules matches {subject:?}"))?;
-        Ok(Principal::user(&(rule.case)(&rule.pattern.replace(subject, &rule.replacement))))
+        let too_slow = |error| format!("ssl.principal.mapping.rules cannot be applied to {subject:?}: {error}");
+        for rule in &self.0 {
+            let MappingRule::Replace { pattern, replacement, case } = rule else { return Ok(Principal::user(subject)) };
+            if pattern.matches(subject).map_err(too_slow)? {
+                return Ok(Principal::user(&case(&pattern.replace_all(subject, replacement).map_err(too_slow)?)));
+            }
+        }
+        Err(format!("none of ssl.principal.mapping.rules matches {subject:?}"))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Reading keys and certificates from PEM and PKCS#12 stores. In the error messages, "it" is the store.
+//! Reading keys and certificates from PEM, PKCS#12 and JKS stores. In the error messages, "it" is the store.
 
 use std::fmt::Display;
 
@@ -10,16 +10,17 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 use x509_parser::parse_x509_certificate;
 
+use super::jks::{JKS_MAGIC, parse_jks};
 use crate::reloadable::read_file;
 
-/// The first bytes of Java's JKS and JCEKS stores, which are recognized only to explain how to convert them.
-const JAVA_MAGICS: [[u8; 4]; 2] = [[0xfe, 0xed, 0xfe, 0xed], [0xce, 0xce, 0xce, 0xce]];
+/// The first bytes of Java's JCEKS stores, which are recognized only to explain how to convert them.
+const JCEKS_MAGIC: [u8; 4] = [0xce; 4];
 
 /// The private keys and certificates of a store, in DER.
 #[derive(Default)]
-struct StoreContents {
-    keys: Vec<Vec<u8>>,
-    certificates: Vec<CertificateDer<'static>>,
+pub struct StoreContents {
+    pub keys: Vec<Vec<u8>>,
+    pub certificates: Vec<CertificateDer<'static>>,
 }
 
 pub fn read(store: &TlsStore) -> Result<Vec<u8>, String> {
@@ -85,17 +86,22 @@ fn is_issuer(issuer: &[u8], certificate: &[u8]) -> Option<bool> {
     Some(issuer.subject() == certificate.issuer() && certificate.subject() != certificate.issuer())
 }
 
-/// Parses a store in either format. `keys` is `None` if private keys are not wanted, and otherwise holds their
+/// Parses a store in any format. `keys` is `None` if private keys are not wanted, and otherwise holds their
 /// password, if any.
 fn parse(store: &TlsStore, content: &[u8], keys: Option<Option<&Secret>>) -> Result<StoreContents, String> {
     let text = String::from_utf8_lossy(content);
     let is_pem = text.contains("-----BEGIN");
     match &store.source {
-        TlsStoreSource::File(path) if JAVA_MAGICS.iter().any(|magic| content.starts_with(magic)) => {
+        _ if content.starts_with(&JKS_MAGIC) => {
+            let password = store.password.as_ref();
+            let key_password = keys.map(|own| own.or(password).ok_or("it needs a password")).transpose()?;
+            parse_jks(content, password, key_password)
+        }
+        TlsStoreSource::File(path) if content.starts_with(&JCEKS_MAGIC) => {
             let [from, to] = [path.clone(), path.with_extension("p12")]
                 .map(|path| path.display().to_string().replace('\'', r"'\''"));
             Err(format!(
-                "it is a JKS store, which Floodmark cannot read. Convert it with: \
+                "it is a JCEKS store, which Floodmark cannot read. Convert it with: \
                  keytool -importkeystore -srckeystore '{from}' -destkeystore '{to}' -deststoretype PKCS12"
             ))
         }
@@ -111,7 +117,7 @@ fn parse_pkcs12(content: &[u8], password: Option<&Secret>) -> Result<StoreConten
         Pkcs12Archive::from_pkcs12(content, password.map_or("", Secret::expose)).map_err(|error| match error {
             p12_keystore::error::Error::MacError(_) if password.is_none() => "it needs a password".to_owned(),
             p12_keystore::error::Error::MacError(_) => "its password is wrong".to_owned(),
-            error => format!("it is neither PEM nor PKCS#12 that can be read ({error})"),
+            error => format!("it is not PEM, JKS or PKCS#12 that can be read ({error})"),
         })?;
     Ok(StoreContents {
         keys: archive.keys.iter().map(|bag| bag.key.as_der().to_vec()).collect(),

@@ -1,7 +1,7 @@
 //! Deciding which certificates are trusted.
 //!
 //! webpki verifies every chain that it can. Java also accepts three things that webpki does not, and Kafka's users rely
-//! on each, so they are added here: a certificate that is itself in the trust store, an X.509 version 1 certificate,
+//! on each, so they are added here: a certificate that is itself in the trust store, the chains of `unusual_chains.rs`,
 //! and a host name given only as the common name.
 
 use floodmark_config::{ClientAuth, TlsConfig};
@@ -12,6 +12,8 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 use webpki::{EndEntityCert, KeyUsage, RawPublicKeyEntity};
 use x509_parser::prelude::{ASN1Time, GeneralName, X509Certificate, X509Version};
+
+use super::unusual_chains::{self, Purpose};
 
 /// Verifies the certificates of both servers and clients against one trust store.
 #[derive(Debug)]
@@ -47,26 +49,29 @@ impl CertificateVerifier {
         }
     }
 
-    fn verify(&self, (der, intermediates): Chain<'_>, now: UnixTime, usage: KeyUsage) -> Result<(), Error> {
+    fn verify(&self, (der, intermediates): Chain<'_>, now: UnixTime, purpose: Purpose) -> Result<(), Error> {
         let leaf = parse(der)?;
         let time = ASN1Time::from_timestamp(now.as_secs() as i64).map_err(|_| Error::FailedToGetCurrentTime)?;
         if !leaf.validity().is_valid_at(time) {
             let is_early = time < leaf.validity().not_before;
             return Err(if is_early { CertificateError::NotValidYet } else { CertificateError::Expired }.into());
         }
-        let is_trusted = match leaf.version() {
-            _ if self.certificates.contains(der) => true,
-            X509Version::V1 => {
-                self.authorities.iter().filter_map(|der| parse(der).ok()).any(|issuer| has_signed(&issuer, &leaf))
-            }
-            _ => {
-                let leaf = EndEntityCert::try_from(der).map_err(to_rustls_error)?;
-                leaf.verify_for_usage(self.algorithms.all, &self.anchors, intermediates, now, usage, None, None)
-                    .map_err(to_rustls_error)?;
-                true
-            }
+        if self.certificates.contains(der) {
+            return Ok(());
+        }
+        if unusual_chains::is_unusual(&leaf) {
+            let [intermediates, authorities] = [intermediates, &self.authorities]
+                .map(|certificates| Vec::from_iter(certificates.iter().filter_map(|der| parse(der).ok())));
+            let is_trusted = unusual_chains::is_trusted(&leaf, &intermediates, &authorities, time, purpose);
+            return if is_trusted { Ok(()) } else { Err(CertificateError::UnknownIssuer.into()) };
+        }
+        let usage = match purpose {
+            Purpose::Server => KeyUsage::server_auth(),
+            Purpose::Client => KeyUsage::client_auth(),
         };
-        if is_trusted { Ok(()) } else { Err(CertificateError::UnknownIssuer.into()) }
+        let leaf = EndEntityCert::try_from(der).map_err(to_rustls_error)?;
+        let verified = leaf.verify_for_usage(self.algorithms.all, &self.anchors, intermediates, now, usage, None, None);
+        verified.map(drop).map_err(to_rustls_error)
     }
 
     fn verify_tls12(
@@ -130,7 +135,7 @@ impl ServerCertVerifier for CertificateVerifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        self.verify((leaf, intermediates), now, KeyUsage::server_auth())?;
+        self.verify((leaf, intermediates), now, Purpose::Server)?;
         let names_host =
             EndEntityCert::try_from(leaf).is_ok_and(|leaf| leaf.verify_is_valid_for_subject_name(name).is_ok());
         if self.verifies_host && !names_host && !has_common_name(&parse(leaf)?, name) {
@@ -157,7 +162,7 @@ impl ClientCertVerifier for CertificateVerifier {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        self.verify((leaf, intermediates), now, KeyUsage::client_auth()).map(|()| ClientCertVerified::assertion())
+        self.verify((leaf, intermediates), now, Purpose::Client).map(|()| ClientCertVerified::assertion())
     }
 
     signature_checks!();
@@ -169,18 +174,6 @@ pub fn may_sign(der: &[u8]) -> bool {
     parse(der).is_ok_and(|certificate| {
         certificate.is_ca() || certificate.version() == X509Version::V1 && certificate.subject() == certificate.issuer()
     })
-}
-
-/// Whether `issuer` has validly signed the version 1 certificate `leaf`.
-fn has_signed(issuer: &X509Certificate<'_>, leaf: &X509Certificate<'_>) -> bool {
-    use x509_parser::oid_registry::{OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA};
-    let is_weak = [OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA].contains(&leaf.signature_algorithm.algorithm);
-    // Only webpki can check name constraints, and it cannot read version 1. So refuse an issuer that has any.
-    let is_constrained = !matches!(issuer.name_constraints(), Ok(None));
-    !is_weak
-        && !is_constrained
-        && issuer.subject() == leaf.issuer()
-        && leaf.verify_signature(Some(issuer.public_key())).is_ok()
 }
 
 /// Whether the certificate's common name matches the server's host name. This applies only to a DNS name, and only if
@@ -211,7 +204,7 @@ fn public_key(der: &[u8]) -> Result<SubjectPublicKeyInfoDer<'_>, Error> {
 
 fn to_rustls_error(error: webpki::Error) -> Error {
     match error {
-        webpki::Error::UnknownIssuer | webpki::Error::CaUsedAsEndEntity => CertificateError::UnknownIssuer.into(),
+        webpki::Error::UnknownIssuer => CertificateError::UnknownIssuer.into(),
         other => CertificateError::Other(rustls::OtherError(std::sync::Arc::new(other))).into(),
     }
 }

@@ -87,8 +87,20 @@ impl LogStore {
     /// Creates an empty log in the `preferred` directory, or else in the online directory that has the fewest logs.
     /// Nothing is written to disk yet.
     pub fn create(&self, name: LogName, config: Arc<TopicConfig>, preferred: Option<&Path>) -> Log {
+        self.create_avoiding(&[], name, config, preferred)
+    }
+
+    /// Like [`Self::create`], but uses a `cordoned` directory only if no other works.
+    pub fn create_avoiding(
+        &self,
+        cordoned: &[PathBuf],
+        name: LogName,
+        config: Arc<TopicConfig>,
+        preferred: Option<&Path>,
+    ) -> Log {
         let rank = |directory: &&StoreDirectory| {
-            (directory.has_failed(), preferred != Some(&directory.path), directory.state.lock().log_count)
+            let path = &directory.path;
+            (directory.has_failed(), cordoned.contains(path), preferred != Some(path), directory.state.lock().log_count)
         };
         let directory = self.directories.iter().min_by_key(rank).expect("a broker has a data directory");
         directory.state.lock().log_count += 1;

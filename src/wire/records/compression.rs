@@ -48,7 +48,7 @@ thread_local! {
 impl Codec {
     pub const ALL: [Self; 5] = [Self::None, Self::Gzip, Self::Snappy, Self::Lz4, Self::Zstd];
 
-    pub(super) fn from_id(id: i16) -> Result<Self, Malformed> {
+    pub fn from_id(id: i16) -> Result<Self, Malformed> {
         let known = Self::ALL.into_iter().find(|&codec| codec as i16 == id);
         known.ok_or_else(|| Malformed::new(format!("a batch names the unknown codec {id}")))
     }
@@ -57,7 +57,7 @@ impl Codec {
         ["none", "gzip", "snappy", "lz4", "zstd"][self as usize]
     }
 
-    pub(super) fn decompress(self, input: &Bytes, max_bytes: usize) -> Result<Bytes, Malformed> {
+    pub fn decompress(self, input: &Bytes, max_bytes: usize) -> Result<Bytes, Malformed> {
         let output = match self {
             Self::None => return Ok(input.clone()),
             Self::Gzip => read_bounded(flate2::bufread::MultiGzDecoder::new(&input[..]), input, max_bytes),

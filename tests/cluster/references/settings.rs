@@ -1,7 +1,7 @@
 //! Generates `docs/settings.md` from the table of settings in `floodmark-config`.
 
 use floodmark_config::table::*;
-use floodmark_config::{Overridable, Setting, SettingKind, Support};
+use floodmark_config::{Overridable, Setting, SettingKind, Support, UpdateMode, update_mode};
 
 use super::{assert_page_is_current, escape_markdown, inline_code, markdown_table};
 
@@ -9,7 +9,7 @@ use super::{assert_page_is_current, escape_markdown, inline_code, markdown_table
 fn the_manual_has_every_setting() {
     let rates = RATE_SETTINGS.iter().map(|rate| &rate.setting);
     let sections = [
-        "[Configuration](configuration.md) says how they are given, and which can change while a node runs.".to_owned(),
+        "[Configuration](configuration.md) says how they are given, and how those with an entry under \"At run time\" are changed.".to_owned(),
         format!(
             "## Nodes\n\n{}",
             node_settings_table(NODE_SETTINGS.iter().chain(GROUP_COORDINATOR_SETTINGS).chain(rates))
@@ -25,12 +25,36 @@ fn the_manual_has_every_setting() {
         ),
         format!("## Topics\n\n{}", overridable_settings_table(TOPIC_SETTINGS)),
         format!("## Groups\n\n{}", overridable_settings_table(GROUP_SETTINGS)),
+        format!(
+            "## Subscriptions to clients' metrics\n\n{}",
+            markdown_table(["Name", "Values", "Default", "Meaning"], SUBSCRIPTION_SETTINGS.iter().map(|entry| setting_row(&entry.setting)))
+        ),
+        format!(
+            "## Kafka's settings without effect\n\nA node accepts these and reports them, but does not act on them.\n\n{}",
+            markdown_table(
+                ["Name", "At run time"],
+                NO_EFFECT_SETTINGS.iter().map(|setting| [inline_code(setting.name), describe_update_mode(setting.name)])
+            )
+        ),
     ];
     assert_page_is_current("settings.md", "Settings", &sections.map(|section| section.trim().to_owned()).join("\n\n"));
 }
 
 fn node_settings_table<'a>(settings: impl IntoIterator<Item = &'a Setting>) -> String {
-    markdown_table(["Name", "Values", "Default", "Meaning"], settings.into_iter().map(setting_row))
+    let rows = settings.into_iter().map(|setting| {
+        let [name, values, default, meaning] = setting_row(setting);
+        [name, values, default, describe_update_mode(setting.name), meaning]
+    });
+    markdown_table(["Name", "Values", "Default", "At run time", "Meaning"], rows)
+}
+
+fn describe_update_mode(name: &str) -> String {
+    let mode = match update_mode(name) {
+        UpdateMode::ReadOnly => "",
+        UpdateMode::PerBroker => "broker",
+        UpdateMode::ClusterWide => "broker or cluster",
+    };
+    mode.to_owned()
 }
 
 fn overridable_settings_table(settings: &[Overridable]) -> String {
@@ -66,6 +90,9 @@ fn describe_allowed_values(kind: SettingKind) -> String {
         SettingKind::Long(min) => format!("long ≥ {min}"),
         SettingKind::Ratio => "0.0 to 1.0".to_owned(),
         SettingKind::PositiveDouble => "double ≥ 1".to_owned(),
+        SettingKind::Double => "double".to_owned(),
+        SettingKind::Class([]) => "class".to_owned(),
+        SettingKind::Class(built_in) => format!("Kafka's {}", code_list(built_in)),
         SettingKind::Text | SettingKind::MirrorSource => "text".to_owned(),
         SettingKind::Password => "secret".to_owned(),
         SettingKind::List | SettingKind::Replicas => "list".to_owned(),

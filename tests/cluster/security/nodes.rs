@@ -11,7 +11,7 @@ use super::assert_contains;
 use crate::secured::SecuredCluster;
 use crate::session::Socket;
 
-const PEER_PROTOCOL_VERSION: u16 = 5;
+const PEER_PROTOCOL_VERSION: u16 = 6;
 const CONTROL_CHANNEL: u8 = 0;
 const REPLICATION_CHANNEL: u8 = 1;
 const TRANSACTION_CHANNEL: u8 = 2;

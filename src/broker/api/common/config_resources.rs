@@ -9,6 +9,7 @@ use crate::service::{ConfigResource, Service, invalid_request};
 pub const TOPIC_RESOURCE: i8 = 2;
 pub const BROKER_RESOURCE: i8 = 4;
 pub const LOGGER_RESOURCE: i8 = 8;
+pub const SUBSCRIPTION_RESOURCE: i8 = 16;
 pub const GROUP_RESOURCE: i8 = 32;
 
 /// The resource with this type and name. A caller is told that the type is unknown only if it may do `operation` on the
@@ -22,6 +23,7 @@ pub fn parse_config_resource<'a>(
         TOPIC_RESOURCE => Ok(ConfigResource::Topic(name)),
         BROKER_RESOURCE => Ok(ConfigResource::Node(name)),
         LOGGER_RESOURCE => Ok(ConfigResource::Loggers(name)),
+        SUBSCRIPTION_RESOURCE => Ok(ConfigResource::Subscription(name)),
         GROUP_RESOURCE => Ok(ConfigResource::Group(name)),
         other => {
             service.authorize_with_reason(operation, Resource::Cluster)?;

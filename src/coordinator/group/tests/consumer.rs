@@ -238,7 +238,7 @@ fn a_static_member_that_returns_has_only_its_new_subscription() {
 
 #[test]
 fn a_pattern_that_would_be_costly_to_match_is_refused() {
-    for pattern in ["()".repeat(2000), "(?:.?){1000}{1000}".to_owned()] {
+    for pattern in ["(.?)".repeat(8000), "(?:.?){1000}{1000}".to_owned()] {
         assert!(crate::consumer::compile_pattern(&pattern).is_err());
     }
 }
