@@ -13,16 +13,20 @@ mod harness;
 mod browser;
 mod connect;
 mod containers;
+mod controllers;
 mod examples;
 #[path = "../harness/http.rs"]
 mod http;
 #[path = "../harness/kafka.rs"]
 mod kafka;
 mod kcat;
+#[cfg(feature = "kerberos")]
+mod kerberos;
 mod migration;
 #[path = "../harness/mirror.rs"]
 mod mirror;
 mod operations;
+mod patterns;
 mod prometheus;
 mod reported_bugs;
 #[path = "../harness/secured.rs"]
@@ -31,6 +35,7 @@ mod security;
 #[path = "../harness/session.rs"]
 mod session;
 mod streams;
+mod telemetry;
 mod tools;
 mod tour;
 #[path = "../harness/transactions.rs"]

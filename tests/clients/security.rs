@@ -117,13 +117,84 @@ fn kafkas_tools_manage_acls_users_and_quotas() {
     assert!(!cluster.run("users list").contains("bob"));
 }
 
+#[test]
+#[ignore = "needs Java and Maven"]
+fn kafkas_tool_makes_a_token_that_logs_in_as_its_owner_until_it_is_expired() {
+    let secured = SecuredCluster::start(3, "SASL_SSL", &["delegation.token.secret.key=secret"]);
+    let cluster = &secured.cluster;
+    cluster.run("acls allow User:alice all --topic java- --group java- --prefixed");
+    secured.wait_until_all_brokers_list("acls", "User:alice", 2);
+    let as_alice = cluster.write_file("alice", &secured.client_properties("alice", "SCRAM-SHA-256"));
+    let start_tool = |config: &str, arguments: &str| {
+        let flags = ["--bootstrap-server", &cluster.bootstrap(), "--command-config", config];
+        Process::start(tools::tool_command("DelegationTokenCommand", arguments).args(flags))
+    };
+    let created = start_tool(&as_alice, "--create --max-life-time-period -1").output();
+    let row = Vec::from_iter(created.lines().rfind(|line| line.contains("User:alice")).unwrap().split_whitespace());
+    let [id, hmac, ..] = row[..] else { panic!("{created}") };
+    assert!(start_tool(&as_alice, "--describe").output().contains(id));
+    start_tool(&as_alice, &format!("--renew --renew-time-period -1 --hmac {hmac}")).output();
+
+    let module = "org.apache.kafka.common.security.scram.ScramLoginModule";
+    let login = format!("sasl.jaas.config={module} required tokenauth=true username=\"{id}\" password=\"{hmac}\";");
+    let with_token = cluster.write_file("token", &(fs::read_to_string(&as_alice).unwrap() + &login));
+    let mut program = java(&format!("{ROOT}/tests/clients/java/Logins.java"), "error");
+    assert_eq!(Process::start(program.args([&cluster.bootstrap(), &with_token])).output(), "java-SCRAM-SHA-256\n");
+    assert!(!start_tool(&with_token, "--create --max-life-time-period -1").wait().success());
+    let shown = cluster.run("events") + &cluster.log(1) + &cluster.log(2) + &cluster.log(3);
+    assert!(shown.contains(id) && !shown.contains(hmac), "{shown}");
+
+    let can_log_in = || secured.command_with(&fs::read_to_string(&with_token).unwrap(), "topics list").wait().success();
+    assert!(can_log_in());
+    start_tool(&as_alice, &format!("--expire --expiry-time-period -1 --hmac {hmac}")).output();
+    wait_until("the token is refused", || !can_log_in());
+}
+
+#[test]
+#[ignore = "needs OpenSSL"]
+fn client_certificates_that_java_accepts_are_accepted_and_cannot_vouch_for_others() {
+    let secured =
+        SecuredCluster::start(1, "SSL", &["ssl.principal.mapping.rules=RULE:^CN=(admin|\\p{Alpha}+(?=$)).*/$1/"]);
+    let directory = secured.authority.directory.path();
+    let issue = |name: &str, issuer: &str, constraints: &str| {
+        let key = format!("-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout {name}.key -subj /CN={name}");
+        let extensions = if constraints.is_empty() { String::new() } else { format!("-extfile {name}.ext") };
+        run_shell(directory, &format!(
+            "echo basicConstraints={constraints} > {name}.ext &&
+             openssl req -new {key} | openssl x509 -req -CA {issuer}.crt -CAkey {issuer}.key {extensions} > {name}.crt &&
+             cat {name}.crt {issuer}.chain > {name}.chain && cat {name}.key {name}.chain > {name}.pem"
+        ));
+        let properties = secured.client_properties("alice", "");
+        format!("{properties}ssl.keystore.location={}", directory.join(format!("{name}.pem")).display())
+    };
+    run_shell(
+        directory,
+        "openssl req -x509 -newkey rsa:2048 -nodes -keyout root.key -subj /CN=root > root.crt && touch root.chain",
+    );
+    let both_roots = fs::read_to_string(directory.join("root.crt")).unwrap()
+        + &fs::read_to_string(secured.authority.truststore_path()).unwrap();
+    let truststore = secured.authority.write_file("both.pem", &both_roots);
+    secured
+        .cluster
+        .run(&format!("configs set --broker 1 listener.name.plaintext.ssl.truststore.location={truststore}"));
+
+    let can_log_in = |properties: &str| secured.command_with(properties, "topics list").wait().success();
+    let marked_as_authority = issue("middle", "root", "CA:TRUE");
+    wait_until("the new root is trusted", || can_log_in(&marked_as_authority));
+    assert!(can_log_in(&issue("versionone", "middle", "")));
+    assert!(can_log_in(&issue("ordinary", "middle", "CA:FALSE")));
+    assert!(!can_log_in(&issue("forged", "versionone", "")));
+    assert!(!can_log_in(&issue("forged", "ordinary", "")));
+    assert!(!can_log_in(&issue("forged", "ordinary", "CA:TRUE")));
+}
+
 fn run_shell(directory: &Path, line: &str) {
     Process::start(Command::new("sh").current_dir(directory).args(["-c", line])).output();
 }
 
 #[test]
 #[ignore = "needs Java and OpenSSL"]
-fn stores_from_keytool_and_openssl_work_and_a_jks_store_gets_the_command_that_converts_it() {
+fn stores_from_keytool_and_openssl_work() {
     let directory = TempDir::new().unwrap();
     let port = free_ports(1);
     let run = |arguments: &str| Process::start(floodmark().current_dir(&directory).args(arguments.split_whitespace()));
@@ -139,10 +210,9 @@ fn stores_from_keytool_and_openssl_work_and_a_jks_store_gets_the_command_that_co
         "{keytool} -genkeypair -keyalg RSA -dname CN=localhost -storetype JKS -keystore node.jks &&
          {keytool} -exportcert -keystore node.jks -file node.der && {keytool} -importcert -noprompt -file node.der -keystore trust.p12"
     ));
-    let error = serve("node.jks").error_line();
-    let command = error[error.find("keytool ").unwrap()..].trim();
-    run_shell(directory.path(), &format!("{command} -srcstorepass secret -deststorepass secret"));
-    let converted = command.split(' ').skip_while(|word| *word != "-destkeystore").nth(1).unwrap().trim_matches('\'');
+    let converted = "keytool.p12";
+    let convert = "keytool -importkeystore -srckeystore node.jks -srcstorepass secret -deststorepass secret";
+    run_shell(directory.path(), &format!("{convert} -destkeystore {converted}"));
     run_shell(
         directory.path(),
         &format!(
@@ -152,7 +222,7 @@ fn stores_from_keytool_and_openssl_work_and_a_jks_store_gets_the_command_that_co
     );
     let client = "security.protocol=SSL\nssl.truststore.location=trust.p12\nssl.truststore.password=secret";
     fs::write(directory.path().join("client"), client).unwrap();
-    for store in [converted, "encrypted.pem", "openssl.p12"] {
+    for store in ["node.jks", converted, "encrypted.pem", "openssl.p12"] {
         let mut node = serve(store);
         node.wait_for_output("is ready");
         run(&format!("produce t a -b localhost:{port} --command-config client")).output();

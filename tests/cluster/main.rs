@@ -8,6 +8,7 @@ mod command_edge_cases;
 mod command_line;
 mod console;
 mod damage;
+mod deployments;
 mod environment;
 mod explanations;
 mod failover;
@@ -30,6 +31,7 @@ mod raw_frames;
 mod reassignment_commands;
 mod records;
 mod references;
+mod run_time_settings;
 #[path = "../harness/secured.rs"]
 mod secured;
 mod security;

@@ -7,11 +7,16 @@
 #![allow(clippy::unwrap_used, reason = "a target fails by panicking")]
 
 mod batches;
+mod bootstrap_users;
+mod jaas;
+mod jks;
 mod node_frames;
+mod patterns;
 mod properties;
 mod recovery;
 mod requests;
 mod scram;
+mod telemetry;
 mod write_ahead_log;
 
 /// One parser to fuzz.
@@ -38,7 +43,10 @@ macro_rules! targets {
     };
 }
 
-targets!(requests: 100_000, batches: 20_000, recovery: 300, node_frames: 30_000, scram: 20_000, properties: 2_000, write_ahead_log: 300);
+targets!(
+    requests: 100_000, batches: 20_000, recovery: 300, node_frames: 30_000, scram: 20_000, properties: 2_000,
+    write_ahead_log: 300, bootstrap_users: 5_000, jaas: 5_000, jks: 5_000, patterns: 500, telemetry: 20_000
+);
 
 #[cfg(test)]
 mod mutations;

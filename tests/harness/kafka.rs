@@ -42,7 +42,18 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn start(settings: &[&str]) -> Self {
+        Self::start_with_plugins(settings, &[])
+    }
+
+    /// `plugins` are the paths of Java source files, whose classes the settings may name.
+    pub fn start_with_plugins(settings: &[&str], plugins: &[&str]) -> Self {
         let directory = TempDir::new().unwrap();
+        let classes = directory.path().join("classes");
+        for plugin in plugins {
+            let compiler = ["-m", "jdk.compiler/com.sun.tools.javac.Main", "-cp", &CLASS_PATH, plugin, "-d"];
+            Process::start(Command::new("java").args(compiler).arg(&classes)).output();
+        }
+        let class_path = format!("{}:{}", *CLASS_PATH, classes.display());
         let port = free_ports(6);
         let voters = Vec::from_iter((1..=3).map(|id| format!("{id}@127.0.0.1:{}", port + 2 + id))).join(",");
         let start = |id: u16| {
@@ -57,7 +68,7 @@ impl Cluster {
             fs::write(&file, node_settings.join("\n") + "\n" + &settings.join("\n")).unwrap();
             let format = ["format", "-t", "Zmxvb2RtYXJrLXBhcml0eQ", "-c"];
             Process::start(java("kafka.tools.StorageTool", "error").args(format).arg(&file)).output();
-            Process::start(java("kafka.Kafka", "info").arg(&file))
+            Process::start(java_with(&class_path, "kafka.Kafka", "info").arg(&file))
         };
         let mut nodes = Vec::from_iter((1..=3).map(start));
         for node in &mut nodes {

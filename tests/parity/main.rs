@@ -79,7 +79,9 @@ async fn every_api_at_every_version_responds_as_kafka_does() {
 #[ignore = "needs Java and Maven, and rewrites the recordings"]
 async fn record_kafka() {
     for (settings, scenarios) in suites() {
-        let cluster = kafka::Cluster::start(&settings);
+        let plugin = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/parity/DiscardTelemetry.java");
+        let settings = [&settings[..], &["metric.reporters=DiscardTelemetry"]].concat();
+        let cluster = kafka::Cluster::start_with_plugins(&settings, &[plugin]);
         let mut client = ParityClient::new(cluster.port).await;
         for (name, scenario) in scenarios {
             scenario(&mut client).await;

@@ -24,7 +24,7 @@ fn every_way_of_saving_a_file_reads_the_same() {
         format!("\u{feff}{PLAIN}").into(),
         utf16(u16::to_le_bytes),
         utf16(u16::to_be_bytes),
-        PLAIN.chars().map(|c| c as u8).collect(),
+        [b"# Latin-1: donn\xe9es\n", PLAIN.as_bytes()].concat(),
         PLAIN.replace('=', ": ").into(),
         PLAIN.replace('=', " = ").replace('\n', " \t\n\n  ").trim_end().into(),
         PLAIN.replace(',', ", \\ \r\n    ").into(),
@@ -42,6 +42,12 @@ fn every_way_of_saving_a_file_reads_the_same() {
             String::from_utf8_lossy(&content)
         );
     }
+}
+
+#[test]
+fn a_value_that_is_not_utf_8_is_refused_by_its_line() {
+    let error = load(b"ssl.key.password=\xc3\xa9\nssl.keystore.password=hunter\xe9").err().unwrap();
+    assert!(error.starts_with("file:2: ") && error.contains("UTF-8") && !error.contains("hunter"), "{error}");
 }
 
 #[test]
@@ -89,7 +95,7 @@ fn each_mistake_gets_one_line_that_names_the_value_and_the_cause() {
         ("listeners=A://:1\nlistener.security.protocol.map=A:SASL_SSL", "listener A needs a key"),
         ("listeners=SASL_PLAINTEXT://:1", "listener SASL_PLAINTEXT needs at least one"),
         ("listeners=A://:1,SSL://:2", "it must give the protocol of listener A"),
-        ("sasl.enabled.mechanisms=GSSAPI", "SCRAM-SHA-256"),
+        ("listeners=SASL_PLAINTEXT://:1\nsasl.enabled.mechanisms=NTLM", "SCRAM-SHA-256"),
         ("super.users=User:a,User:b", "semicolons separate them"),
         ("principal.builder.class=com.example.Builder", "cannot load Java plugins"),
         ("max.connections.per.ip.overrides=a", "is not HOST:COUNT"),

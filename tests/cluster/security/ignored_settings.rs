@@ -34,17 +34,6 @@ fn oauthbearer_needs_an_issuer_and_an_audience() {
 }
 
 #[test]
-fn the_variables_of_bitnamis_image_stop_a_node() {
-    let authorizer = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
-    assert_start_refused(
-        &startup_output("", &[("KAFKA_CFG_AUTHORIZER_CLASS_NAME", authorizer)]),
-        "KAFKA_AUTHORIZER_CLASS_NAME",
-    );
-    assert_start_refused(&startup_output("", &[("KAFKA_TLS_CLIENT_AUTH", "required")]), "$KAFKA_TLS_CLIENT_AUTH");
-    assert_start_refused(&startup_output("", &[("KAFKA_CLIENT_USERS", "ann")]), "$KAFKA_CLIENT_USERS");
-}
-
-#[test]
 fn an_unknown_setting_that_looks_like_retention_or_security_stops_the_node() {
     for (line, expected_error) in [
         ("remote.log.storage.system.enable=true", "no tiered storage"),

@@ -106,6 +106,28 @@ fn unauthenticated_listeners_that_are_open_to_the_network_cause_one_warning() {
     assert!(warnings.len() == 1 && warnings[0].ends_with("require no authentication: PLAINTEXT, MORE"), "{warnings:?}");
 }
 
+/// `keytool` made the store, with a self-signed certificate for localhost that is valid for a hundred years.
+#[test]
+fn a_jks_store_gives_a_node_its_key_and_a_client_its_trust_and_wrong_passwords_are_named() {
+    let authority = CertificateAuthority::new();
+    let port = free_ports(1);
+    let store = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/localhost.jks");
+    let serve_with = |store_password: &str, key_password: &str| {
+        let settings = format!(
+            "listeners=SSL://localhost:{port}\nlistener.security.protocol.map=CONTROLLER:SSL\nssl.keystore.type=JKS
+             ssl.keystore.location={store}\nssl.keystore.password={store_password}\nssl.key.password={key_password}"
+        );
+        serve(&authority, &settings)
+    };
+    assert_contains(&serve_with("wrong", "key-secret").error_line(), "its password is wrong");
+    assert_contains(&serve_with("store-secret", "wrong").error_line(), "ssl.key.password, is wrong");
+    let mut node = serve_with("store-secret", "key-secret");
+    node.wait_for_output("is ready");
+    let client = authority.write_file("client", &format!("security.protocol=SSL\nssl.truststore.location={store}"));
+    let server = format!("localhost:{port}");
+    Process::start(floodmark().args(["produce", "t", "a", "-b", &server, "--command-config", &client])).output();
+}
+
 #[test]
 fn an_unusable_keystore_stops_the_node_with_its_name_and_the_cause() {
     let authority = CertificateAuthority::new();
@@ -121,7 +143,7 @@ fn an_unusable_keystore_stops_the_node_with_its_name_and_the_cause() {
         (authority.truststore_path(), "it holds no private key"),
         (write("mismatched.pem", mismatched.as_bytes()), "no certificate for its key"),
         (write("noise.p12", b"\x30\x82noise"), "neither PEM nor PKCS#12"),
-        (write("old.jks", b"\xfe\xed\xfe\xed\0\0\0\x02"), "keytool -importkeystore"),
+        (write("old.jks", b"\xfe\xed\xfe\xed\0\0\0\x02"), "cut short"),
     ] {
         let settings = format!(
             "listeners=SSL://127.0.0.1:0\nlistener.security.protocol.map=CONTROLLER:SSL\nssl.keystore.location={store}"

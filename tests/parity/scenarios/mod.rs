@@ -13,7 +13,9 @@ mod offsets_by_time;
 mod operations;
 mod produce;
 pub mod reassignment;
+mod run_time_settings;
 pub mod settings;
+mod telemetry;
 mod topics;
 pub mod transactional_reads;
 mod transactions;
@@ -46,6 +48,8 @@ pub const ALL: &[(&str, Scenario)] = scenarios![
     transactions,
     transactional_reads,
     reassignment,
+    telemetry,
+    run_time_settings,
     controllers,
     operations
 ];

@@ -10,14 +10,15 @@ use crate::client::ParityClient;
 pub const TOPIC_RESOURCE: i8 = 2;
 pub const BROKER_RESOURCE: i8 = 4;
 pub const LOGGER_RESOURCE: i8 = 8;
+pub const SUBSCRIPTION_RESOURCE: i8 = 16;
 pub const GROUP_RESOURCE: i8 = 32;
 
 /// A config resource's type and name.
 type Resource<'a> = (i8, &'a str);
 
 const TOPIC: Resource = (TOPIC_RESOURCE, "set");
-const BROKER: Resource = (BROKER_RESOURCE, "1");
-const CLUSTER: Resource = (BROKER_RESOURCE, "");
+pub const BROKER: Resource = (BROKER_RESOURCE, "1");
+pub const CLUSTER: Resource = (BROKER_RESOURCE, "");
 const GROUP: Resource = (GROUP_RESOURCE, "tuned");
 // The operations of IncrementalAlterConfigs.
 pub const SET: i8 = 0;
@@ -55,7 +56,7 @@ pub fn alter_configs((resource_type, name): Resource, settings: &[(&str, Option<
 }
 
 /// Waits until the first of `keys` has `value`, and then records a description of all of them.
-async fn record_once_applied(
+pub async fn record_once_applied(
     client: &mut ParityClient,
     step: &str,
     resource: Resource<'_>,

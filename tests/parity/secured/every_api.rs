@@ -20,8 +20,18 @@ use crate::scenarios::settings::{self, BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_R
 use crate::served_versions;
 use crate::transactional_producer::TransactionalProducer;
 
-/// The APIs that a client uses to log in, which need no permission.
-const LOGIN_APIS: [ApiKey; 3] = [ApiKey::ApiVersions, ApiKey::SaslHandshake, ApiKey::SaslAuthenticate];
+/// The APIs that need no permission, since they concern only the caller: its login, its own tokens and its metrics.
+const OWN_APIS: [ApiKey; 9] = [
+    ApiKey::ApiVersions,
+    ApiKey::SaslHandshake,
+    ApiKey::SaslAuthenticate,
+    ApiKey::CreateDelegationToken,
+    ApiKey::RenewDelegationToken,
+    ApiKey::ExpireDelegationToken,
+    ApiKey::DescribeDelegationToken,
+    ApiKey::GetTelemetrySubscriptions,
+    ApiKey::PushTelemetry,
+];
 /// As in Kafka, these APIs respond to any user, with the brokers' addresses or with a list of only what that user may
 /// see.
 const NEVER_REFUSED: [ApiKey; 3] = [ApiKey::DescribeCluster, ApiKey::ListGroups, ApiKey::ListTransactions];
@@ -84,7 +94,7 @@ async fn a_user_with_no_permission_changes_nothing_and_cannot_tell_what_exists()
         let unprobed = &served_versions() - &unprivileged.covered_versions();
         assert_eq!(
             BTreeSet::from_iter(unprobed.iter().map(|(key, _)| *key)),
-            api_keys(LOGIN_APIS),
+            api_keys(OWN_APIS),
             "every API needs a probe"
         );
         responses.push(unprivileged.unmasked_responses);
@@ -105,7 +115,7 @@ async fn a_user_with_no_permission_changes_nothing_and_cannot_tell_what_exists()
     // Before version 3, DescribeLogDirs has no top-level error code, and refuses with an empty list.
     refused.extend([1, 2].map(|version| (ApiKey::DescribeLogDirs as i16, version)));
     let mut served = BTreeSet::from_iter((&served_versions() - &refused).iter().map(|(key, _)| *key));
-    served.retain(|key| !api_keys(LOGIN_APIS).contains(key));
+    served.retain(|key| !api_keys(OWN_APIS).contains(key));
     assert_eq!(served, api_keys(NEVER_REFUSED));
     assert_eq!(describe_cluster_state(&mut client, existing).await, before);
 }

@@ -6,11 +6,12 @@ mod logins;
 mod probes;
 mod quotas;
 mod refusals;
+mod tokens;
 mod users;
 
 use crate::scenarios::{Scenario, scenarios};
 
-pub const ALL: &[(&str, Scenario)] = scenarios![logins, acls, users, quotas, refusals];
+pub const ALL: &[(&str, Scenario)] = scenarios![logins, acls, users, quotas, refusals, tokens];
 
 /// The common settings, followed by the ones that turn on SASL/PLAIN and ACLs.
 pub fn settings() -> Vec<&'static str> {
@@ -27,6 +28,7 @@ pub fn settings() -> Vec<&'static str> {
          username=\"admin\" password=\"admin-password\" user_admin=\"admin-password\";",
         "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer",
         "super.users=User:admin",
+        "delegation.token.secret.key=token-secret",
     ];
     [&crate::SETTINGS[..], &security].concat()
 }

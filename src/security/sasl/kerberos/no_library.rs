@@ -1,13 +1,14 @@
 //! Takes the place of `system_library.rs` in a build without the feature `kerberos`. No credential can exist.
 
+use std::convert::Infallible;
 use std::path::Path;
 
 const NOT_BUILT_IN: &str = "GSSAPI needs Kerberos, which this build of Floodmark lacks; use the release archive or the \
                             container image, or build with --features kerberos";
 
-pub enum Credential {}
+pub struct Credential(Infallible);
 
-pub enum SecurityContext {}
+pub struct SecurityContext(Infallible);
 
 pub fn default_realm() -> Result<String, String> {
     Err(NOT_BUILT_IN.to_owned())
@@ -25,30 +26,30 @@ impl Credential {
 
 impl SecurityContext {
     pub fn accept(credential: &Credential) -> Self {
-        match *credential {}
+        match credential.0 {}
     }
 
     pub fn initiate(credential: &Credential, _service: &str) -> Result<Self, String> {
-        match *credential {}
+        match credential.0 {}
     }
 
     pub fn step(&mut self, _token: Option<&[u8]>) -> Result<Option<Vec<u8>>, String> {
-        match *self {}
+        match self.0 {}
     }
 
     pub fn is_established(&self) -> bool {
-        match *self {}
+        match self.0 {}
     }
 
     pub fn wrap(&mut self, _message: &[u8]) -> Result<Vec<u8>, String> {
-        match *self {}
+        match self.0 {}
     }
 
     pub fn unwrap(&mut self, _message: &[u8]) -> Result<Vec<u8>, String> {
-        match *self {}
+        match self.0 {}
     }
 
     pub fn client_principal(&self) -> Result<String, String> {
-        match *self {}
+        match self.0 {}
     }
 }
