@@ -89,6 +89,11 @@ impl ClusterSnapshot {
         self.brokers.get(&broker).is_none_or(|info| info.is_fenced)
     }
 
+    /// Whether all of the broker's log directories are cordoned.
+    pub fn is_cordoned(&self, broker: NodeId) -> bool {
+        self.log_dirs.get(&broker).is_some_and(|directories| directories.iter().all(|directory| directory.is_cordoned))
+    }
+
     pub fn is_leaderless(&self, topic_partition: &TopicPartition) -> bool {
         self.partitions.get(topic_partition).is_some_and(|info| info.leader.is_none())
     }

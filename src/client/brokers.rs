@@ -23,6 +23,8 @@ pub struct BrokerInfo {
 pub struct LogDirDescription {
     pub path: String,
     pub has_failed: bool,
+    /// Whether the directory is to get no new replicas.
+    pub is_cordoned: bool,
     /// The usable and the total bytes of the directory's file system, if the broker reports them.
     pub usable_and_total_bytes: Option<(u64, u64)>,
     pub logs: Vec<ReplicaLogInfo>,
@@ -65,7 +67,7 @@ impl Client {
 
     pub async fn describe_log_dirs(&self, broker: NodeId) -> Result<Vec<LogDirDescription>> {
         let address = self.find_broker_address(broker).await?;
-        let response = self.call(&address, &DescribeLogDirsRequest::default().with_topics(None), 1..=4).await?;
+        let response = self.call(&address, &DescribeLogDirsRequest::default().with_topics(None), 1..=5).await?;
         check_error_code(response.error_code)?;
         let directories = response.results.into_iter().map(|directory| {
             let logs = directory.topics.iter().flat_map(|topic| {
@@ -81,6 +83,7 @@ impl Client {
             LogDirDescription {
                 path: directory.log_dir.to_string(),
                 has_failed: directory.error_code != 0,
+                is_cordoned: directory.is_cordoned,
                 usable_and_total_bytes: usable_bytes.zip(total_bytes),
                 logs: logs.collect(),
             }

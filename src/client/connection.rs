@@ -7,7 +7,7 @@ use floodmark_host::{Address, Host, SocketWriter};
 use floodmark_security::{ConnectError, OutboundConnection, SecureConnector};
 use floodmark_wire::guard::Guarded;
 use floodmark_wire::{ApiError, ErrorCode, FrameError, FrameReader, decode_response, encode_request};
-use kafka_protocol::messages::ApiVersionsRequest;
+use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
 use tokio::time::Instant;
 
 use crate::{ClientError, Result, check_error_code};
@@ -68,7 +68,11 @@ impl BrokerConnection {
         let supported = self.supported_versions.get(&R::KEY);
         let is_supported = |version: &i16| supported.is_some_and(|supported| supported.contains(version));
         wanted.clone().rev().find(is_supported).ok_or_else(|| {
-            let problem = format!("{} does not serve API {} at any of the versions {wanted:?}", self.address, R::KEY);
+            let problem = if self.supported_versions.contains_key(&(ApiKey::Metadata as i16)) {
+                format!("{} does not serve API {} at any of the versions {wanted:?}", self.address, R::KEY)
+            } else {
+                format!("{} is a controller's listener; give the address of a broker's", self.address)
+            };
             ApiError::new(ErrorCode::UnsupportedVersion, problem).into()
         })
     }

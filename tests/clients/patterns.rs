@@ -37,7 +37,8 @@ const TEXTS: [&str; 18] = [
 
 /// What `Patterns.java` prints for a pattern and a text.
 fn our_results(pattern: &str, text: &str) -> String {
-    let by_re2 = Re2Pattern::new(pattern).map(|pattern| pattern.matches(text).to_string());
+    let ascii = text.replace(|character: char| !character.is_ascii(), "");
+    let by_re2 = Re2Pattern::new(pattern).map(|pattern| pattern.matches(&ascii).to_string());
     let by_java = JavaPattern::new(pattern)
         .map(|pattern| format!("{} {}", pattern.matches(text).unwrap(), pattern.replace_all(text, "<$0>").unwrap()));
     [by_re2, by_java].map(|result| result.unwrap_or_else(|_| "invalid".to_owned())).join(" ")

@@ -18,7 +18,7 @@ fn a_limit_on_connections_applies_at_once_and_one_that_would_shut_everyone_out_i
     let cluster = Cluster::start(1, &[]);
     let count_accepted = || Vec::from_iter((0..20).filter_map(|_| Socket::connect_if_served(cluster.port))).len();
     assert_eq!(count_accepted(), 20);
-    assert!(set(&cluster, "--cluster", "max.connections.per.ip=0").error_line().contains("max.connections.per.ip"));
+    assert!(set(&cluster, "--cluster", "max.connections.per.ip=0").error_line().contains("no client could connect"));
     assert!(set(&cluster, "--cluster", "max.connections=0").error_line().contains("no client could connect"));
     set(&cluster, "--cluster", "max.connections.per.ip=8").output();
     wait_until("the limit applies", || count_accepted() == 8);
@@ -130,6 +130,8 @@ fn a_cordoned_broker_gets_no_new_replicas_and_keeps_those_that_it_has() {
     });
     cluster.create_topic("new", "--partitions 6 --replication-factor 2");
     let is_on_broker_2 = |partition: &serde_json::Value| partition["replicas"].as_array().unwrap().contains(&2.into());
+    assert!(!cluster.partitions("new").iter().any(is_on_broker_2));
+    cluster.run("balance --yes");
     assert!(!cluster.partitions("new").iter().any(is_on_broker_2));
     cluster.run("produce old a");
     cluster.wait_until_in_sync("old");

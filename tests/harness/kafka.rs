@@ -50,8 +50,7 @@ impl Cluster {
         let directory = TempDir::new().unwrap();
         let classes = directory.path().join("classes");
         for plugin in plugins {
-            let compiler = ["-m", "jdk.compiler/com.sun.tools.javac.Main", "-cp", &CLASS_PATH, plugin, "-d"];
-            Process::start(Command::new("java").args(compiler).arg(&classes)).output();
+            Process::start(java("com.sun.tools.javac.Main", "error").args([plugin, "-d"]).arg(&classes)).output();
         }
         let class_path = format!("{}:{}", *CLASS_PATH, classes.display());
         let port = free_ports(6);

@@ -33,8 +33,8 @@ pub(super) struct BrokerLoad {
 impl ReplicaLayout {
     /// Starts from where each partition will be when its current reassignment, if any, completes.
     pub fn from_snapshot(snapshot: &ClusterSnapshot) -> Self {
-        let live = snapshot.brokers.values().filter(|broker| !broker.is_fenced);
-        let brokers = live.map(|broker| (broker.id, BrokerLoad::default())).collect();
+        let open = snapshot.brokers.values().filter(|broker| !broker.is_fenced && !snapshot.is_cordoned(broker.id));
+        let brokers = open.map(|broker| (broker.id, BrokerLoad::default())).collect();
         let racks = snapshot.brokers.values().map(|broker| (broker.id, broker.rack.clone())).collect();
         let mut layout = Self { partitions: Vec::new(), brokers, racks };
         for (index, topic_partition) in snapshot.partitions.keys().enumerate() {
@@ -91,7 +91,7 @@ impl ReplicaLayout {
                 let PartitionMove { topic_partition, to, .. } = &self.partitions[index];
                 let problem = || {
                     format!(
-                        "{topic_partition} has {} replicas, and only {} live brokers would be left for them",
+                        "{topic_partition} has {} replicas, and only {} live brokers without a cordon would be left for them",
                         to.len(),
                         self.brokers.len()
                     )
@@ -111,7 +111,7 @@ impl ReplicaLayout {
                 if replicas.len() < factor {
                     let problem = || {
                         format!(
-                            "the replication factor {factor} cannot be reached with {} live brokers",
+                            "the replication factor {factor} cannot be reached with {} live brokers without a cordon",
                             self.brokers.len()
                         )
                     };
@@ -190,7 +190,7 @@ impl ReplicaLayout {
         candidates.min_by_key(|&id| (self.count_replicas_in_same_rack(index, id, leaving), self.load(id)))
     }
 
-    /// Chooses the replica to remove from a partition. Prefers one whose broker is down, then one that shares its rack,
+    /// Chooses the replica to remove from a partition. Prefers one whose broker is down or cordoned, then one that shares its rack,
     /// then one that is not the preferred leader, and then the most loaded broker.
     fn best_replica_to_remove(&self, index: usize) -> Option<NodeId> {
         let replicas = &self.partitions[index].to;

@@ -263,7 +263,9 @@ impl Translator<'_> {
         if self.dialect == Dialect::Java && POSIX_CLASSES.contains(&name) {
             return Ok(format!("[{negation}[:{}:]]", name.to_ascii_lowercase()));
         }
-        Ok(format!(r"[{negation}\p{{{name}}}]"))
+        let class = format!(r"[{negation}\p{{{name}}}]");
+        // RE2/J's patterns are matched against ASCII only. The rest of a Unicode class would make them large and slow.
+        Ok(if self.dialect == Dialect::Re2 { format!("[{class}&&[:ascii:]]") } else { class })
     }
 
     fn coded_character(&mut self, digit_count: usize, radix: u32) -> Result<char, String> {

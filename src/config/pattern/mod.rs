@@ -11,13 +11,16 @@ use regex_automata::meta;
 
 use dialect::Dialect;
 
-/// The most memory that a compiled pattern may take. The time of a match grows with it.
-const MAX_COMPILED_BYTES: usize = 512 << 10;
+/// The most memory that a client's compiled pattern may take. The time of a match grows with it.
+const MAX_RE2_COMPILED_BYTES: usize = 512 << 10;
+/// The same for an operator's pattern, which may repeat a Unicode class.
+const MAX_JAVA_COMPILED_BYTES: usize = 4 << 20;
 const MAX_PATTERN_BYTES: usize = 32 << 10;
 /// How often one search with a [`JavaPattern`] may backtrack. That takes a few milliseconds.
 const MAX_BACKTRACKS: usize = 100_000;
 
-/// A pattern in RE2/J's syntax, which must match the whole of a text. A match takes linear time.
+/// A pattern in RE2/J's syntax, which must match the whole of an ASCII text, such as a topic's name. A match takes
+/// linear time.
 #[derive(Clone, Debug)]
 pub struct Re2Pattern(meta::Regex);
 
@@ -38,7 +41,7 @@ impl Re2Pattern {
     pub fn new(source: &str) -> Result<Self, String> {
         let translated = translate(source, Dialect::Re2)?;
         let config = meta::Config::new()
-            .nfa_size_limit(Some(MAX_COMPILED_BYTES))
+            .nfa_size_limit(Some(MAX_RE2_COMPILED_BYTES))
             .which_captures(regex_automata::nfa::thompson::WhichCaptures::Implicit);
         let built = meta::Builder::new().configure(config).build(&anchored(&translated));
         built.map(Self).map_err(|error| match error.syntax_error() {
@@ -57,7 +60,11 @@ impl JavaPattern {
         let translated = translate(source, Dialect::Java)?;
         let build = |text: &str| {
             let mut builder = RegexBuilder::new(text);
-            builder.backtrack_limit(MAX_BACKTRACKS).delegate_size_limit(MAX_COMPILED_BYTES).build().map_err(last_line)
+            builder
+                .backtrack_limit(MAX_BACKTRACKS)
+                .delegate_size_limit(MAX_JAVA_COMPILED_BYTES)
+                .build()
+                .map_err(last_line)
         };
         Ok(Self { source: source.to_owned(), anywhere: build(&translated)?, whole: build(&anchored(&translated))? })
     }

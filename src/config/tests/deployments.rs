@@ -46,7 +46,7 @@ fn kafkas_own_classes_can_be_named() {
         org.apache.kafka.common.security.plain.internals.PlainServerCallbackHandler
         group.consumer.assignors=org.apache.kafka.coordinator.group.assignor.RangeAssignor";
     assert_eq!(load(file).err(), None);
-    assert!(load(&file.replace("plain.internals", "custom")).err().unwrap().contains("plugins"));
+    assert!(load(&file.replace("org.apache.kafka.common", "com.example")).err().unwrap().contains("plugins"));
 }
 
 #[test]

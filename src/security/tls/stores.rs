@@ -4,7 +4,9 @@ use std::fmt::Display;
 
 use floodmark_config::{Secret, TlsStore, TlsStoreSource};
 use p12_keystore::Pkcs12Archive;
-use pkcs8::{EncryptedPrivateKeyInfoRef, SecretDocument};
+use pkcs8::der::asn1::{AnyRef, BitStringRef};
+use pkcs8::der::{Decode, Encode, Reader, SliceReader, Tag, TagNumber};
+use pkcs8::{EncryptedPrivateKeyInfoRef, PrivateKeyInfoRef, SecretDocument};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
@@ -40,8 +42,9 @@ pub fn identity(
     let StoreContents { keys, mut certificates } =
         parse(store, content, Some(key_password)).map_err(|problem| store_error(store, problem))?;
     let key = keys.into_iter().next().ok_or_else(|| store_error(store, "it holds no private key"))?;
-    let key = PrivateKeyDer::try_from(key).ok().and_then(|key| provider.key_provider.load_private_key(key).ok());
-    let key = key.ok_or_else(|| {
+    let completed = certificates.iter().filter_map(|certificate| with_public_key_of(certificate, &key));
+    let load = |der: Vec<u8>| provider.key_provider.load_private_key(PrivateKeyDer::try_from(der).ok()?).ok();
+    let key = std::iter::once(key.clone()).chain(completed).find_map(load).ok_or_else(|| {
         store_error(store, "its key is not RSA of 2048 to 4096 bits, ECDSA on P-256 or P-384, or Ed25519")
     })?;
 
@@ -60,6 +63,20 @@ pub fn identity(
     } else {
         Ok(CertifiedKey::new(chain, key))
     }
+}
+
+/// Rewrites an elliptic-curve key as SEC 1's ECPrivateKey, with the public key in `certificate`. Java leaves the public
+/// key out, and ring needs it. ring refuses the result unless the two keys belong together.
+fn with_public_key_of(certificate: &[u8], pkcs8: &[u8]) -> Option<Vec<u8>> {
+    let encode = |tag, content: &[u8]| AnyRef::new(tag, content).ok()?.to_der().ok();
+    let (_, certificate) = parse_x509_certificate(certificate).ok()?;
+    let key = AnyRef::from_der(PrivateKeyInfoRef::try_from(pkcs8).ok()?.private_key.as_bytes()).ok()?;
+    let mut fields = SliceReader::new(key.value()).ok()?;
+    let version = fields.tlv_bytes().ok()?;
+    let private_key = fields.tlv_bytes().ok()?;
+    let public_key = BitStringRef::from_bytes(&certificate.public_key().subject_public_key.data).ok()?.to_der().ok()?;
+    let public_key = encode(Tag::ContextSpecific { constructed: true, number: TagNumber(1) }, &public_key)?;
+    encode(Tag::Sequence, &[version, private_key, &public_key].concat())
 }
 
 /// Reads the certificate authorities of a trust store, or of the system if there is no store. This blocks.

@@ -3,7 +3,7 @@ import java.util.regex.Pattern;
 
 /**
  * Reads lines of a pattern and a text, with a tab between them. For each, it prints whether the pattern matches the
- * whole text in RE2/J, and in Java, and what Java's replaceAll makes of the text.
+ * text's ASCII characters in RE2/J, whether it matches the text in Java, and what Java's replaceAll makes of the text.
  */
 public class Patterns {
     public static void main(String[] args) throws Exception {
@@ -17,7 +17,7 @@ public class Patterns {
 
     static String byRe2j(String pattern, String text) {
         try {
-            return String.valueOf(com.google.re2j.Pattern.matches(pattern, text));
+            return String.valueOf(com.google.re2j.Pattern.matches(pattern, text.replaceAll("\\P{ASCII}", "")));
         } catch (com.google.re2j.PatternSyntaxException refusal) {
             return "invalid";
         }

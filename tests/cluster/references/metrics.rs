@@ -1,23 +1,50 @@
 //! Generates `docs/metrics.md` from a scrape of a running node.
 
+use floodmark_wire::text;
+use kafka_protocol::messages::alter_configs_request::{AlterConfigsResource, AlterableConfig};
+use kafka_protocol::messages::*;
 use rdkafka::producer::BaseRecord;
 use regex_lite::Regex;
 
 use super::{assert_page_is_current, escape_markdown, inline_code, markdown_table};
-use crate::harness::Cluster;
+use crate::harness::{Cluster, eventually};
 use crate::http::Http;
 use crate::librdkafka::{flush_and_list_offsets, idempotent_producer};
+use crate::session::Socket;
+
+/// OpenTelemetry's `MetricsData` with the gauge `g` and the sum `s`, each of one point without a value.
+const GAUGE_AND_SUM: &[u8] = b"\x0a\x14\x12\x12\x12\x07\x0a\x01g\x2a\x02\x0a\x00\x12\x07\x0a\x01s\x3a\x02\x0a\x00";
+
+/// Subscribes to every client metric, and pushes a gauge and a sum.
+fn push_telemetry(cluster: &Cluster) {
+    const SUBSCRIPTION_RESOURCE: i8 = 16;
+    let mut socket = Socket::connect(cluster.port);
+    let all_metrics = AlterableConfig::default().with_name(text("metrics")).with_value(Some(text("*")));
+    let resource =
+        AlterConfigsResource::default().with_resource_type(SUBSCRIPTION_RESOURCE).with_resource_name(text("all"));
+    socket.call(&AlterConfigsRequest::default().with_resources(vec![resource.with_configs(vec![all_metrics])]), 2, 1);
+    let subscription = eventually("the subscription applies", || {
+        Some(socket.call(&GetTelemetrySubscriptionsRequest::default(), 0, 2))
+            .filter(|found| !found.requested_metrics.is_empty())
+    });
+    let push = PushTelemetryRequest::default()
+        .with_client_instance_id(subscription.client_instance_id)
+        .with_subscription_id(subscription.subscription_id)
+        .with_metrics(Vec::from(GAUGE_AND_SUM).into());
+    assert_eq!(socket.call(&push, 0, 3).error_code, 0);
+}
 
 #[test]
 fn the_manual_has_every_metric_and_the_alerts_use_no_other() {
-    // Produce, consume in a group, cause an error and lose a broker, so that every metric has at least one series to
-    // take its labels from.
+    // Produce, consume in a group, cause an error, push telemetry and lose a broker, so that every metric has at least
+    // one series to take its labels from.
     let cluster = Cluster::start(1, &["offsets.topic.num.partitions=1"]);
     let producer = idempotent_producer(&cluster, &[]);
     producer.send(BaseRecord::<(), _, _>::with_opaque_to("t", 0).payload("a")).unwrap();
     flush_and_list_offsets(&producer);
     cluster.run("consume t --group g --from-beginning --until-end");
     cluster.command("topics create t", "").error_line();
+    push_telemetry(&cluster);
     let console = Http::new(cluster.console_url(1));
     drop(cluster.add_node(2, "broker", &["data"]));
     console.wait_for_metric("cluster_problems{kind=\"broker_down\"}", 1.0);

@@ -41,7 +41,7 @@ fn an_unknown_setting_that_looks_like_retention_or_security_stops_the_node() {
         ("sasl.required=true", "could lose data or open access"),
         ("listener.name.main.ssl.client.auht=required", "did you mean ssl.client.auth?"),
         ("listener.name.mian.ssl.client.auth=required", "names no listener"),
-        ("ssl.trustmanager.algorithm=SPIFFE", "only as PKIX does"),
+        ("listener.security.protocol.map=MAIN:SSL\nssl.trustmanager.algorithm=SPIFFE", "expected one of PKIX"),
         ("authoriser.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer", "authorizer.class.name?"),
         ("log.retention.days=365", "could lose data or open access"),
         ("retention.ms=-1", "in a node's file it is log.retention.ms"),

@@ -142,7 +142,7 @@ fn an_unusable_keystore_stops_the_node_with_its_name_and_the_cause() {
         ("absent.pem".to_owned(), "No such file"),
         (authority.truststore_path(), "it holds no private key"),
         (write("mismatched.pem", mismatched.as_bytes()), "no certificate for its key"),
-        (write("noise.p12", b"\x30\x82noise"), "neither PEM nor PKCS#12"),
+        (write("noise.p12", b"\x30\x82noise"), "not PEM, JKS or PKCS#12"),
         (write("old.jks", b"\xfe\xed\xfe\xed\0\0\0\x02"), "cut short"),
     ] {
         let settings = format!(

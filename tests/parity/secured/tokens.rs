@@ -45,8 +45,7 @@ pub async fn run(client: &mut ParityClient) {
 }
 
 fn create() -> CreateDelegationTokenRequest {
-    let request = CreateDelegationTokenRequest::default().with_max_lifetime_ms(-1);
-    request.with_owner_principal_type(None).with_owner_principal_name(None)
+    CreateDelegationTokenRequest::default().with_max_lifetime_ms(-1)
 }
 
 fn create_for(owner: &str) -> CreateDelegationTokenRequest {
