@@ -62,11 +62,11 @@ impl Broker {
     ) -> (Arc<Self>, Task) {
         let ServerParts { control, inspector, .. } = parts.clone();
         let host = inspector.host.clone();
-        let NodeConfig { groups, transactions, .. } = *control.config;
+        let NodeConfig { ref groups, transactions, .. } = *control.config;
         let timeouts = control.timeouts;
         let (transaction_coordinator, decisions) =
             TransactionCoordinator::new(host.clone(), replicas.clone(), transactions, timeouts.failover_timeout());
-        let group_coordinator = Arc::new(GroupCoordinator::new(host.clone(), replicas.clone(), groups));
+        let group_coordinator = Arc::new(GroupCoordinator::new(host.clone(), replicas.clone(), groups.clone()));
         inspector.attach_broker(replicas.clone(), group_coordinator.clone());
         let broker = Arc::new(Self {
             group_coordinator,

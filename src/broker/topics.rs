@@ -80,7 +80,7 @@ impl Server {
 
     /// The controller decision that creates `name` with default settings. Internal topics have defaults of their own.
     fn default_topic_creation(&self, name: &str) -> CreateTopic {
-        let NodeConfig { groups, transactions, default_partitions, .. } = *self.config;
+        let NodeConfig { ref groups, transactions, default_partitions, .. } = *self.config;
         let mut overrides = Overrides::new();
         let mut set = |key: &Overridable, value: &dyn ToString| {
             overrides.insert(key.setting.name.to_owned(), value.to_string());

@@ -16,7 +16,7 @@ use crate::{Client, Result, TopicPartition, check_error_code, single_entry};
 pub struct GroupListing {
     pub group: String,
     pub coordinator: NodeId,
-    /// The group's type, such as `classic` or `consumer`.
+    /// The group's type, such as `classic`, `consumer` or `streams`.
     pub protocol: String,
     pub state: String,
 }

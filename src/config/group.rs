@@ -3,10 +3,13 @@
 use std::time::Duration;
 
 use crate::table::*;
-use crate::{ConfigError, ConfigSources, ConfigValues, InternalTopicConfig, Overrides};
+use crate::{
+    ConfigError, ConfigSources, ConfigValues, InternalTopicConfig, Overridable, Overrides, Setting,
+    StreamsGroupSettings, StreamsProtocolConfig,
+};
 
 /// The settings of the group coordinator.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct GroupConfig {
     /// How `__consumer_offsets` is created.
     pub topic: InternalTopicConfig,
@@ -24,6 +27,7 @@ pub struct GroupConfig {
     /// The most members of all groups together in one partition of `__consumer_offsets`.
     pub max_members: usize,
     pub consumers: ConsumerProtocolConfig,
+    pub streams: StreamsProtocolConfig,
 }
 
 /// The settings for groups that use the consumer protocol (KIP-848).
@@ -42,7 +46,7 @@ pub struct ConsumerProtocolConfig {
     timers: MemberTimers,
 }
 
-/// The heartbeat interval and session timeout for the members of a consumer-protocol group.
+/// The heartbeat interval and session timeout for the members of a consumer group or a streams group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemberTimers {
     pub heartbeat_interval: Duration,
@@ -82,6 +86,7 @@ impl GroupConfig {
             max_groups: values.get(&MAX_GROUPS),
             max_members: values.get(&MAX_MEMBERS),
             consumers: ConsumerProtocolConfig::read(values)?,
+            streams: StreamsProtocolConfig::read(values)?,
         })
     }
 }
@@ -100,7 +105,7 @@ impl ConsumerProtocolConfig {
             may_upgrade: allows("upgrade"),
             may_downgrade: allows("downgrade"),
             filters_topics_by_acl: values.is_set(&AUTHORIZER),
-            timers: MemberTimers::read(ConfigSources::of_node(values))?,
+            timers: CONSUMER_TIMERS.read(ConfigSources::of_node(values))?,
         })
     }
 
@@ -110,50 +115,83 @@ impl ConsumerProtocolConfig {
 
     /// Returns the timers of a group that has these overrides.
     pub fn timers(&self, overrides: &Overrides) -> MemberTimers {
-        let overridden = |name| overrides.get(name)?.parse().ok().map(Duration::from_millis);
-        MemberTimers {
-            heartbeat_interval: overridden(CONSUMER_HEARTBEAT_INTERVAL_MS.setting.name)
-                .unwrap_or(self.timers.heartbeat_interval),
-            session_timeout: overridden(CONSUMER_SESSION_TIMEOUT_MS.setting.name)
-                .unwrap_or(self.timers.session_timeout),
-        }
+        CONSUMER_TIMERS.overridden(self.timers, overrides)
     }
 }
 
 /// Checks a group's overrides against each other, and against the bounds that the node sets for them.
 pub fn check_group_overrides(sources: ConfigSources<'_>) -> Result<(), ConfigError> {
-    MemberTimers::read(sources).map(drop)
+    CONSUMER_TIMERS.read(sources)?;
+    StreamsGroupSettings::read(sources).map(drop)
 }
 
-impl MemberTimers {
-    /// Reads and checks the timers. A group's overrides must lie within the bounds that the node sets for them.
-    fn read(sources: ConfigSources<'_>) -> Result<Self, ConfigError> {
-        let timers = [
-            (&CONSUMER_HEARTBEAT_INTERVAL_MS, &CONSUMER_MIN_HEARTBEAT_INTERVAL_MS, &CONSUMER_MAX_HEARTBEAT_INTERVAL_MS),
-            (&CONSUMER_SESSION_TIMEOUT_MS, &CONSUMER_MIN_SESSION_TIMEOUT_MS, &CONSUMER_MAX_SESSION_TIMEOUT_MS),
-        ];
-        let [heartbeat_ms, session_ms] = timers.map(|(timer, min_setting, max_setting)| {
-            let name = timer.setting.name;
-            let ms = sources.parse::<u64>(timer);
-            let min_ms: u64 = sources.node.get(min_setting);
-            let max_ms: u64 = sources.node.get(max_setting);
-            if sources.resource.contains_key(name) && !(min_ms..=max_ms).contains(&ms) {
-                let bounds = format!("from {min_ms} to {max_ms}, by {} and {}", min_setting.name, max_setting.name);
-                return Err(ConfigError(format!("Invalid value {ms} for configuration {name}: it must be {bounds}")));
-            }
-            Ok(ms)
-        });
-        let heartbeat_ms = heartbeat_ms?;
-        let session_ms = session_ms?;
+/// A group's setting, with the node's settings that bound its overrides.
+pub(crate) struct BoundedSetting {
+    pub setting: &'static Overridable,
+    pub min: Option<&'static Setting>,
+    pub max: Option<&'static Setting>,
+}
+
+impl BoundedSetting {
+    /// Returns the effective value. A group's override must lie within the bounds.
+    pub fn read(&self, sources: ConfigSources<'_>) -> Result<u64, ConfigError> {
+        let name = self.setting.setting.name;
+        let value = sources.parse::<u64>(self.setting);
+        let min = self.min.map_or(0, |min| sources.node.get(min));
+        let max = self.max.map_or(i32::MAX as u64, |max| sources.node.get(max));
+        if sources.resource.contains_key(name) && !(min..=max).contains(&value) {
+            let names = Vec::from_iter(self.min.iter().chain(&self.max).map(|bound| bound.name));
+            let bounds = format!("from {min} to {max}, by {}", names.join(" and "));
+            return Err(ConfigError(format!("Invalid value {value} for configuration {name}: it must be {bounds}")));
+        }
+        Ok(value)
+    }
+}
+
+/// The settings that give one protocol's [`MemberTimers`].
+pub(crate) struct TimerSettings {
+    pub heartbeat_interval: BoundedSetting,
+    pub session_timeout: BoundedSetting,
+}
+
+const CONSUMER_TIMERS: TimerSettings = TimerSettings {
+    heartbeat_interval: BoundedSetting {
+        setting: &CONSUMER_HEARTBEAT_INTERVAL_MS,
+        min: Some(&CONSUMER_MIN_HEARTBEAT_INTERVAL_MS),
+        max: Some(&CONSUMER_MAX_HEARTBEAT_INTERVAL_MS),
+    },
+    session_timeout: BoundedSetting {
+        setting: &CONSUMER_SESSION_TIMEOUT_MS,
+        min: Some(&CONSUMER_MIN_SESSION_TIMEOUT_MS),
+        max: Some(&CONSUMER_MAX_SESSION_TIMEOUT_MS),
+    },
+};
+
+impl TimerSettings {
+    /// Reads the timers, and checks them against their bounds and each other.
+    pub fn read(&self, sources: ConfigSources<'_>) -> Result<MemberTimers, ConfigError> {
+        let heartbeat_ms = self.heartbeat_interval.read(sources)?;
+        let session_ms = self.session_timeout.read(sources)?;
         if heartbeat_ms >= session_ms {
+            let heartbeat_name = self.heartbeat_interval.setting.setting.name;
+            let session_name = self.session_timeout.setting.setting.name;
             return Err(ConfigError(format!(
-                "consumer.heartbeat.interval.ms is {heartbeat_ms}, and must be less than consumer.session.timeout.ms, \
-                 which is {session_ms}"
+                "{heartbeat_name} is {heartbeat_ms}, and must be less than {session_name}, which is {session_ms}"
             )));
         }
-        Ok(Self {
+        Ok(MemberTimers {
             heartbeat_interval: Duration::from_millis(heartbeat_ms),
             session_timeout: Duration::from_millis(session_ms),
         })
+    }
+
+    /// Applies a group's overrides to the node's timers.
+    pub fn overridden(&self, defaults: MemberTimers, overrides: &Overrides) -> MemberTimers {
+        let millis =
+            |timer: &BoundedSetting| overrides.get(timer.setting.setting.name)?.parse().ok().map(Duration::from_millis);
+        MemberTimers {
+            heartbeat_interval: millis(&self.heartbeat_interval).unwrap_or(defaults.heartbeat_interval),
+            session_timeout: millis(&self.session_timeout).unwrap_or(defaults.session_timeout),
+        }
     }
 }

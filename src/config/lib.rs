@@ -22,6 +22,7 @@ mod run_time;
 mod secret;
 mod security;
 mod setting;
+mod streams_group;
 mod subscription;
 pub mod table;
 mod throttle;
@@ -46,6 +47,7 @@ pub use run_time::{UpdateMode, check_can_be_honoured, find_node_setting, update_
 pub use secret::Secret;
 pub use security::*;
 pub use setting::{Setting, SettingKind, Support, split_list};
+pub use streams_group::{MAX_CLIENT_TAGS, StandbySettings, StreamsGroupSettings, StreamsProtocolConfig};
 pub use subscription::{ClientIdentity, MetricsSubscription};
 pub use throttle::*;
 pub use topic::{CompactionRules, InternalTopicConfig, RetentionLimits, TopicConfig};

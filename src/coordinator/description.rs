@@ -5,16 +5,43 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 use floodmark_config::Assignor;
 use floodmark_metadata::MetadataImage;
-use floodmark_wire::{Offset, PartitionId, TopicId};
+use floodmark_wire::{ApiError, ErrorCode, Offset, PartitionId, TopicId};
+use serde::{Deserialize, Serialize};
 
 use crate::embedded_protocol::{PROTOCOL_TYPE, assigned_partitions};
-use crate::{MemberIdentity, PartitionSet, RebalanceHistory};
+use crate::streams::SourceTopics;
+use crate::{
+    MemberIdentity, PartitionSet, RebalanceHistory, StreamsGroupDescription, StreamsMemberDescription, TaskRole,
+};
+
+/// The protocol that a group's members use. Kafka calls it the group's type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum GroupKind {
+    /// JoinGroup and SyncGroup. A group that only has offsets is classic too.
+    Classic,
+    /// ConsumerGroupHeartbeat (KIP-848).
+    Consumer,
+    /// StreamsGroupHeartbeat (KIP-1071).
+    Streams,
+}
+
+impl GroupKind {
+    /// The name that ListGroups gives.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Classic => "classic",
+            Self::Consumer => "consumer",
+            Self::Streams => "streams",
+        }
+    }
+}
 
 /// A group's entry in ListGroups.
 #[derive(Clone, Debug)]
 pub struct GroupListing {
     pub id: String,
-    pub is_classic: bool,
+    pub kind: GroupKind,
     pub protocol_type: String,
     /// Kafka's name for the group's state.
     pub state: &'static str,
@@ -36,6 +63,7 @@ pub enum GroupDescription {
         assignor: Assignor,
         members: Vec<ConsumerMemberDescription>,
     },
+    Streams(StreamsGroupDescription),
 }
 
 /// All that the console and the metrics show of a group.
@@ -45,16 +73,32 @@ pub struct GroupSnapshot {
     pub rebalances: RebalanceHistory,
 }
 
-/// A member under either protocol, with the partitions that it has now.
+/// A member under any protocol, with the partitions that it has now.
 pub struct AssignedMember {
     pub identity: MemberIdentity,
     pub client_id: String,
     pub client_host: String,
     pub partitions: PartitionSet,
+    /// The partitions of a streams member's standby tasks.
+    pub standby_partitions: PartitionSet,
 }
 
 impl GroupDescription {
-    /// A classic member that is no consumer, such as a Connect worker, has no partitions.
+    /// The error for a caller that wanted the group `id` to be of another kind, or to exist.
+    pub fn not_found_error(id: &str, found: Option<&Self>) -> ApiError {
+        let problem = match found {
+            Some(
+                Self::Classic { listing, .. }
+                | Self::Consumer { listing, .. }
+                | Self::Streams(StreamsGroupDescription { listing, .. }),
+            ) => format!("Group {id:.300} has the {} protocol.", listing.kind.name()),
+            None => format!("Group {id:.300} does not exist."),
+        };
+        ApiError::new(ErrorCode::GroupIdNotFound, problem)
+    }
+
+    /// A classic member that is no consumer, such as a Connect worker, has no partitions. A member of a streams group
+    /// has the partitions that its active tasks read.
     pub fn into_assigned_members(self, image: &MetadataImage) -> (GroupListing, Vec<AssignedMember>) {
         match self {
             Self::Classic { listing, members, .. } => {
@@ -62,13 +106,35 @@ impl GroupDescription {
                 let assign = |ClassicMemberDescription { identity, client_id, client_host, assignment, .. }| {
                     let partitions =
                         if is_consumer { assigned_partitions(&assignment, image) } else { PartitionSet::new() };
-                    AssignedMember { identity, client_id, client_host, partitions }
+                    AssignedMember {
+                        identity,
+                        client_id,
+                        client_host,
+                        partitions,
+                        standby_partitions: PartitionSet::new(),
+                    }
                 };
                 (listing, members.into_iter().map(assign).collect())
             }
             Self::Consumer { listing, members, .. } => {
-                let assign = |ConsumerMemberDescription { identity, client_id, client_host, assigned, .. }| {
-                    AssignedMember { identity, client_id, client_host, partitions: assigned }
+                let assign =
+                    |ConsumerMemberDescription { identity, client_id, client_host, assigned, .. }| AssignedMember {
+                        identity,
+                        client_id,
+                        client_host,
+                        partitions: assigned,
+                        standby_partitions: PartitionSet::new(),
+                    };
+                (listing, members.into_iter().map(assign).collect())
+            }
+            Self::Streams(StreamsGroupDescription { listing, topology, members, .. }) => {
+                let sources = SourceTopics::new(&topology, image);
+                let assign = |StreamsMemberDescription { member_id, metadata, assigned, .. }| AssignedMember {
+                    identity: MemberIdentity { member_id, instance_id: metadata.instance_id },
+                    client_id: metadata.client_id,
+                    client_host: metadata.client_host,
+                    partitions: sources.partition_ids(&assigned, TaskRole::Active),
+                    standby_partitions: sources.partition_ids(&assigned, TaskRole::Standby),
                 };
                 (listing, members.into_iter().map(assign).collect())
             }

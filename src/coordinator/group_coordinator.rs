@@ -19,25 +19,26 @@ use crate::messages::member_slots;
 use crate::runtime::{CoordinatorRuntime, Shard, StepContext, TransactionContext};
 use crate::{
     CommittedOffset, ConsumerHeartbeat, ConsumerHeartbeatResult, GroupDescription, GroupListing, GroupOffsetStore,
-    GroupSnapshot, JoinGroupError, JoinGroupParams, JoinGroupResult, MemberIdentity, OffsetChange, OffsetRequester,
-    SyncGroupParams, SyncGroupResult, TopicPartition,
+    GroupSnapshot, JOIN_EPOCH, JoinGroupError, JoinGroupParams, JoinGroupResult, MemberIdentity, OffsetChange,
+    OffsetRequester, StreamsHeartbeat, StreamsHeartbeatResult, SyncGroupParams, SyncGroupResult, TopicPartition,
 };
 
 /// Coordinates the groups of the `__consumer_offsets` partitions that this broker leads.
 pub struct GroupCoordinator {
     host: Host,
-    config: GroupConfig,
+    config: Arc<GroupConfig>,
     runtime: CoordinatorRuntime<GroupStateMachine>,
     rate_limited_log: RateLimitedLog,
 }
 
 impl GroupCoordinator {
     pub fn new(host: Host, replicas: ReplicaManager, config: GroupConfig) -> Self {
+        let config = Arc::new(config);
         let runtime = CoordinatorRuntime::new(
             host.clone(),
             replicas,
             OFFSETS_TOPIC,
-            GroupStateMachine(config),
+            GroupStateMachine(config.clone()),
             config.commit_timeout,
         );
         Self { host, config, runtime, rate_limited_log: RateLimitedLog::default() }
@@ -116,7 +117,7 @@ impl GroupCoordinator {
             compile_pattern(pattern)?;
         }
         let needed_slots = member_slots(&[], request.topics.iter().flatten());
-        if request.member_epoch == ConsumerHeartbeat::JOIN_EPOCH || needed_slots > 1 {
+        if request.member_epoch == JOIN_EPOCH || needed_slots > 1 {
             let shard = self.runtime.shard_for(group_id).await?;
             self.check_capacity(&shard, group_id, Some((&request.identity, needed_slots)))?;
         }
@@ -124,6 +125,21 @@ impl GroupCoordinator {
             request.identity.member_id = TopicId::random(&self.host).to_string();
         }
         self.run_group_operation(group_id, |group, step| group.consumer_heartbeat(request, step)).await
+    }
+
+    /// Handles StreamsGroupHeartbeat. The caller creates the internal topics that the result lists.
+    pub async fn streams_heartbeat(
+        &self,
+        group_id: &str,
+        request: StreamsHeartbeat,
+    ) -> Result<StreamsHeartbeatResult, ApiError> {
+        request.check_limits()?;
+        let needed_slots = request.member_slots();
+        if request.member_epoch == JOIN_EPOCH || needed_slots > 1 {
+            let shard = self.runtime.shard_for(group_id).await?;
+            self.check_capacity(&shard, group_id, Some((&request.identity, needed_slots)))?;
+        }
+        self.run_group_operation(group_id, |group, step| group.streams_heartbeat(request, step)).await
     }
 
     /// Commits offsets. Within a `transaction` they stay pending until its marker arrives. Returns what has changed if the
@@ -207,7 +223,7 @@ impl GroupCoordinator {
 
     /// Returns `None` if the group does not exist.
     pub async fn describe(&self, group_id: &str) -> Result<Option<GroupDescription>, ErrorCode> {
-        self.run_group_operation(group_id, |group, _| Ok(group.describe())).await
+        self.run_group_operation(group_id, |group, step| Ok(group.describe(step.image))).await
     }
 
     /// The groups that this broker coordinates.
@@ -226,12 +242,13 @@ impl GroupCoordinator {
     /// This waits for nothing, so it may show uncommitted state.
     pub fn peek_group(&self, group_id: &str) -> Option<GroupSnapshot> {
         let shard = self.runtime.reconcile_shard(self.partition_for(group_id)?)?;
-        let copy = |group: &mut Group, _: &mut StepContext<'_>| {
+        let copy = |group: &mut Group, step: &mut StepContext<'_>| {
+            let description = group.describe(step.image)?;
             let offsets = group.all_offsets().committed().iter().map(|(partition, committed)| {
                 (PartitionId::new(committed.topic_id, partition.index), Offset(committed.offset))
             });
             let rebalances = group.rebalances().clone();
-            Some(GroupSnapshot { description: group.describe()?, offsets: offsets.collect(), rebalances })
+            Some(GroupSnapshot { description, offsets: offsets.collect(), rebalances })
         };
         self.with_group(&shard, group_id, copy).ok()?
     }

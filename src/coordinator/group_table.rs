@@ -16,7 +16,7 @@ use crate::timer_map::TimerMap;
 
 /// Connects a [`GroupTable`] to the coordinator runtime.
 #[derive(Clone)]
-pub struct GroupStateMachine(pub GroupConfig);
+pub struct GroupStateMachine(pub Arc<GroupConfig>);
 
 /// All the groups of one shard.
 #[derive(Default)]
@@ -31,7 +31,12 @@ pub struct GroupTable {
 
 impl GroupTable {
     /// Runs `work` on the group `id`, which is created if necessary, and keeps the count of member slots up to date.
-    pub(crate) fn with_group<T>(&mut self, id: &str, config: &GroupConfig, work: impl FnOnce(&mut Group) -> T) -> T {
+    pub(crate) fn with_group<T>(
+        &mut self,
+        id: &str,
+        config: &Arc<GroupConfig>,
+        work: impl FnOnce(&mut Group) -> T,
+    ) -> T {
         let work_and_count = |group: &mut Group| {
             let slots_before = group.member_slots();
             let result = work(group);
@@ -39,7 +44,7 @@ impl GroupTable {
             self.member_slots = self.member_slots + group.member_slots() - slots_before;
             result
         };
-        self.groups.with_item(id, |id| Group::new(id, *config), work_and_count)
+        self.groups.with_item(id, |id| Group::new(id, config.clone()), work_and_count)
     }
 
     /// Checks that the shard has capacity for the group `id`, and for a joining member that needs the given number of
@@ -74,7 +79,7 @@ impl GroupTable {
         self.groups.iter().map(|(_, group)| group).filter(|group| group.exists())
     }
 
-    fn for_each_group(&mut self, config: &GroupConfig, mut work: impl FnMut(&mut Group)) {
+    fn for_each_group(&mut self, config: &Arc<GroupConfig>, mut work: impl FnMut(&mut Group)) {
         for id in self.groups.ids() {
             self.with_group(&id, config, &mut work);
         }
@@ -105,7 +110,7 @@ impl CoordinatorStateMachine for GroupStateMachine {
     }
 
     fn on_loaded(&self, table: &mut GroupTable, step: &mut StepContext<'_>) {
-        table.for_each_group(&self.0, |group| group.renew_sessions(step.now, step.image));
+        table.for_each_group(&self.0, |group| group.on_loaded(step));
         table.next_offset_expiry_check = Some(step.now + self.0.offset_check_interval);
     }
 

@@ -2,8 +2,8 @@
 //!
 //! The [`runtime`] loads a partition into a state machine when this broker becomes its leader, and holds each response
 //! back until the records that it depends on are committed. [`GroupCoordinator`] runs groups on it, under the
-//! [`classic`] protocol and the [`consumer`] protocol, and [`TransactionCoordinator`] runs transactions. This crate
-//! knows nothing of sockets or request versions.
+//! [`classic`], [`consumer`] and [`streams`] protocols, of which the last two share the [`reconciler`].
+//! [`TransactionCoordinator`] runs transactions. This crate knows nothing of sockets or request versions.
 
 mod classic;
 mod consumer;
@@ -15,8 +15,10 @@ mod group_table;
 mod messages;
 mod offsets;
 mod rebalances;
+mod reconciler;
 mod records;
 mod runtime;
+mod streams;
 mod timer_map;
 mod transaction;
 mod transaction_coordinator;
@@ -28,5 +30,12 @@ pub use messages::*;
 pub use offsets::{CommittedOffset, GroupOffsetStore, OffsetChange, TopicPartition};
 pub use rebalances::{MemberAtFault, Rebalance, RebalanceHistory, RebalanceReason};
 pub use runtime::TransactionContext;
+pub use streams::description::*;
+pub use streams::messages::*;
+pub use streams::{
+    CopartitionGroup, Endpoint, InternalTopic, StreamsMemberMetadata, Subtopology, TaskCopy, TaskId, TaskOffsets,
+    TaskRole, TaskSet, Topology, collect_task_offsets, collect_tasks, invalid_topology, partitions_by_subtopology,
+    summarize,
+};
 pub use transaction::{EndTransactionParams, TransactionDecision, TransactionMetadata, TransactionalIdState};
 pub use transaction_coordinator::{PartitionVerification, TransactionCoordinator};

@@ -8,9 +8,16 @@ use floodmark_config::Assignor;
 use floodmark_security::TopicViewer;
 use floodmark_wire::{ErrorCode, PartitionId, TopicId};
 
+/// The member epoch with which a member joins a consumer group or a streams group.
+pub const JOIN_EPOCH: i32 = 0;
+/// The member epoch with which a member leaves.
+pub const LEAVE_EPOCH: i32 = -1;
+/// The member epoch with which a static member leaves for a while. It keeps its assignment until its session expires.
+pub const STATIC_LEAVE_EPOCH: i32 = -2;
+
 /// A generated member id starts with at most this many bytes of the member's instance id or client id.
 const MAX_ID_PREFIX_BYTES: usize = 255;
-const BYTES_PER_MEMBER_SLOT: usize = 32 << 10;
+pub(crate) const BYTES_PER_MEMBER_SLOT: usize = 32 << 10;
 
 /// The member that a request claims to come from.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -146,13 +153,6 @@ pub struct ConsumerHeartbeat {
     pub viewer: Option<TopicViewer>,
 }
 
-impl ConsumerHeartbeat {
-    pub const JOIN_EPOCH: i32 = 0;
-    pub const LEAVE_EPOCH: i32 = -1;
-    /// Sent by a static member that will be back. It keeps its partitions until its session expires.
-    pub const STATIC_LEAVE_EPOCH: i32 = -2;
-}
-
 /// A successful ConsumerGroupHeartbeat response.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ConsumerHeartbeatResult {
@@ -167,8 +167,8 @@ pub struct ConsumerHeartbeatResult {
 #[derive(Clone, Debug, Default)]
 pub struct OffsetRequester {
     pub identity: MemberIdentity,
-    /// The member epoch under the consumer protocol, or the generation under the classic protocol.
+    /// The member epoch, or the generation under the classic protocol.
     pub epoch: i32,
-    /// Whether the request's version is one that members of the consumer protocol may use.
+    /// Whether the request's version is one that members with a member epoch may use.
     pub supports_member_epochs: bool,
 }

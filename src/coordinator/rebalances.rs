@@ -23,6 +23,10 @@ pub enum RebalanceReason {
     ProtocolChanged,
     AssignmentNotStored,
     Forced,
+    /// A member of a streams group has changed its process id, endpoint, tags or the like.
+    MemberChanged,
+    /// The number of standby replicas, or the tags that spread them, have changed.
+    SettingsChanged,
 }
 
 /// A member, as far as an operator needs to find its process.
@@ -80,6 +84,8 @@ impl RebalanceReason {
             Self::ProtocolChanged => ("protocol_changed", "the group went back to the classic protocol"),
             Self::AssignmentNotStored => ("assignment_not_stored", "the coordinator could not store the assignment"),
             Self::Forced => ("forced", "`floodmark chaos` forced it"),
+            Self::MemberChanged => ("member_changed", "changed its process id, endpoint, tags or other details"),
+            Self::SettingsChanged => ("settings_changed", "the group's settings for standby replicas changed"),
         }
     }
 }

@@ -6,6 +6,8 @@ use std::time::Duration;
 use bytes::BufMut;
 use floodmark_wire::{Cursor, Malformed, PutExt};
 
+use crate::GroupKind;
+
 /// The kind of a record, which starts its key. The numbers are Kafka's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GroupRecordKind {
@@ -16,6 +18,12 @@ pub enum GroupRecordKind {
     AssignmentEpoch = 6,
     TargetAssignment = 7,
     CurrentAssignment = 8,
+    StreamsGroupEpoch = 17,
+    StreamsMemberMetadata = 19,
+    StreamsAssignmentEpoch = 20,
+    StreamsTargetAssignment = 21,
+    StreamsCurrentAssignment = 22,
+    StreamsTopology = 23,
 }
 
 impl GroupRecordKind {
@@ -30,8 +38,32 @@ impl GroupRecordKind {
             AssignmentEpoch,
             TargetAssignment,
             CurrentAssignment,
+            StreamsGroupEpoch,
+            StreamsMemberMetadata,
+            StreamsAssignmentEpoch,
+            StreamsTargetAssignment,
+            StreamsCurrentAssignment,
+            StreamsTopology,
         ];
         all.into_iter().find(|&kind| kind as i16 == number)
+    }
+
+    /// The kind of group that has such records. `None` for an offset, which any group may have.
+    pub fn group_kind(self) -> Option<GroupKind> {
+        use GroupRecordKind::*;
+        match self {
+            OffsetCommit => None,
+            ClassicGroup => Some(GroupKind::Classic),
+            GroupEpoch | MemberMetadata | AssignmentEpoch | TargetAssignment | CurrentAssignment => {
+                Some(GroupKind::Consumer)
+            }
+            StreamsGroupEpoch
+            | StreamsMemberMetadata
+            | StreamsAssignmentEpoch
+            | StreamsTargetAssignment
+            | StreamsCurrentAssignment
+            | StreamsTopology => Some(GroupKind::Streams),
+        }
     }
 
     /// Builds a key from this kind and `names`, the first of which is the group id.
@@ -57,6 +89,14 @@ pub fn read_value(value: &[u8], known: i16) -> Result<Cursor<'_>, Malformed> {
         version if version == known => Ok(cursor),
         version => Err(Malformed::new(format!("a record has the version {version}, and only {known} is known"))),
     }
+}
+
+pub fn put_nullable_string(value: &mut Vec<u8>, text: Option<&str>) {
+    value.put_compact_bytes(text.map(str::as_bytes));
+}
+
+pub fn read_nullable_string(value: &mut Cursor<'_>) -> Result<Option<String>, Malformed> {
+    Ok(value.compact_nullable_string()?.map(str::to_owned))
 }
 
 /// Reads a duration in milliseconds. A negative one counts as zero.

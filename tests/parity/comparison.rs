@@ -15,7 +15,7 @@ const MASKED_FIELDS: &str = "host port cluster_id topic_id member_id leader cont
     log_append_time_ms finalized_features_epoch documentation replica_directory_id last_fetch_timestamp
     last_caught_up_timestamp batch_index_error_message transaction_start_time_ms last_timestamp log_dir total_bytes usable_bytes
     token_id hmac issue_timestamp issue_timestamp_ms expiry_timestamp expiry_timestamp_ms max_timestamp max_timestamp_ms
-    subscription_id";
+    subscription_id status_detail";
 /// Values that mean "not set". They are never masked, so that a missing value still counts as a difference.
 const UNSET_VALUES: [&str; 5] = ["", "null", "0", "-1", "00000000-0000-0000-0000-000000000000"];
 /// The fields that can identify a struct within a list, in order of preference. See [`list_to_json`].

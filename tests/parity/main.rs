@@ -27,7 +27,7 @@ use harness::Cluster;
 use scenarios::Scenario;
 
 /// The settings of every node, in both Floodmark and Kafka.
-const SETTINGS: [&str; 10] = [
+const SETTINGS: [&str; 12] = [
     "default.replication.factor=3",
     "min.insync.replicas=2",
     "offsets.topic.num.partitions=1",
@@ -36,6 +36,8 @@ const SETTINGS: [&str; 10] = [
     "group.initial.rebalance.delay.ms=0",
     "group.consumer.assignment.interval.ms=0",
     "group.consumer.assignor.offload.enable=false",
+    "group.streams.initial.rebalance.delay.ms=0",
+    "group.streams.assignment.interval.ms=0",
     "log.retention.hours=240",
     "log.retention.check.interval.ms=200",
 ];

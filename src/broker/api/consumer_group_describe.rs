@@ -39,8 +39,7 @@ async fn describe_group(context: &RequestContext<'_>, id: &str) -> Result<Descri
     let image = context.broker.replicas.image();
     let topics = described.as_ref().map(GroupDescription::assigned_topics).unwrap_or_default();
     let Some(GroupDescription::Consumer { listing, epoch, assignment_epoch, assignor, members }) = described else {
-        let problem = if described.is_some() { "has the classic protocol" } else { "does not exist" };
-        return Err(ApiError::new(ErrorCode::GroupIdNotFound, format!("Group {id} {problem}.")));
+        return Err(GroupDescription::not_found_error(id, described.as_ref()));
     };
     let mut topics = topics.into_iter().filter_map(|id| image.topic(id));
     if !topics.all(|topic| context.service.is_allowed(Operation::Describe, Resource::Topic(&topic.name))) {

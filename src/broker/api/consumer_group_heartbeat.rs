@@ -2,7 +2,9 @@
 //! expression.
 
 use floodmark_config::Assignor;
-use floodmark_coordinator::{ConsumerHeartbeat, ConsumerHeartbeatResult, indexes_by_topic};
+use floodmark_coordinator::{
+    ConsumerHeartbeat, ConsumerHeartbeatResult, JOIN_EPOCH, LEAVE_EPOCH, STATIC_LEAVE_EPOCH, indexes_by_topic,
+};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode, PartitionId};
 use kafka_protocol::messages::consumer_group_heartbeat_response::{Assignment, TopicPartitions};
@@ -90,8 +92,8 @@ fn parse_heartbeat(
 fn find_validation_error(request: &ConsumerGroupHeartbeatRequest, version: i16) -> Option<&'static str> {
     let member_epoch = request.member_epoch;
     let is_blank = |text: &StrBytes| text.trim().is_empty();
-    let is_joining = member_epoch == ConsumerHeartbeat::JOIN_EPOCH;
-    let needs_member_id = version >= 1 || member_epoch > 0 || member_epoch == ConsumerHeartbeat::LEAVE_EPOCH;
+    let is_joining = member_epoch == JOIN_EPOCH;
+    let needs_member_id = version >= 1 || member_epoch > 0 || member_epoch == LEAVE_EPOCH;
     let has_no_subscription = request.subscribed_topic_names.is_none() && request.subscribed_topic_regex.is_none();
     let rules = [
         (needs_member_id && is_blank(&request.member_id), "The member id is empty."),
@@ -108,10 +110,10 @@ fn find_validation_error(request: &ConsumerGroupHeartbeatRequest, version: i16) 
         ),
         (is_joining && has_no_subscription, "A joining member must give topics or a pattern."),
         (
-            member_epoch == ConsumerHeartbeat::STATIC_LEAVE_EPOCH && request.instance_id.is_none(),
+            member_epoch == STATIC_LEAVE_EPOCH && request.instance_id.is_none(),
             "Only a static member can leave with the epoch -2.",
         ),
-        (member_epoch < ConsumerHeartbeat::STATIC_LEAVE_EPOCH, "The member epoch is below -2."),
+        (member_epoch < STATIC_LEAVE_EPOCH, "The member epoch is below -2."),
     ];
     rules.into_iter().find_map(|(is_broken, problem)| is_broken.then_some(problem))
 }

@@ -1,9 +1,8 @@
-//! DescribeGroups, for classic groups. Before v6, a missing group or a consumer-protocol group is reported as Dead with
+//! DescribeGroups, for classic groups. Before v6, a missing group or a group of another kind is reported as Dead with
 //! no error.
 
 use floodmark_coordinator::{ClassicMemberDescription, GroupDescription};
 use floodmark_security::{Operation, Resource};
-use floodmark_wire::ErrorCode;
 use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
 use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse, GroupId};
 
@@ -26,7 +25,7 @@ async fn describe_group(context: &RequestContext<'_>, id: GroupId, wants_operati
         return group.with_error_code(error.code());
     }
     let operations = context.service.authorized_operations(Resource::Group(&id), wants_operations);
-    let problem = match context.broker.group_coordinator.describe(&id).await {
+    let not_found = match context.broker.group_coordinator.describe(&id).await {
         Ok(Some(GroupDescription::Classic { listing, protocol, members })) => {
             return group
                 .with_group_state(listing.state.into())
@@ -35,15 +34,14 @@ async fn describe_group(context: &RequestContext<'_>, id: GroupId, wants_operati
                 .with_members(members.into_iter().map(describe_member).collect())
                 .with_authorized_operations(operations);
         }
-        Ok(Some(GroupDescription::Consumer { .. })) => "The group has the consumer protocol.",
-        Ok(None) => "The group does not exist.",
+        Ok(other) => GroupDescription::not_found_error(&id, other.as_ref()),
         Err(error) => return group.with_error_code(error.code()),
     };
     let dead = group.with_group_state("Dead".into());
     if context.header.version < 6 {
         dead.with_authorized_operations(operations)
     } else {
-        dead.with_error_code(ErrorCode::GroupIdNotFound.code()).with_error_message(Some(problem.into()))
+        dead.with_error_code(not_found.wire_code()).with_error_message(not_found.wire_message())
     }
 }
 

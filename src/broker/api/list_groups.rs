@@ -29,7 +29,7 @@ impl Handler for ListGroupsRequest {
                 .with_group_id(text(&group.id))
                 .with_protocol_type(text(&group.protocol_type))
                 .with_group_state(group.state.into())
-                .with_group_type(if group.is_classic { "classic" } else { "consumer" }.into())
+                .with_group_type(group.kind.name().into())
         });
         let wanted = groups.filter(|group| passes(&states, &group.group_state) && passes(&types, &group.group_type));
         ListGroupsResponse::default().with_error_code(error_code(&listed)).with_groups(wanted.collect())

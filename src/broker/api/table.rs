@@ -102,6 +102,9 @@ const APIS: &[Api] = &[
     api!(DescribeTopicPartitionsRequest, 0..=0, serve),
     api!(AddRaftVoterRequest, 0..=1, serve_change),
     api!(RemoveRaftVoterRequest, 0..=0, serve_change),
+    api!(StreamsGroupHeartbeatRequest, 0..=1, serve),
+    api!(StreamsGroupDescribeRequest, 0..=1, serve),
+    api!(StreamsGroupTopologyDescriptionUpdateRequest, 0..=0, serve),
     api!(UnregisterControllerRequest, 0..=0, serve_change),
 ];
 

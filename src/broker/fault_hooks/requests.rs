@@ -38,6 +38,7 @@ pub const APIS_WITH_ERRORS: &[ApiKey] = {
         Heartbeat,
         LeaveGroup,
         ConsumerGroupHeartbeat,
+        StreamsGroupHeartbeat,
         OffsetCommit,
         OffsetFetch,
         InitProducerId,

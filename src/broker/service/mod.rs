@@ -12,6 +12,7 @@ mod describe_settings;
 pub mod duplicates;
 mod partitions;
 mod settings;
+mod streams;
 mod topics;
 
 use std::time::Duration;

@@ -1,5 +1,7 @@
 //! `floodmark groups describe`: a group's state, members, lag and last rebalances.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use floodmark_client::{Client, GroupListing};
 use floodmark_inspection::{GroupDetail, GroupMemberView, OperatorQuery, RebalanceView};
@@ -63,6 +65,9 @@ impl DescribedGroup {
         if let Some(detail) = &self.detail {
             let members = Vec::from_iter(detail.members.iter().map(member_to_json));
             value["members"] = json!((!detail.are_members_hidden).then_some(members));
+            if let Some(problem) = &detail.topics_problem {
+                value["topics_problem"] = json!(problem);
+            }
             value["rebalances"] = detail.rebalances.iter().map(rebalance_to_json).collect();
             value["rebalance_count"] = json!(detail.rebalance_count);
         }
@@ -73,6 +78,9 @@ impl DescribedGroup {
         let GroupListing { group, coordinator, protocol, state } = &self.listing;
         let mut sections =
             vec![format!("Group {}  state {state}  protocol {protocol}  coordinator {coordinator}", printable(group))];
+        if let Some(problem) = self.detail.as_ref().and_then(|detail| detail.topics_problem.as_ref()) {
+            sections.push(format!("No tasks can be assigned. {problem}"));
+        }
         if let Some(detail) = self.detail.as_ref().filter(|detail| !detail.members.is_empty()) {
             let header = ["MEMBER", "CLIENT ID", "HOST", "INSTANCE", "PARTITIONS"];
             sections.push(format_table(header, detail.members.iter().map(member_row)));
@@ -92,9 +100,12 @@ impl DescribedGroup {
     }
 }
 
-fn member_row(GroupMemberView { name, instance_id, partitions }: &GroupMemberView) -> [String; 5] {
-    let by_topic =
-        Vec::from_iter(partitions.iter().map(|(topic, indexes)| format!("{topic}:{}", format_list(indexes))));
+fn member_row(GroupMemberView { name, instance_id, partitions, standby_partitions }: &GroupMemberView) -> [String; 5] {
+    let format_topic = |(topic, indexes): &(Arc<str>, Vec<i32>)| format!("{topic}:{}", format_list(indexes));
+    let mut by_topic = Vec::from_iter(partitions.iter().map(format_topic));
+    if !standby_partitions.is_empty() {
+        by_topic.push(format!("(standby {})", Vec::from_iter(standby_partitions.iter().map(format_topic)).join(" ")));
+    }
     let partitions = if by_topic.is_empty() { "-".to_owned() } else { by_topic.join(" ") };
     let instance = format_list(instance_id.as_deref().map(printable));
     [printable(&name.id), printable(&name.client_id), printable(&name.host), instance, partitions]
@@ -110,14 +121,21 @@ fn format_rebalances(detail: &GroupDetail) -> String {
     text
 }
 
-fn member_to_json(GroupMemberView { name, instance_id, partitions }: &GroupMemberView) -> Value {
-    let partitions = partitions
-        .iter()
-        .flat_map(|(topic, indexes)| indexes.iter().map(move |index| json!({ "topic": topic, "partition": index })));
+fn member_to_json(GroupMemberView { name, instance_id, partitions, standby_partitions }: &GroupMemberView) -> Value {
     let mut value = json!(name);
     value["instance_id"] = json!(instance_id);
-    value["partitions"] = partitions.collect();
+    value["partitions"] = partitions_to_json(partitions);
+    if !standby_partitions.is_empty() {
+        value["standby_partitions"] = partitions_to_json(standby_partitions);
+    }
     value
+}
+
+fn partitions_to_json(topics: &[(Arc<str>, Vec<i32>)]) -> Value {
+    topics
+        .iter()
+        .flat_map(|(topic, indexes)| indexes.iter().map(move |index| json!({ "topic": topic, "partition": index })))
+        .collect()
 }
 
 fn rebalance_to_json(RebalanceView { at_ms, reason, member, description }: &RebalanceView) -> Value {

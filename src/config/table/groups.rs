@@ -1,7 +1,7 @@
 //! The settings of the group coordinator, and those that a single group can override.
 
 use super::MIB;
-use crate::SettingKind::{Int, ListOf, Long, OneOf, Short};
+use crate::SettingKind::{Bool, Int, List, ListOf, Long, OneOf, Short};
 use crate::{Overridable, Setting, Support};
 
 node_settings! {
@@ -44,6 +44,28 @@ node_settings! {
     CONSUMER_MIN_HEARTBEAT_INTERVAL_MS: "group.consumer.min.heartbeat.interval.ms", Int(1), "5000";
     /// The maximum value allowed for a group's consumer.heartbeat.interval.ms.
     CONSUMER_MAX_HEARTBEAT_INTERVAL_MS: "group.consumer.max.heartbeat.interval.ms", Int(1), "15000";
+    /// The maximum number of members in one streams group.
+    STREAMS_GROUP_MAX_SIZE: "group.streams.max.size", Int(1), "2147483647";
+    /// The task assignors that streams groups may use. There is one.
+    STREAMS_ASSIGNORS: "group.streams.assignors", ListOf(&["sticky"]), "sticky";
+    /// The minimum value allowed for a group's streams.session.timeout.ms.
+    STREAMS_MIN_SESSION_TIMEOUT_MS: "group.streams.min.session.timeout.ms", Int(1), "45000";
+    /// The maximum value allowed for a group's streams.session.timeout.ms.
+    STREAMS_MAX_SESSION_TIMEOUT_MS: "group.streams.max.session.timeout.ms", Int(1), "60000";
+    /// The minimum value allowed for a group's streams.heartbeat.interval.ms.
+    STREAMS_MIN_HEARTBEAT_INTERVAL_MS: "group.streams.min.heartbeat.interval.ms", Int(1), "5000";
+    /// The maximum value allowed for a group's streams.heartbeat.interval.ms.
+    STREAMS_MAX_HEARTBEAT_INTERVAL_MS: "group.streams.max.heartbeat.interval.ms", Int(1), "15000";
+    /// The minimum value allowed for a group's streams.assignment.interval.ms.
+    STREAMS_MIN_ASSIGNMENT_INTERVAL_MS: "group.streams.min.assignment.interval.ms", Int(0), "0";
+    /// The maximum value allowed for a group's streams.assignment.interval.ms.
+    STREAMS_MAX_ASSIGNMENT_INTERVAL_MS: "group.streams.max.assignment.interval.ms", Int(0), "15000";
+    /// The maximum value allowed for a group's streams.num.standby.replicas.
+    STREAMS_MAX_STANDBY_REPLICAS: "group.streams.max.standby.replicas", Int(0), "2";
+    /// The maximum value allowed for a group's streams.num.warmup.replicas.
+    STREAMS_MAX_WARMUP_REPLICAS: "group.streams.max.warmup.replicas", Int(0), "20";
+    /// The minimum value allowed for a group's streams.task.offset.interval.ms.
+    STREAMS_MIN_TASK_OFFSET_INTERVAL_MS: "group.streams.min.task.offset.interval.ms", Int(1), "15000";
 }
 
 overridable_settings! {
@@ -54,4 +76,34 @@ overridable_settings! {
     /// How long a member of the consumer protocol may be silent before it is removed from its group.
     CONSUMER_SESSION_TIMEOUT_MS: "consumer.session.timeout.ms" from "group.consumer.session.timeout.ms",
         Int(1), "45000";
+    /// How often a member of a streams group is told to send a heartbeat.
+    STREAMS_HEARTBEAT_INTERVAL_MS: "streams.heartbeat.interval.ms" from "group.streams.heartbeat.interval.ms",
+        Int(1), "5000";
+    /// How long a member of a streams group may be silent before it is removed from its group.
+    STREAMS_SESSION_TIMEOUT_MS: "streams.session.timeout.ms" from "group.streams.session.timeout.ms", Int(1), "45000";
+    /// How long an empty streams group waits for more members before it assigns tasks.
+    STREAMS_INITIAL_REBALANCE_DELAY_MS: "streams.initial.rebalance.delay.ms"
+        from "group.streams.initial.rebalance.delay.ms", Int(0), "3000";
+    /// The shortest time between two assignments of a streams group.
+    STREAMS_ASSIGNMENT_INTERVAL_MS: "streams.assignment.interval.ms" from "group.streams.assignment.interval.ms",
+        Int(0), "1000";
+    /// The task assignor of a streams group. There is one.
+    STREAMS_ASSIGNOR_NAME: "streams.assignor.name", OneOf(&["sticky"]), "sticky";
+    /// How many standby copies each task with state has, each in a different process of the application.
+    STREAMS_STANDBY_REPLICAS: "streams.num.standby.replicas" from "group.streams.num.standby.replicas", Int(0), "0";
+    /// The keys of client tags, such as a zone, in whose values the copies of a task should differ.
+    STREAMS_RACK_AWARE_TAGS: "streams.rack.aware.assignment.tags" from "group.streams.rack.aware.assignment.tags",
+        List, "";
+    /// How often a member of a streams group is told to report how much state it has for each task.
+    STREAMS_TASK_OFFSET_INTERVAL_MS: "streams.task.offset.interval.ms" from "group.streams.task.offset.interval.ms",
+        Int(1), "60000";
+    /// The lag, in records, within which a member of a streams group is told to count a task's state as caught up.
+    STREAMS_ACCEPTABLE_RECOVERY_LAG: "streams.acceptable.recovery.lag" from "group.streams.acceptable.recovery.lag",
+        Long(0), "10000";
+    /// As in Kafka 4.4, no warm-up tasks are assigned.
+    STREAMS_WARMUP_REPLICAS: "streams.num.warmup.replicas" from "group.streams.num.warmup.replicas",
+        Int(0), "2" => NoEffect;
+    /// The assignor always runs within a heartbeat.
+    STREAMS_ASSIGNOR_OFFLOAD: "streams.assignor.offload.enable" from "group.streams.assignor.offload.enable",
+        Bool, "true" => NoEffect;
 }

@@ -12,7 +12,7 @@ use super::components::{
     Tone, chip, chosen_name, dot, key_figure, menu, pager, partition_link, partition_query, table, text, topic_link,
 };
 use super::formatting::{format_count, format_list, format_number};
-use super::groups::{ORDERS, lag_in_records, lag_in_time, protocol_name, state_chips};
+use super::groups::{ORDERS, lag_in_records, lag_in_time, state_chips};
 use super::{Page, timeline};
 use crate::query::Query;
 
@@ -24,7 +24,7 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
         members: skipped_members..skipped_members.saturating_add(PAGE_SIZE),
         order: query.choice("sort", &ORDERS)?,
     };
-    let GroupDetail { summary, members, are_members_hidden, positions, rebalances, rebalance_count } =
+    let GroupDetail { summary, members, are_members_hidden, topics_problem, positions, rebalances, rebalance_count } =
         view.group(query.text("id"), selection).await?;
     let positions =
         Paged { items: positions, skipped: skipped_positions.min(summary.partitions), total: summary.partitions };
@@ -36,11 +36,12 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
             (chosen_name(&summary.id)) " " (state_chips(&summary))
             a.action href=(Query::for_path("/timeline").with("group", &summary.id).href()) { "Timeline" }
         }
+        div { @if let Some(problem) = &topics_problem { p.notice { "No tasks can be assigned. " (problem) } } }
         dl.figures.card {
             (key_figure("Lag", Tone::Plain, lag_in_records(&summary)))
             (key_figure("Behind", Tone::Plain, lag_in_time(&summary)))
             (key_figure("Partitions", Tone::Plain, format_number(summary.partitions)))
-            (key_figure("Protocol", Tone::Plain, protocol_name(&summary)))
+            (key_figure("Protocol", Tone::Plain, summary.kind.name()))
             (key_figure("Coordinator", Tone::Plain, format!("Broker {}", summary.coordinator)))
         }
         section.card #offsets {
@@ -116,12 +117,17 @@ fn committed_offset(position: &GroupPosition) -> Markup {
     }
 }
 
-fn member_row(GroupMemberView { name, instance_id, partitions }: &GroupMemberView) -> [Markup; 4] {
+fn member_row(GroupMemberView { name, instance_id, partitions, standby_partitions }: &GroupMemberView) -> [Markup; 4] {
     [
         html! { (printable(&name.id)) @if let Some(id) = instance_id { " " small { "instance " (printable(id)) } } },
         chosen_name(&name.client_id),
         text(printable(&name.host)),
-        html! { @for (topic, indexes) in partitions { div { (topic_link(topic)) " " (format_list(indexes)) } } },
+        html! {
+            @for (topic, indexes) in partitions { div { (topic_link(topic)) " " (format_list(indexes)) } }
+            @for (topic, indexes) in standby_partitions {
+                div { (topic_link(topic)) " " (format_list(indexes)) " " small { "standby" } }
+            }
+        },
     ]
 }
 

@@ -1,4 +1,4 @@
-//! The list of consumer groups.
+//! The list of groups.
 
 use floodmark_inspection::time::format_span;
 use floodmark_inspection::{AuthorizedView, GroupList, GroupSummary, ListOrder, NameSearch};
@@ -22,7 +22,7 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
         [
             group_link(&group.id),
             state_chips(group),
-            text(protocol_name(group)),
+            text(group.kind.name()),
             text(group.coordinator.0),
             text(format_number(group.member_count)),
             text(format_number(group.partitions)),
@@ -57,10 +57,6 @@ pub fn state_chips(group: &GroupSummary) -> Markup {
         _ => Tone::Warn,
     };
     html! { (chip(tone, &group.state)) @if group.out_of_range > 0 { " " (chip(Tone::Bad, "offsets out of range")) } }
-}
-
-pub fn protocol_name(group: &GroupSummary) -> &'static str {
-    if group.is_classic { "classic" } else { "consumer" }
 }
 
 pub fn lag_in_records(group: &GroupSummary) -> String {

@@ -27,8 +27,8 @@ use crate::messages::member_slots;
 use crate::rebalances::RebalanceNote;
 use crate::runtime::StepContext;
 use crate::{
-    ClassicMemberDescription, GroupDescription, GroupListing, JoinGroupError, JoinGroupResult, MemberAtFault,
-    MemberIdentity, MemberProtocol, Rebalance, RebalanceReason, SyncGroupResult,
+    ClassicMemberDescription, GroupDescription, GroupKind, GroupListing, JoinGroupError, JoinGroupResult,
+    MemberAtFault, MemberIdentity, MemberProtocol, Rebalance, RebalanceReason, SyncGroupResult,
 };
 
 /// Where the response to a waiting JoinGroup request goes.
@@ -45,7 +45,7 @@ pub fn respond<T>(responder: oneshot::Sender<T>, response: T) {
 /// A group's membership under the classic protocol, where a member computes the assignment.
 pub(crate) struct ClassicGroup {
     id: Arc<str>,
-    config: GroupConfig,
+    config: Arc<GroupConfig>,
     state: ClassicGroupState,
     generation: i32,
     protocol_type: String,
@@ -100,7 +100,7 @@ struct ClassicMember {
 }
 
 impl ClassicGroup {
-    pub fn new(id: Arc<str>, config: GroupConfig) -> Self {
+    pub fn new(id: Arc<str>, config: Arc<GroupConfig>) -> Self {
         Self {
             id,
             config,
@@ -135,7 +135,7 @@ impl ClassicGroup {
         for member in self.members.values_mut() {
             member.fail_waiting_requests(ErrorCode::RebalanceInProgress);
         }
-        *self = Self::new(self.id.clone(), self.config);
+        *self = Self::new(self.id.clone(), self.config.clone());
     }
 
     /// Whether the group is indistinguishable from one that never existed.
@@ -207,7 +207,12 @@ impl ClassicGroup {
             ClassicGroupState::CompletingRebalance => "CompletingRebalance",
             ClassicGroupState::Stable => "Stable",
         };
-        GroupListing { id: self.id.to_string(), is_classic: true, protocol_type: self.protocol_type.clone(), state }
+        GroupListing {
+            id: self.id.to_string(),
+            kind: GroupKind::Classic,
+            protocol_type: self.protocol_type.clone(),
+            state,
+        }
     }
 
     pub fn describe(&self) -> GroupDescription {

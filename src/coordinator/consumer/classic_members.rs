@@ -10,10 +10,11 @@ use bytes::Bytes;
 use floodmark_metadata::MetadataImage;
 use floodmark_wire::{ErrorCode, Malformed};
 
-use super::member::{ConsumerMember, ConsumerMemberMetadata, ConsumerMemberState, CurrentAssignment};
-use super::{ConsumerGroup, GroupEpochs};
+use super::ConsumerGroup;
+use super::member::{ConsumerMember, ConsumerMemberMetadata};
 use crate::classic::{ClassicGroup, ClassicMemberMetadata};
 use crate::embedded_protocol::{PROTOCOL_TYPE, Subscription, decode_assignment, encode_assignment};
+use crate::reconciler::{CurrentAssignment, MemberState, Reconciler};
 use crate::runtime::StepContext;
 use crate::{
     JoinGroupError, JoinGroupParams, JoinGroupResult, MemberIdentity, MemberProtocol, RebalanceReason, SyncGroupParams,
@@ -30,15 +31,12 @@ impl ConsumerGroup {
         let consumers =
             classic.member_subscriptions(step.image).ok_or(Malformed::new("its members are not consumers"))?;
         let epoch = classic.generation();
+        self.reconciler = Reconciler::new(self.reconciler.group_id().clone(), epoch);
         for (id, classic_metadata, subscription) in consumers {
             let target = decode_assignment(&classic_metadata.assignment, step.image)?;
             // A cooperative member may not yet have revoked the partitions that its last assignment took from it.
             let revoking = &subscription.owned - &target;
-            let state = if revoking.is_empty() {
-                ConsumerMemberState::Stable
-            } else {
-                ConsumerMemberState::UnrevokedPartitions
-            };
+            let state = if revoking.is_empty() { MemberState::Stable } else { MemberState::Unrevoked };
             let mut member = ConsumerMember {
                 metadata: metadata_from_classic(classic_metadata.clone(), subscription),
                 target: target.clone(),
@@ -51,9 +49,8 @@ impl ConsumerGroup {
                 assigned: target,
                 revoking,
             });
-            self.set_member(id, Some(member));
+            self.reconciler.set_member(id, Some(member));
         }
-        self.epochs = Some(GroupEpochs { group: epoch, assignment: epoch, topics_fingerprint: 0 });
         self.renew_sessions(step.now, step.image);
         Ok(())
     }
@@ -64,7 +61,7 @@ impl ConsumerGroup {
         &self,
         image: &MetadataImage,
     ) -> Option<(i32, BTreeMap<String, ClassicMemberMetadata>)> {
-        if self.is_empty() || !self.members.values().all(ConsumerMember::is_classic) {
+        if self.reconciler.is_empty() || !self.reconciler.members().values().all(ConsumerMember::is_classic) {
             return None;
         }
         let to_classic = |(id, member): (&String, &ConsumerMember)| {
@@ -85,7 +82,10 @@ impl ConsumerGroup {
                 },
             ))
         };
-        Some((self.epochs().assignment, self.members.iter().map(to_classic).collect::<Option<_>>()?))
+        Some((
+            self.reconciler.epochs().assignment,
+            self.reconciler.members().iter().map(to_classic).collect::<Option<_>>()?,
+        ))
     }
 
     /// Handles JoinGroup, which does for a classic member what a heartbeat does for the others.
@@ -96,7 +96,7 @@ impl ConsumerGroup {
         step: &StepContext<'_>,
     ) -> Result<JoinGroupResult, JoinGroupError> {
         let is_shared = |offered: &MemberProtocol| {
-            let others = self.members.iter().filter(|(id, _)| **id != join.identity.member_id);
+            let others = self.reconciler.members().iter().filter(|(id, _)| **id != join.identity.member_id);
             let mut classic_members = others.filter_map(|(_, member)| member.metadata.classic.as_ref());
             classic_members.all(|(_, protocols)| protocols.iter().any(|protocol| protocol.name == offered.name))
         };
@@ -114,9 +114,9 @@ impl ConsumerGroup {
                 return Err(JoinGroupError::MemberIdRequired(identity.member_id));
             }
         } else if identity.instance_id.is_some() {
-            self.find_member(&identity).map_err(|error| error.code())?;
+            self.reconciler.find_member(&identity).map_err(|error| error.code())?;
         }
-        let old = self.admit_member(&identity, true).map_err(|error| error.code())?;
+        let old = self.reconciler.admit_member(&identity, self.config.max_size, true).map_err(|error| error.code())?;
         let owned = std::mem::take(&mut subscription.owned);
         let JoinGroupParams {
             client_id,
@@ -138,17 +138,13 @@ impl ConsumerGroup {
             protocols,
             assignment,
         };
-        let mut member = self.update_member_and_targets(
-            &member_id,
-            old,
-            metadata_from_classic(classic_metadata, subscription),
-            step,
-        );
-        self.reconcile_member(&mut member, Some(&owned));
+        self.update_member_and_targets(&member_id, old, metadata_from_classic(classic_metadata, subscription), step);
+        let mut member = self.reconciler.members().get(&member_id).cloned().unwrap_or_default();
+        self.reconciler.reconcile_member(&mut member, Some(&owned));
         member.session_deadline = Some(step.now + session_timeout);
         member.rebalance_deadline = Some(step.now + rebalance_timeout);
         let generation = member.current.epoch;
-        self.set_member(&member_id, Some(member));
+        self.reconciler.set_member(&member_id, Some(member));
         Ok(JoinGroupResult {
             generation,
             protocol_type,
@@ -165,7 +161,7 @@ impl ConsumerGroup {
         params: SyncGroupParams,
         step: &StepContext<'_>,
     ) -> Result<SyncGroupResult, ErrorCode> {
-        let assignment_epoch = self.epochs().assignment;
+        let assignment_epoch = self.reconciler.epochs().assignment;
         let member = self.validate_classic_member(&params.identity, params.generation, step)?;
         let protocol = member.first_protocol().map(|protocol| protocol.name.clone()).unwrap_or_default();
         if params.protocol_type.is_some_and(|claimed| claimed != PROTOCOL_TYPE)
@@ -173,7 +169,7 @@ impl ConsumerGroup {
         {
             return Err(ErrorCode::InconsistentGroupProtocol);
         }
-        if member.current.epoch < assignment_epoch && member.current.state != ConsumerMemberState::UnrevokedPartitions {
+        if member.current.epoch < assignment_epoch && member.current.state != MemberState::Unrevoked {
             return Err(ErrorCode::RebalanceInProgress);
         }
         member.rebalance_deadline = None;
@@ -192,15 +188,16 @@ impl ConsumerGroup {
         generation: i32,
         step: &StepContext<'_>,
     ) -> Result<(), ErrorCode> {
-        let ConsumerMember { target, current, .. } = self.find_member(identity).map_err(|error| error.code())?;
+        let ConsumerMember { target, current, .. } =
+            self.reconciler.find_member(identity).map_err(|error| error.code())?;
         let can_progress = match current.state {
-            ConsumerMemberState::Stable => false,
-            ConsumerMemberState::UnrevokedPartitions => true,
-            ConsumerMemberState::UnreleasedPartitions => {
-                target.difference(&current.assigned).all(|partition| !self.holder_counts.contains_key(partition))
+            MemberState::Stable => false,
+            MemberState::Unrevoked => true,
+            MemberState::Unreleased => {
+                target.difference(&current.assigned).all(|partition| !self.reconciler.is_claimed(partition))
             }
         };
-        let must_join = can_progress || current.epoch < self.epochs().group;
+        let must_join = can_progress || current.epoch < self.reconciler.epochs().group;
         let member = self.validate_classic_member(identity, generation, step)?;
         if must_join {
             member.rebalance_deadline.get_or_insert(step.now + member.metadata.rebalance_timeout);
@@ -218,13 +215,16 @@ impl ConsumerGroup {
     ) -> Vec<Result<(), ErrorCode>> {
         let find = |identity: &MemberIdentity| match &identity.instance_id {
             Some(instance) if identity.member_id.is_empty() => {
-                self.static_member_id(instance).ok_or(ErrorCode::UnknownMemberId)
+                self.reconciler.static_member_id(instance).cloned().ok_or(ErrorCode::UnknownMemberId)
             }
-            _ => self.find_member(identity).map(|_| identity.member_id.clone()).map_err(|error| error.code()),
+            _ => {
+                self.reconciler.find_member(identity).map(|_| identity.member_id.clone()).map_err(|error| error.code())
+            }
         };
         let found = Vec::from_iter(leaving_members.iter().map(find));
         let ids = Vec::from_iter(found.iter().flatten().cloned());
-        self.remove_members(&ids, |_| RebalanceReason::MemberLeft, reason, step);
+        let rebalance = self.reconciler.remove_members(&ids, |_| RebalanceReason::MemberLeft, step);
+        self.rebalance_after_departures(rebalance.map(|rebalance| rebalance.with_client_reason(reason)), step);
         found.into_iter().map(|id| id.map(drop)).collect()
     }
 
@@ -236,8 +236,8 @@ impl ConsumerGroup {
         generation: i32,
         step: &StepContext<'_>,
     ) -> Result<&mut ConsumerMember, ErrorCode> {
-        self.find_member(identity).map_err(|error| error.code())?;
-        let member = self.members.get_mut(&identity.member_id).filter(|member| member.is_classic());
+        self.reconciler.find_member(identity).map_err(|error| error.code())?;
+        let member = self.reconciler.member_for_timers(&identity.member_id).filter(|member| member.is_classic());
         let member = member.ok_or(ErrorCode::UnknownMemberId)?;
         member.check_epoch(generation)?;
         // A classic member has its own session timeout, so the group's is not needed.

@@ -1,4 +1,4 @@
-//! The records that store a consumer group, in Kafka's formats: two for its epochs, and three for each member.
+//! The values of a consumer group's records, in Kafka's formats.
 
 use std::time::Duration;
 
@@ -6,115 +6,63 @@ use bytes::{BufMut, Bytes};
 use floodmark_config::Assignor;
 use floodmark_wire::{Cursor, Malformed, PartitionId, PutExt, TopicId};
 
-use super::ConsumerGroup;
-use super::member::{ConsumerMember, ConsumerMemberMetadata, ConsumerMemberState, CurrentAssignment};
-use crate::records::{GroupRecordKind, new_value, read_millis, read_value};
-use crate::runtime::CoordinatorRecord;
+use super::member::{ConsumerMember, ConsumerMemberMetadata};
+use crate::reconciler::{MemberState, RecordFormat, RecordKinds};
+use crate::records::{GroupRecordKind, put_nullable_string, read_millis, read_nullable_string};
 use crate::{MemberProtocol, PartitionSet, indexes_by_topic};
 
-const VALUE_VERSION: i16 = 0;
 const FINGERPRINT_TAG: u32 = 0;
 const CLASSIC_MEMBER_TAG: u32 = 0;
 
-impl ConsumerGroup {
-    /// The records for everything that has changed since the last [`Self::keep_changes`].
-    pub fn pending_records(&self) -> Vec<CoordinatorRecord> {
-        let mut records = Vec::new();
-        for (id, old) in &self.undo_log {
-            let old = old.as_ref();
-            let new = self.members.get(id);
-            let key = |kind: GroupRecordKind| kind.key(&[&self.id, id]);
-            if let Some(value) = encode_if_changed(old, new, |member| &member.current, put_current_assignment) {
-                records.push((key(GroupRecordKind::CurrentAssignment), value));
-            }
-            if let Some(value) = encode_if_changed(old, new, |member| &member.target, put_target_assignment) {
-                records.push((key(GroupRecordKind::TargetAssignment), value));
-            }
-            if let Some(value) = encode_if_changed(old, new, |member| &member.metadata, put_member_metadata) {
-                records.push((key(GroupRecordKind::MemberMetadata), value));
-            }
-        }
-        let put_assignment_epoch = |value: &mut Vec<u8>, epoch: &i32| {
-            value.put_i32(*epoch);
-            value.put_tagged_fields(&[]);
-        };
-        let put_group_epoch = |value: &mut Vec<u8>, epoch: &i32| {
-            value.put_i32(*epoch);
-            value.put_tagged_fields(&[(FINGERPRINT_TAG, &self.epochs().topics_fingerprint.to_be_bytes())]);
-        };
-        let old = self.written_epochs.as_ref();
-        let new = self.epochs.as_ref();
-        let key = |kind: GroupRecordKind| kind.key(&[&self.id]);
-        if let Some(value) = encode_if_changed(old, new, |epochs| &epochs.assignment, put_assignment_epoch) {
-            records.push((key(GroupRecordKind::AssignmentEpoch), value));
-        }
-        if let Some(value) = encode_if_changed(old, new, |epochs| &epochs.group, put_group_epoch) {
-            records.push((key(GroupRecordKind::GroupEpoch), value));
-        }
-        records
+impl RecordFormat for ConsumerMemberMetadata {
+    const KINDS: RecordKinds = RecordKinds {
+        group_epoch: GroupRecordKind::GroupEpoch,
+        assignment_epoch: GroupRecordKind::AssignmentEpoch,
+        member_metadata: GroupRecordKind::MemberMetadata,
+        target_assignment: GroupRecordKind::TargetAssignment,
+        current_assignment: GroupRecordKind::CurrentAssignment,
+    };
+    const STATE_NUMBERS: [(MemberState, i8); 3] =
+        [(MemberState::Stable, 0), (MemberState::Unrevoked, 1), (MemberState::Unreleased, 2)];
+
+    fn put_inputs(value: &mut Vec<u8>, topics_fingerprint: &i64) {
+        value.put_tagged_fields(&[(FINGERPRINT_TAG, &topics_fingerprint.to_be_bytes())]);
     }
 
-    /// Applies one record. `key` is the rest of the record's key, after the group id. After compaction the records can
-    /// come in any order, so a member may appear before its group.
-    pub fn replay(
-        &mut self,
-        kind: GroupRecordKind,
-        mut key: Cursor<'_>,
-        value: Option<&[u8]>,
-    ) -> Result<(), Malformed> {
-        let value = value.map(|value| read_value(value, VALUE_VERSION)).transpose()?;
-        match (kind, value) {
-            (GroupRecordKind::GroupEpoch | GroupRecordKind::AssignmentEpoch, None) => self.epochs = None,
-            (GroupRecordKind::AssignmentEpoch, Some(mut value)) => {
-                self.epochs.get_or_insert_default().assignment = value.i32()?
-            }
-            (GroupRecordKind::GroupEpoch, Some(mut value)) => {
-                let epochs = self.epochs.get_or_insert_default();
-                epochs.group = value.i32()?;
-                epochs.topics_fingerprint =
-                    value.tagged_fields()?.get_mut(&FINGERPRINT_TAG).map_or(Ok(0), Cursor::i64)?;
-            }
-            (_, None) => {
-                self.replace_member(key.string()?, None);
-            }
-            (_, Some(mut value)) => {
-                let id = key.string()?;
-                let mut member: ConsumerMember = self.replace_member(id, None).unwrap_or_default();
-                match kind {
-                    GroupRecordKind::MemberMetadata => member.metadata = read_member_metadata(&mut value)?,
-                    GroupRecordKind::TargetAssignment => member.target = read_partitions(&mut value)?,
-                    _ => member.set_current_assignment(read_current_assignment(&mut value)?),
-                }
-                self.replace_member(id, Some(member));
-            }
-        }
-        self.keep_changes();
+    fn read_inputs(value: &mut Cursor<'_>) -> Result<i64, Malformed> {
+        value.tagged_fields()?.get_mut(&FINGERPRINT_TAG).map_or(Ok(0), Cursor::i64)
+    }
+
+    fn put_metadata(value: &mut Vec<u8>, metadata: &Self) {
+        put_member_metadata(value, metadata);
+    }
+
+    fn read_metadata(value: &mut Cursor<'_>) -> Result<Self, Malformed> {
+        read_member_metadata(value)
+    }
+
+    fn put_target(value: &mut Vec<u8>, target: &PartitionSet) {
+        put_partitions(value, target);
+        value.put_tagged_fields(&[]);
+    }
+
+    fn read_target(value: &mut Cursor<'_>) -> Result<PartitionSet, Malformed> {
+        read_partitions(value)
+    }
+
+    fn put_held_units(value: &mut Vec<u8>, member: &ConsumerMember) {
+        put_partitions(value, &member.current.assigned);
+        put_partitions(value, &member.current.revoking);
+        value.put_tagged_fields(&[]);
+    }
+
+    fn read_held_units(value: &mut Cursor<'_>, member: &mut ConsumerMember) -> Result<(), Malformed> {
+        let mut current = member.current.clone();
+        current.assigned = read_partitions(value)?;
+        current.revoking = read_partitions(value)?;
+        member.set_current_assignment(current);
         Ok(())
     }
-}
-
-/// Compares one part of `old` and `new`. Returns `None` if the part is unchanged, `Some(None)` for a tombstone if `new`
-/// is gone, and otherwise the part's encoded value.
-fn encode_if_changed<T, P: PartialEq>(
-    old: Option<&T>,
-    new: Option<&T>,
-    part: fn(&T) -> &P,
-    put: impl Fn(&mut Vec<u8>, &P),
-) -> Option<Option<Vec<u8>>> {
-    let encode = |part| {
-        let mut value = new_value(VALUE_VERSION);
-        put(&mut value, part);
-        value
-    };
-    (old.map(part) != new.map(part)).then(|| new.map(part).map(encode))
-}
-
-fn put_nullable_string(value: &mut Vec<u8>, text: Option<&str>) {
-    value.put_compact_bytes(text.map(str::as_bytes));
-}
-
-fn read_nullable_string(value: &mut Cursor<'_>) -> Result<Option<String>, Malformed> {
-    Ok(value.compact_nullable_string()?.map(str::to_owned))
 }
 
 fn put_member_metadata(value: &mut Vec<u8>, metadata: &ConsumerMemberMetadata) {
@@ -166,41 +114,6 @@ fn read_classic_metadata(classic: &mut Cursor<'_>) -> Result<(Duration, Vec<Memb
     };
     let _is_present = classic.i8()?;
     Ok((read_millis(classic)?, classic.compact_list(protocol)?))
-}
-
-fn put_target_assignment(value: &mut Vec<u8>, target: &PartitionSet) {
-    put_partitions(value, target);
-    value.put_tagged_fields(&[]);
-}
-
-fn put_current_assignment(value: &mut Vec<u8>, current: &CurrentAssignment) {
-    value.put_i32(current.epoch);
-    value.put_i32(current.previous_epoch);
-    value.put_i8(current.state as i8);
-    put_partitions(value, &current.assigned);
-    put_partitions(value, &current.revoking);
-    value.put_tagged_fields(&[]);
-}
-
-fn read_current_assignment(value: &mut Cursor<'_>) -> Result<CurrentAssignment, Malformed> {
-    let epoch = value.i32()?;
-    let previous_epoch = value.i32()?;
-    let number = value.i8()?;
-    let state = [
-        ConsumerMemberState::Stable,
-        ConsumerMemberState::UnrevokedPartitions,
-        ConsumerMemberState::UnreleasedPartitions,
-    ]
-    .into_iter()
-    .find(|&state| state as i8 == number);
-    let state = state.ok_or_else(|| Malformed::new(format!("a member has the unknown state {number}")))?;
-    Ok(CurrentAssignment {
-        epoch,
-        previous_epoch,
-        state,
-        assigned: read_partitions(value)?,
-        revoking: read_partitions(value)?,
-    })
 }
 
 fn put_partitions(value: &mut Vec<u8>, partitions: &PartitionSet) {

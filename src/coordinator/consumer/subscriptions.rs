@@ -8,9 +8,10 @@ use floodmark_config::Re2Pattern;
 use floodmark_metadata::{MetadataImage, Topic};
 use floodmark_wire::{ApiError, ErrorCode, TopicId};
 
+use super::ConsumerGroup;
 use super::assignors::{Subscriber, assign};
 use super::member::{ConsumerMember, ConsumerMemberMetadata};
-use super::{ConsumerGroup, GroupEpochs};
+use crate::reconciler::Reconciler;
 use crate::runtime::StepContext;
 use crate::{Rebalance, RebalanceReason};
 
@@ -24,6 +25,8 @@ pub struct SubscriptionCache {
     pattern_matches: BTreeMap<String, Vec<Arc<Topic>>>,
     /// Whether ACLs decide which topics a pattern matches.
     filters_by_acl: bool,
+    /// The revision of the members' metadata that `subscribed_fingerprint` was computed for.
+    metadata_revision: u64,
     /// The fingerprint of the ACLs that `subscribed_fingerprint` was computed with.
     acls_fingerprint: u64,
     /// The topics in any member's target. A member's principal is not stored, so after a load these stand in for the
@@ -45,20 +48,18 @@ impl SubscriptionCache {
         Self { filters_by_acl, ..Self::default() }
     }
 
-    pub fn invalidate(&mut self) {
-        self.subscribed_fingerprint = None;
-    }
-
     /// Brings the cache up to date, and returns the fingerprint of the subscribed topics. A pattern is matched again
     /// only when the cluster's topics have changed.
-    fn refresh(&mut self, members: &BTreeMap<String, ConsumerMember>, image: &MetadataImage) -> i64 {
+    fn refresh(&mut self, reconciler: &Reconciler<ConsumerMemberMetadata>, image: &MetadataImage) -> i64 {
+        let members = reconciler.members();
         if self.all_topics_fingerprint != image.topics_fingerprint {
             *self = Self { all_topics_fingerprint: image.topics_fingerprint, ..Self::new(self.filters_by_acl) };
         }
         let acls_fingerprint = image.access.acls.fingerprint();
-        if self.acls_fingerprint != acls_fingerprint {
+        if self.acls_fingerprint != acls_fingerprint || self.metadata_revision != reconciler.metadata_revision() {
             self.acls_fingerprint = acls_fingerprint;
-            self.invalidate();
+            self.metadata_revision = reconciler.metadata_revision();
+            self.subscribed_fingerprint = None;
         }
         if let Some(fingerprint) = self.subscribed_fingerprint {
             return fingerprint;
@@ -123,35 +124,32 @@ impl SubscriptionCache {
 impl ConsumerGroup {
     /// The names of the existing topics that any member subscribes to.
     pub fn subscribed_topics(&mut self, image: &MetadataImage) -> BTreeSet<String> {
-        self.subscriptions.refresh(&self.members, image);
-        let topics =
-            self.members.values().flat_map(|member| self.subscriptions.subscribed_topics_of(&member.metadata, image));
+        self.subscriptions.refresh(&self.reconciler, image);
+        let members = self.reconciler.members().values();
+        let topics = members.flat_map(|member| self.subscriptions.subscribed_topics_of(&member.metadata, image));
         topics.map(|topic| topic.name.to_string()).collect()
     }
 
     /// Bumps the group epoch if the caller has a `rebalance` to begin, or if a subscribed topic has been created, has
     /// grown or has been deleted.
     pub(super) fn maybe_bump_group_epoch(&mut self, rebalance: Option<Rebalance>, step: &StepContext<'_>) {
-        let epochs = self.epochs();
-        let topics_fingerprint = self.subscriptions.refresh(&self.members, step.image);
-        let have_topics_changed = topics_fingerprint != epochs.topics_fingerprint;
+        let topics_fingerprint = self.subscriptions.refresh(&self.reconciler, step.image);
+        let have_topics_changed = topics_fingerprint != self.reconciler.epochs().inputs;
         let for_topics =
             have_topics_changed.then(|| Rebalance::new(RebalanceReason::TopicsChanged, step.wall_clock_ms));
         if let Some(rebalance) = rebalance.or(for_topics) {
-            self.unwritten_rebalance = Some(rebalance.into());
-            self.epochs = Some(GroupEpochs { group: epochs.group.saturating_add(1), topics_fingerprint, ..epochs });
+            self.reconciler.bump_group_epoch(rebalance, topics_fingerprint);
         }
     }
 
     /// Runs the assignor if the targets are older than the group epoch. Call it after [`Self::maybe_bump_group_epoch`],
     /// which refreshes the cache.
     pub(super) fn update_target_assignment(&mut self, image: &MetadataImage) {
-        let epochs = self.epochs();
-        if epochs.assignment == epochs.group {
+        if !self.reconciler.needs_assignment() {
             return;
         }
         // Sort by instance id, so that a static member keeps its position, and so its ranges, whatever its member id.
-        let mut members = Vec::from_iter(&self.members);
+        let mut members = Vec::from_iter(self.reconciler.members());
         members.sort_by_key(|(_, member)| (member.metadata.instance_id.is_none(), &member.metadata.instance_id));
         let subscriber = |&(_, member): &(_, &ConsumerMember)| Subscriber {
             topics: self
@@ -163,12 +161,7 @@ impl ConsumerGroup {
         };
         let mut subscribers = Vec::from_iter(members.iter().map(subscriber));
         assign(self.preferred_assignor(), &mut subscribers);
-        let changed = members.into_iter().zip(subscribers).filter(|((_, member), new)| member.target != new.target);
-        let changed =
-            changed.map(|((id, member), new)| (id.clone(), ConsumerMember { target: new.target, ..member.clone() }));
-        for (id, member) in Vec::from_iter(changed) {
-            self.set_member(&id, Some(member));
-        }
-        self.epochs = Some(GroupEpochs { assignment: epochs.group, ..epochs });
+        let targets = members.into_iter().zip(subscribers).map(|((id, _), new)| (id.clone(), new.target));
+        self.reconciler.set_targets(targets.collect());
     }
 }

@@ -1,5 +1,6 @@
-//! One group: its offsets, and its members under either the classic or the consumer protocol.
+//! One group: its offsets, and its members under one of the protocols.
 
+mod membership;
 mod migration;
 mod offsets;
 #[cfg(test)]
@@ -12,24 +13,24 @@ use floodmark_metadata::MetadataImage;
 use floodmark_wire::{ApiError, Cursor, ErrorCode, Malformed, ProducerId};
 use tokio::time::Instant;
 
-use crate::classic::{ClassicGroup, JoinResponder, SyncResponder, respond};
-use crate::consumer::ConsumerGroup;
+use membership::Membership;
+
+use crate::classic::{JoinResponder, SyncResponder, respond};
 use crate::offsets::GroupOffsetStore;
 use crate::records::GroupRecordKind;
-use crate::runtime::{CoordinatorRecord, EXPIRY_RETRY_BACKOFF, StepContext};
+use crate::runtime::{EXPIRY_RETRY_BACKOFF, StepContext};
 use crate::timer_map::TimerMapItem;
 use crate::{
-    ConsumerHeartbeat, ConsumerHeartbeatResult, GroupDescription, GroupListing, JoinGroupParams, MemberIdentity,
-    Rebalance, RebalanceHistory, RebalanceReason, SyncGroupParams,
+    ConsumerHeartbeat, ConsumerHeartbeatResult, GroupDescription, GroupKind, GroupListing, JoinGroupParams,
+    MemberIdentity, Rebalance, RebalanceHistory, RebalanceReason, StreamsHeartbeat, StreamsHeartbeatResult,
+    SyncGroupParams,
 };
 
-/// A group, which passes each request to the protocol that it uses. That is the consumer protocol if `consumer` exists,
-/// and `classic` is then vacant. Otherwise it is the classic protocol.
+/// A group, which passes each request to the protocol that it uses.
 pub(crate) struct Group {
     id: Arc<str>,
-    config: GroupConfig,
-    classic: ClassicGroup,
-    consumer: ConsumerGroup,
+    config: Arc<GroupConfig>,
+    membership: Membership,
     offsets: GroupOffsetStore,
     rebalances: RebalanceHistory,
     /// Set by OffsetDelete. A group whose last offsets were deleted that way still exists until the next expiry check.
@@ -38,24 +39,20 @@ pub(crate) struct Group {
 
 impl TimerMapItem for Group {
     fn next_deadline(&self) -> Option<Instant> {
-        self.classic.next_deadline().or_else(|| self.consumer.next_deadline())
+        self.membership.next_deadline()
     }
 
-    /// During a replay a member's records may come before its group's, so a group that has members is never vacant.
     fn is_vacant(&self) -> bool {
-        !self.exists() && self.consumer.is_empty()
+        !self.exists()
     }
 }
 
 impl Group {
-    pub fn new(id: Arc<str>, config: GroupConfig) -> Self {
-        let classic = ClassicGroup::new(id.clone(), config);
-        let consumer = ConsumerGroup::new(id.clone(), config.consumers);
+    pub fn new(id: Arc<str>, config: Arc<GroupConfig>) -> Self {
         Self {
+            membership: Membership::new(GroupKind::Classic, &id, &config),
             id,
             config,
-            classic,
-            consumer,
             offsets: GroupOffsetStore::default(),
             rebalances: RebalanceHistory::default(),
             outlives_offsets: false,
@@ -63,25 +60,25 @@ impl Group {
     }
 
     pub fn exists(&self) -> bool {
-        !self.classic.is_vacant() || self.consumer.exists() || !self.offsets.is_empty() || self.outlives_offsets
+        !self.membership.is_vacant() || !self.offsets.is_empty() || self.outlives_offsets
     }
 
-    /// The slots that the group's members take out of `max.members.per.partition`.
+    /// The slots that the group takes out of `max.members.per.partition`.
     pub fn member_slots(&self) -> usize {
-        self.classic.member_slots() + self.consumer.member_slots()
+        self.membership.member_slots()
     }
 
     /// The slots that `member`, or the static member that it replaces, already takes.
     pub fn member_slots_of(&self, member: &MemberIdentity) -> usize {
-        self.classic.member_slots_of(member) + self.consumer.member_slots_of(member)
+        self.membership.member_slots_of(member)
     }
 
     pub fn listing(&self) -> GroupListing {
-        if self.consumer.exists() { self.consumer.listing() } else { self.classic.listing() }
+        self.membership.listing()
     }
 
-    pub fn describe(&self) -> Option<GroupDescription> {
-        self.exists().then(|| if self.consumer.exists() { self.consumer.describe() } else { self.classic.describe() })
+    pub fn describe(&mut self, image: &MetadataImage) -> Option<GroupDescription> {
+        self.exists().then(|| self.membership.describe(image))
     }
 
     pub fn rebalances(&self) -> &RebalanceHistory {
@@ -90,8 +87,7 @@ impl Group {
 
     /// Logs and remembers the rebalances that the last operation has begun.
     pub fn record_rebalances(&mut self) {
-        let of_consumer_protocol = self.consumer.take_rebalance_notes();
-        for note in of_consumer_protocol.into_iter().chain(self.classic.take_rebalance_notes()) {
+        for note in self.membership.take_rebalance_notes() {
             self.rebalances.add(&self.id, note);
         }
     }
@@ -105,23 +101,26 @@ impl Group {
         responder: JoinResponder,
         step: &mut StepContext<'_>,
     ) {
-        if !self.consumer.is_empty() {
-            let result =
-                self.change_consumer_group(step, |group, step| group.consumer.classic_join(join, unique_suffix, step));
-            respond(responder, result);
+        let becomes_classic = self.membership.kind() != GroupKind::Classic && self.membership.is_empty();
+        if becomes_classic && let Err(error) = self.delete_membership(step) {
+            respond(responder, Err(error.into()));
             return;
         }
-        match self.drop_consumer_protocol(step) {
-            Ok(()) => self.classic.join(join, unique_suffix, responder, step),
-            Err(error) => respond(responder, Err(error.into())),
+        match &mut self.membership {
+            Membership::Classic(group) => group.join(join, unique_suffix, responder, step),
+            Membership::Consumer(group) => {
+                let outcome = group.classic_join(join, unique_suffix, step);
+                respond(responder, self.finish_change(outcome, step));
+            }
+            Membership::Streams(_) => respond(responder, Err(ErrorCode::InconsistentGroupProtocol.into())),
         }
     }
 
     pub fn sync_group(&mut self, params: SyncGroupParams, responder: SyncResponder, step: &mut StepContext<'_>) {
-        if self.consumer.exists() {
-            respond(responder, self.consumer.classic_sync(params, step));
-        } else {
-            self.classic.sync_group(params, responder, step);
+        match &mut self.membership {
+            Membership::Classic(group) => group.sync_group(params, responder, step),
+            Membership::Consumer(group) => respond(responder, group.classic_sync(params, step)),
+            Membership::Streams(_) => respond(responder, Err(ErrorCode::UnknownMemberId)),
         }
     }
 
@@ -131,10 +130,10 @@ impl Group {
         generation: i32,
         step: &StepContext<'_>,
     ) -> Result<(), ErrorCode> {
-        if self.consumer.exists() {
-            self.consumer.classic_heartbeat(identity, generation, step)
-        } else {
-            self.classic.heartbeat(identity, generation, step.now)
+        match &mut self.membership {
+            Membership::Classic(group) => group.heartbeat(identity, generation, step.now),
+            Membership::Consumer(group) => group.classic_heartbeat(identity, generation, step),
+            Membership::Streams(_) => Err(ErrorCode::UnknownMemberId),
         }
     }
 
@@ -144,12 +143,13 @@ impl Group {
         reason: Option<&str>,
         step: &mut StepContext<'_>,
     ) -> Result<Vec<Result<(), ErrorCode>>, ErrorCode> {
-        if self.consumer.exists() {
-            self.change_consumer_group(step, |group, step| {
-                Ok(group.consumer.classic_leave(leaving_members, reason, step))
-            })
-        } else {
-            Ok(self.classic.leave(leaving_members, reason, step))
+        match &mut self.membership {
+            Membership::Classic(group) => Ok(group.leave(leaving_members, reason, step)),
+            Membership::Consumer(group) => {
+                let results = group.classic_leave(leaving_members, reason, step);
+                self.finish_change(Ok(results), step)
+            }
+            Membership::Streams(_) => Err(ErrorCode::UnknownMemberId),
         }
     }
 
@@ -158,26 +158,34 @@ impl Group {
         request: ConsumerHeartbeat,
         step: &mut StepContext<'_>,
     ) -> Result<ConsumerHeartbeatResult, ApiError> {
-        self.change_consumer_group(step, |group, step| {
-            if !group.consumer.exists() {
-                group.switch_to_consumer_protocol(&request, step)?;
-            }
-            group.consumer.heartbeat(request, step)
-        })
+        let Membership::Consumer(group) = &mut self.membership else { return self.start_consumer_group(request, step) };
+        let outcome = group.heartbeat(request, step);
+        self.finish_change(outcome, step)
+    }
+
+    pub fn streams_heartbeat(
+        &mut self,
+        request: StreamsHeartbeat,
+        step: &mut StepContext<'_>,
+    ) -> Result<StreamsHeartbeatResult, ApiError> {
+        let Membership::Streams(group) = &mut self.membership else { return self.start_streams_group(request, step) };
+        let outcome = group.heartbeat(request, step);
+        self.finish_change(outcome, step)
     }
 
     /// Returns false if the group has no members.
     pub fn force_rebalance(&mut self, step: &mut StepContext<'_>) -> Result<bool, ErrorCode> {
-        if !self.consumer.is_empty() {
-            return self.change_consumer_group(step, |group, step| {
-                group.consumer.force_rebalance(step);
-                Ok(true)
-            });
+        if self.membership.is_empty() {
+            return Ok(false);
         }
-        if !self.classic.is_empty() {
-            self.classic.begin_rebalance(Rebalance::new(RebalanceReason::Forced, step.wall_clock_ms), step.now);
+        match &mut self.membership {
+            Membership::Classic(group) => {
+                group.begin_rebalance(Rebalance::new(RebalanceReason::Forced, step.wall_clock_ms), step.now);
+            }
+            Membership::Consumer(group) => group.force_rebalance(step),
+            Membership::Streams(group) => group.force_rebalance(step),
         }
-        Ok(!self.classic.is_empty())
+        self.finish_change(Ok(true), step)
     }
 
     /// Deletes the group's offsets and records. The group must have no members.
@@ -185,13 +193,12 @@ impl Group {
         if !self.exists() {
             return Err(ErrorCode::GroupIdNotFound);
         }
-        if !self.is_empty() {
+        if !self.membership.is_empty() {
             return Err(ErrorCode::NonEmptyGroup);
         }
         self.offsets.remove_where(&self.id, |_, _| true, step)?;
-        self.drop_consumer_protocol(step)?;
-        step.journal.append(&mut self.classic.tombstone().into_iter())?;
-        *self = Self::new(self.id.clone(), self.config);
+        self.delete_membership(step)?;
+        *self = Self::new(self.id.clone(), self.config.clone());
         Ok(())
     }
 
@@ -203,75 +210,57 @@ impl Group {
         value: Option<&[u8]>,
         transaction: Option<ProducerId>,
     ) -> Result<(), Malformed> {
-        match kind {
-            GroupRecordKind::OffsetCommit => self.offsets.replay(key, value, transaction),
-            GroupRecordKind::ClassicGroup => self.classic.replay(value),
-            _ => self.consumer.replay(kind, key, value),
+        let Some(group_kind) = kind.group_kind() else { return self.offsets.replay(key, value, transaction) };
+        // The latest value decides the group's kind. A tombstone of another kind belongs to a membership that has
+        // already been replaced.
+        if group_kind != self.membership.kind() {
+            if value.is_none() {
+                return Ok(());
+            }
+            self.membership = Membership::new(group_kind, &self.id, &self.config);
         }
+        self.membership.replay(kind, key, value)?;
+        if group_kind != GroupKind::Classic && self.membership.is_vacant() {
+            self.membership = Membership::new(GroupKind::Classic, &self.id, &self.config);
+        }
+        Ok(())
     }
 
-    pub fn renew_sessions(&mut self, now: Instant, image: &MetadataImage) {
-        self.classic.renew_sessions(now);
-        self.consumer.renew_sessions(now, image);
+    /// Starts the members' sessions, once all the records have been replayed.
+    pub fn on_loaded(&mut self, step: &StepContext<'_>) {
+        self.membership.renew_sessions(step.now, step.image);
+        if let Membership::Streams(group) = &mut self.membership {
+            group.restart_endpoint_epoch(step.coordinator_epoch);
+        }
     }
 
     /// Handles the timeouts that are due.
     pub fn expire(&mut self, step: &mut StepContext<'_>) {
-        if !self.consumer.exists() {
-            self.classic.expire(step);
-            return;
+        match &mut self.membership {
+            Membership::Classic(group) => group.expire(step),
+            Membership::Consumer(group) => group.expire(step),
+            Membership::Streams(group) => group.expire(step),
         }
-        let removed: Result<(), ErrorCode> = self.change_consumer_group(step, |group, step| {
-            group.consumer.expire(step);
-            Ok(())
-        });
         // While the journal refuses writes, heartbeats may be failing too, so every session starts again. The backoff
         // is added because a timeout may be zero, and would otherwise be due again at once.
-        if removed.is_err() {
-            self.consumer.renew_sessions(step.now + EXPIRY_RETRY_BACKOFF, step.image);
+        if self.finish_change(Ok::<(), ErrorCode>(()), step).is_err() {
+            self.membership.renew_sessions(step.now + EXPIRY_RETRY_BACKOFF, step.image);
         }
     }
 
-    fn is_empty(&self) -> bool {
-        self.classic.is_empty() && self.consumer.is_empty()
-    }
-
-    /// Runs `work`, which changes the consumer group in memory. Its changes are either all written or all rolled back.
-    fn change_consumer_group<T, E: From<ErrorCode>>(
+    /// Ends an operation that has changed the membership in memory. Its changes are either all written or all rolled
+    /// back. A classic group writes its record itself.
+    fn finish_change<T, E: From<ErrorCode>>(
         &mut self,
+        outcome: Result<T, E>,
         step: &mut StepContext<'_>,
-        work: impl FnOnce(&mut Self, &StepContext<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
-        let value = match work(self, step) {
-            Ok(value) => value,
-            Err(error) => {
-                self.consumer.roll_back();
-                return Err(error);
-            }
-        };
-        // If `work` has upgraded a classic group, its record is deleted in the same batch.
-        let classic_tombstone = self.classic.tombstone().filter(|_| self.consumer.exists());
-        self.write_consumer_changes(classic_tombstone, step)?;
-        if self.consumer.exists() {
-            self.classic.reset();
-            self.downgrade_if_all_classic(step);
-        }
+        let value = match &mut self.membership {
+            Membership::Classic(_) => outcome,
+            Membership::Consumer(group) => group.reconciler.write_or_roll_back(outcome, None, step.journal),
+            Membership::Streams(group) => group.reconciler.write_or_roll_back(outcome, None, step.journal),
+        }?;
+        self.downgrade_if_all_classic(step);
         Ok(value)
-    }
-
-    /// Writes the consumer group's changes, or rolls them back if that fails. The `classic` record or tombstone goes in
-    /// the same batch, so that the log never shows a group with both protocols.
-    fn write_consumer_changes(
-        &mut self,
-        classic: Option<CoordinatorRecord>,
-        step: &mut StepContext<'_>,
-    ) -> Result<(), ErrorCode> {
-        let written = step.journal.append(&mut self.consumer.pending_records().into_iter().chain(classic));
-        if written.is_ok() {
-            self.consumer.keep_changes()
-        } else {
-            self.consumer.roll_back()
-        }
-        written
     }
 }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use floodmark_metadata::MetadataImage;
+use floodmark_wire::ErrorCode;
 use floodmark_wire::records::TransactionMarker;
-use floodmark_wire::{ErrorCode, PartitionId};
 
 use super::Group;
+use super::membership::Membership;
+use crate::classic::ClassicGroup;
 use crate::runtime::{StepContext, TransactionContext};
 use crate::{CommittedOffset, GroupOffsetStore, MemberIdentity, OffsetChange, OffsetRequester, TopicPartition};
 
@@ -19,7 +20,6 @@ impl Group {
         offsets: Vec<(TopicPartition, CommittedOffset)>,
         step: &mut StepContext<'_>,
     ) -> Result<(), ErrorCode> {
-        let partitions = offsets.iter().map(|(partition, offset)| PartitionId::new(offset.topic_id, partition.index));
         // An older transactional producer cannot say which member it commits for.
         let is_anonymous_producer =
             transaction.is_some() && requester.epoch < 0 && requester.identity == MemberIdentity::default();
@@ -27,10 +27,8 @@ impl Group {
             Err(ErrorCode::GroupIdNotFound)
         } else if is_anonymous_producer {
             Ok(())
-        } else if self.consumer.exists() {
-            self.consumer.validate_offset_commit(requester, partitions)
         } else {
-            self.classic.validate_offset_commit(&requester.identity, requester.epoch, step.now)
+            self.membership.validate_offset_commit(requester, &offsets, step.now)
         };
         match (validation, transaction) {
             // A transaction may commit during a rebalance, because a partition's next owner waits for pending offsets.
@@ -64,13 +62,11 @@ impl Group {
         &self.offsets
     }
 
-    /// The group's offsets, after checking the member id and epoch of any `requester`. Only members of the consumer
-    /// protocol give those when they fetch.
+    /// The group's offsets, after checking the member id and epoch of any `requester`. Members of a classic group
+    /// do not give those when they fetch.
     pub fn offsets_for(&self, requester: Option<&OffsetRequester>) -> Result<&GroupOffsetStore, ErrorCode> {
-        if let Some(requester) = requester
-            && self.consumer.exists()
-        {
-            self.consumer.validate_offset_fetch(requester)?;
+        if let Some(requester) = requester {
+            self.membership.validate_offset_fetch(requester)?;
         }
         Ok(&self.offsets)
     }
@@ -85,7 +81,7 @@ impl Group {
         if !self.exists() {
             return Err(ErrorCode::GroupIdNotFound);
         }
-        let subscribed = self.subscribed_topics(step.image).ok_or(ErrorCode::NonEmptyGroup)?;
+        let subscribed = self.membership.subscribed_topics(step.image).ok_or(ErrorCode::NonEmptyGroup)?;
         self.outlives_offsets = true;
         self.offsets.remove_where(
             &self.id,
@@ -101,9 +97,12 @@ impl Group {
         let image = step.image;
         let now_ms = step.wall_clock_ms;
         let retention_ms = self.config.offset_retention_ms;
+        let subscribed = self.membership.subscribed_topics(image);
+        let classic = if let Membership::Classic(classic) = &self.membership { Some(classic) } else { None };
         // During a classic rebalance the subscriptions are unknown, so no offset expires.
-        let subscribed = self.subscribed_topics(image).filter(|_| self.classic.is_empty() || self.classic.is_stable());
-        let empty_since_ms = self.classic.empty_since_ms().unwrap_or(i64::MIN);
+        let subscribed = subscribed.filter(|_| classic.is_none_or(|classic| classic.is_empty() || classic.is_stable()));
+        let empty_since_ms = classic.and_then(ClassicGroup::empty_since_ms).unwrap_or(i64::MIN);
+        let has_pending_members = classic.is_some_and(ClassicGroup::has_pending_members);
         let pending = self.offsets.pending_partitions();
         let should_remove = |partition: &TopicPartition, offset: &CommittedOffset| {
             let default_expiry_ms = offset.committed_ms.max(empty_since_ms).saturating_add(retention_ms);
@@ -113,17 +112,7 @@ impl Group {
             !pending.contains(partition) && (has_expired || !offset.is_current(image))
         };
         self.offsets.remove_where(&self.id, should_remove, step)?;
-        let is_unused =
-            self.exists() && self.is_empty() && self.offsets.is_empty() && !self.classic.has_pending_members();
+        let is_unused = self.exists() && self.membership.is_empty() && self.offsets.is_empty() && !has_pending_members;
         if is_unused { self.delete(step) } else { Ok(()) }
-    }
-
-    /// The topics that the members subscribe to. `None` if the members are not consumers.
-    fn subscribed_topics(&mut self, image: &MetadataImage) -> Option<BTreeSet<String>> {
-        if self.consumer.exists() {
-            Some(self.consumer.subscribed_topics(image))
-        } else {
-            self.classic.subscribed_topics(image)
-        }
     }
 }

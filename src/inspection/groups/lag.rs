@@ -5,7 +5,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use floodmark_coordinator::{AssignedMember, GroupListing, GroupSnapshot, RebalanceHistory};
+use floodmark_coordinator::{AssignedMember, GroupDescription, GroupListing, GroupSnapshot, RebalanceHistory};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{NodeId, Offset, PartitionId};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -37,6 +38,8 @@ pub(crate) struct GroupLag {
     pub members: Vec<AssignedMember>,
     /// As in ConsumerGroupDescribe, the members are not for a caller who may not describe a topic that they read.
     pub are_members_hidden: bool,
+    /// What keeps a streams group from being assigned tasks. `None` if the members are hidden.
+    pub topics_problem: Option<String>,
     pub positions: Vec<GroupPosition>,
     pub rebalances: RebalanceHistory,
 }
@@ -146,7 +149,13 @@ impl AuthorizedView {
     /// The positions are sorted by topic and partition, and lack what only the leaders know.
     fn find_positions(&self, GroupSnapshot { description, offsets, rebalances }: GroupSnapshot) -> GroupLag {
         let mut assigned_topics = description.assigned_topics().into_iter().filter_map(|id| self.image.topic(id));
-        let are_members_hidden = assigned_topics.any(|topic| !self.may_describe_topic(topic));
+        let mut are_members_hidden = assigned_topics.any(|topic| !self.may_describe_topic(topic));
+        let mut topics_problem = None;
+        if let GroupDescription::Streams(group) = &description {
+            let is_hidden = |name| !self.is_allowed(Operation::Describe, Resource::Topic(name));
+            are_members_hidden = group.topology.topic_names().into_iter().any(is_hidden);
+            topics_problem = group.topics_problem.clone().filter(|_| !are_members_hidden);
+        }
         let (listing, members) = description.into_assigned_members(&self.image);
         let mut owners = BTreeMap::new();
         for (index, member) in members.iter().enumerate() {
@@ -172,6 +181,6 @@ impl AuthorizedView {
             }));
         }
         positions.sort_by(|one, other| (&one.topic, one.partition.index).cmp(&(&other.topic, other.partition.index)));
-        GroupLag { listing, members, are_members_hidden, positions, rebalances }
+        GroupLag { listing, members, are_members_hidden, topics_problem, positions, rebalances }
     }
 }

@@ -1,4 +1,4 @@
-//! Views of consumer groups: their members, their lag and their rebalances. Each comes from the group's coordinator.
+//! Views of groups: their members, their lag and their rebalances. Each comes from the group's coordinator.
 
 pub(crate) mod lag;
 pub(crate) mod log_bounds;
@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_coordinator::{AssignedMember, GroupListing, Rebalance};
+use floodmark_coordinator::{AssignedMember, GroupKind, GroupListing, PartitionSet, Rebalance};
 use floodmark_metadata::OFFSETS_TOPIC;
 use floodmark_security::{Caller, Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode, NodeId};
@@ -30,8 +30,7 @@ const NESTED_REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 pub struct GroupSummary {
     pub id: String,
     pub state: String,
-    /// Whether the group uses the classic protocol, and not the consumer protocol.
-    pub is_classic: bool,
+    pub kind: GroupKind,
     pub coordinator: NodeId,
     pub member_count: usize,
     /// How many partitions have a committed offset or an owner.
@@ -53,6 +52,8 @@ pub struct GroupDetail {
     pub members: Vec<GroupMemberView>,
     /// Whether the members read a topic that the caller may not describe. No member, owner or rebalance is listed then.
     pub are_members_hidden: bool,
+    /// What is wrong with the topics of a streams group, if that keeps it from being assigned tasks.
+    pub topics_problem: Option<String>,
     /// The requested range of the positions, each with its owner.
     pub positions: Vec<(GroupPosition, Option<MemberName>)>,
     /// Newest first, since the coordinator took the group over.
@@ -73,6 +74,8 @@ pub struct GroupMemberView {
     pub instance_id: Option<String>,
     /// The indexes of its partitions in each topic that the caller may describe.
     pub partitions: Vec<(Arc<str>, Vec<i32>)>,
+    /// The partitions of a streams member's standby tasks, in the same form as `partitions`.
+    pub standby_partitions: Vec<(Arc<str>, Vec<i32>)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -142,14 +145,14 @@ impl GroupSelection {
 
 impl GroupLag {
     fn summary(&self, coordinator: NodeId) -> GroupSummary {
-        let GroupListing { id, is_classic, state, .. } = self.listing.clone();
+        let GroupListing { id, kind, state, .. } = self.listing.clone();
         let count = |is_counted: fn(&GroupPosition) -> bool| {
             self.positions.iter().filter(|position| is_counted(position)).count()
         };
         GroupSummary {
             id,
             state: state.to_owned(),
-            is_classic,
+            kind,
             coordinator,
             member_count: self.members.len(),
             partitions: self.positions.len(),
@@ -292,7 +295,7 @@ impl AuthorizedView {
 
     fn group_detail(&self, group: GroupLag, selection: GroupSelection, coordinator: NodeId) -> GroupDetail {
         let summary = group.summary(coordinator);
-        let GroupLag { mut members, are_members_hidden, mut positions, mut rebalances, .. } = group;
+        let GroupLag { mut members, are_members_hidden, topics_problem, mut positions, mut rebalances, .. } = group;
         if are_members_hidden {
             members.clear();
             rebalances.latest.clear();
@@ -310,6 +313,7 @@ impl AuthorizedView {
             summary,
             members: selected_members.map(|member| self.member_view(member)).collect(),
             are_members_hidden,
+            topics_problem,
             positions: positions.map(with_owner).collect(),
             rebalances: rebalances.latest.iter().rev().map(RebalanceView::new).collect(),
             rebalance_count: rebalances.counts.values().sum(),
@@ -317,13 +321,21 @@ impl AuthorizedView {
     }
 
     fn member_view(&self, member: &AssignedMember) -> GroupMemberView {
-        let by_topic =
-            floodmark_coordinator::indexes_by_topic(&member.partitions).into_iter().filter_map(|(id, indexes)| {
-                let topic = self.image.topic(id).filter(|topic| self.may_describe_topic(topic))?;
-                Some((topic.name.clone(), indexes))
-            });
-        let mut partitions = Vec::from_iter(by_topic);
-        partitions.sort();
-        GroupMemberView { name: MemberName::of(member), instance_id: member.identity.instance_id.clone(), partitions }
+        GroupMemberView {
+            name: MemberName::of(member),
+            instance_id: member.identity.instance_id.clone(),
+            partitions: self.visible_indexes_by_topic(&member.partitions),
+            standby_partitions: self.visible_indexes_by_topic(&member.standby_partitions),
+        }
+    }
+
+    fn visible_indexes_by_topic(&self, partitions: &PartitionSet) -> Vec<(Arc<str>, Vec<i32>)> {
+        let by_topic = floodmark_coordinator::indexes_by_topic(partitions).into_iter().filter_map(|(id, indexes)| {
+            let topic = self.image.topic(id).filter(|topic| self.may_describe_topic(topic))?;
+            Some((topic.name.clone(), indexes))
+        });
+        let mut by_topic = Vec::from_iter(by_topic);
+        by_topic.sort();
+        by_topic
     }
 }

@@ -84,7 +84,7 @@ fn by_topic(group: &GroupLag) -> impl Iterator<Item = &[GroupPosition]> {
 
 #[cfg(test)]
 mod tests {
-    use floodmark_coordinator::GroupListing;
+    use floodmark_coordinator::{GroupKind, GroupListing};
     use floodmark_wire::{Offset, PartitionId, TopicId};
 
     use super::*;
@@ -93,9 +93,10 @@ mod tests {
     #[test]
     fn a_group_with_a_huge_id_is_counted_and_does_not_crowd_out_the_others() {
         let group_lag = |id: String| GroupLag {
-            listing: GroupListing { id, is_classic: true, protocol_type: String::new(), state: "Empty" },
+            listing: GroupListing { id, kind: GroupKind::Classic, protocol_type: String::new(), state: "Empty" },
             members: Vec::new(),
             are_members_hidden: false,
+            topics_problem: None,
             rebalances: Default::default(),
             positions: Vec::from_iter((0..2000).map(|index| GroupPosition {
                 topic: "t".into(),

@@ -15,6 +15,7 @@ mod produce;
 pub mod reassignment;
 mod run_time_settings;
 pub mod settings;
+pub mod streams_groups;
 mod telemetry;
 mod topics;
 pub mod transactional_reads;
@@ -50,6 +51,7 @@ pub const ALL: &[(&str, Scenario)] = scenarios![
     reassignment,
     telemetry,
     run_time_settings,
+    streams_groups,
     controllers,
     operations
 ];

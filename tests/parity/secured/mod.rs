@@ -6,12 +6,13 @@ mod logins;
 mod probes;
 mod quotas;
 mod refusals;
+mod streams_topics;
 mod tokens;
 mod users;
 
 use crate::scenarios::{Scenario, scenarios};
 
-pub const ALL: &[(&str, Scenario)] = scenarios![logins, acls, users, quotas, refusals, tokens];
+pub const ALL: &[(&str, Scenario)] = scenarios![logins, acls, users, quotas, refusals, tokens, streams_topics];
 
 /// The common settings, followed by the ones that turn on SASL/PLAIN and ACLs.
 pub fn settings() -> Vec<&'static str> {

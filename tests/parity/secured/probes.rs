@@ -16,7 +16,8 @@ use crate::client::ParityClient;
 use crate::requests::*;
 use crate::scenarios::settings::{self, BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, SET, TOPIC_RESOURCE};
 use crate::scenarios::{
-    classic_groups, committed_offsets, consumer_groups, deletion, fetch, reassignment, transactional_reads,
+    classic_groups, committed_offsets, consumer_groups, deletion, fetch, reassignment, streams_groups,
+    transactional_reads,
 };
 use crate::transactional_producer::TransactionalProducer;
 
@@ -149,6 +150,10 @@ impl ProbeTarget {
             })
             .await;
         client.record_all_versions(&step("consumer group"), |_| consumer_groups::describe_consumer_group(name)).await;
+        let thread = streams_groups::StreamsMember::new(name, "m", vec![streams_groups::reading("0", &[name])]);
+        client.record_all_versions(&step("stream"), |_| thread.join()).await;
+        client.record_all_versions(&step("streams group"), |_| streams_groups::describe_streams_group(name)).await;
+        client.record_latest(&step("topology description"), streams_groups::update_description(name)).await;
         client.record_all_versions(&step("groups"), |_| ListGroupsRequest::default()).await;
     }
 

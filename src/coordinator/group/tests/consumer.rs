@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use floodmark_config::Assignor;
 
 use super::*;
-use crate::PartitionSet;
 use crate::embedded_protocol::{decode_assignment, encode_assignment};
+use crate::{LEAVE_EPOCH, PartitionSet, STATIC_LEAVE_EPOCH};
 
 const CONSUMER_SESSION_TIMEOUT: Duration = Duration::from_secs(45);
 
@@ -130,9 +130,9 @@ fn a_new_coordinator_carries_on_from_any_point_and_a_stable_group_does_not_notic
     let mut clients = ["a", "b", "c"].map(|id| TestConsumer::new(id, &["t"]));
     for position in [0, 0, 1, 0, 2, 0, 1, 2, 0, 1, 2] {
         clients[position].heartbeat(&mut coordinator).unwrap();
-        let before = format!("{:?}", coordinator.group.describe());
+        let before = format!("{:?}", coordinator.group.describe(&coordinator.image));
         coordinator.fail_over();
-        assert_eq!(format!("{:?}", coordinator.group.describe()), before);
+        assert_eq!(format!("{:?}", coordinator.group.describe(&coordinator.image)), before);
     }
     let written = coordinator.journal.records.len();
     assert_eq!(heartbeat_until_stable(&mut coordinator, &mut clients).iter().sum::<usize>(), 4);
@@ -157,11 +157,11 @@ fn a_change_that_cannot_be_written_is_undone() {
     let mut coordinator = GroupFixture::new();
     let mut clients = ["a", "b"].map(|id| TestConsumer::new(id, &["t"]));
     heartbeat_until_stable(&mut coordinator, &mut clients[..1]);
-    let before = format!("{:?}", coordinator.group.describe());
+    let before = format!("{:?}", coordinator.group.describe(&coordinator.image));
     coordinator.journal.is_down = true;
     assert_eq!(clients[1].heartbeat(&mut coordinator), Err(ErrorCode::CoordinatorNotAvailable));
     coordinator.advance_time(3 * CONSUMER_SESSION_TIMEOUT);
-    assert_eq!(format!("{:?}", coordinator.group.describe()), before);
+    assert_eq!(format!("{:?}", coordinator.group.describe(&coordinator.image)), before);
     coordinator.journal.is_down = false;
     assert_eq!(heartbeat_until_stable(&mut coordinator, &mut clients), [2, 2]);
 }
@@ -196,10 +196,10 @@ fn a_group_goes_to_the_consumer_protocol_and_back_across_new_coordinators() {
     );
 
     coordinator.advance_time(SESSION_TIMEOUT / 2);
-    new.request.member_epoch = ConsumerHeartbeat::LEAVE_EPOCH;
+    new.request.member_epoch = LEAVE_EPOCH;
     new.heartbeat(&mut coordinator).unwrap();
     coordinator.fail_over();
-    assert!(coordinator.group.listing().is_classic);
+    assert_eq!(coordinator.group.listing().kind, GroupKind::Classic);
     assert_eq!(coordinator.heartbeat(old.clone(), generation), Err(ErrorCode::IllegalGeneration));
     assert_eq!(expect_joined(coordinator.join(old, &["range"])).leader, "c-1");
 }
@@ -231,7 +231,7 @@ fn a_static_member_that_returns_has_only_its_new_subscription() {
     old.request.pattern = Some("t".to_owned());
     new.request.identity = static_member("b");
     assert_eq!(old.heartbeat(&mut coordinator), Ok(4));
-    old.request.member_epoch = ConsumerHeartbeat::STATIC_LEAVE_EPOCH;
+    old.request.member_epoch = STATIC_LEAVE_EPOCH;
     old.heartbeat(&mut coordinator).unwrap();
     assert_eq!(new.heartbeat(&mut coordinator), Ok(0));
 }
@@ -250,7 +250,7 @@ fn a_member_with_a_long_subscription_takes_several_slots_until_it_leaves() {
     let mut client = TestConsumer::new("a", &Vec::from_iter(names.iter().map(String::as_str)));
     client.heartbeat(&mut coordinator).unwrap();
     assert_eq!((coordinator.group.member_slots(), coordinator.group.member_slots_of(&dynamic_member("a"))), (4, 4));
-    client.request.member_epoch = ConsumerHeartbeat::LEAVE_EPOCH;
+    client.request.member_epoch = LEAVE_EPOCH;
     client.heartbeat(&mut coordinator).unwrap();
     assert_eq!(coordinator.group.member_slots(), 0);
 }

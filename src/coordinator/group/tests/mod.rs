@@ -2,15 +2,18 @@
 
 mod classic;
 mod consumer;
+mod streams;
+mod streams_records;
 
 use std::time::Duration;
 
 use floodmark_config::{NodeConfig, Properties};
 use floodmark_metadata::{MetadataChange, MetadataRecord, Partition, Topic};
-use floodmark_wire::{PartitionId, ProducerEpoch, ProducerId, ProducerIdAndEpoch, TopicId};
+use floodmark_wire::{LeaderEpoch, PartitionId, ProducerEpoch, ProducerId, ProducerIdAndEpoch, TopicId};
 use tokio::sync::oneshot;
 
 use super::*;
+use crate::runtime::CoordinatorRecord;
 use crate::runtime::tests::TestJournal;
 use crate::{
     CommittedOffset, JoinGroupError, JoinGroupResult, MemberProtocol, OffsetRequester, SyncGroupResult, TopicPartition,
@@ -30,6 +33,7 @@ struct GroupFixture {
     start: Instant,
     now: Instant,
     join_count: u32,
+    coordinator_epoch: LeaderEpoch,
 }
 
 type PendingJoin = oneshot::Receiver<Result<JoinGroupResult, JoinGroupError>>;
@@ -52,12 +56,13 @@ impl GroupFixture {
         let config = NodeConfig::new(&Properties::default()).unwrap().groups;
         let now = Instant::now();
         let mut coordinator = Self {
-            group: Group::new("g".into(), config),
+            group: Group::new("g".into(), config.into()),
             journal: TestJournal::default(),
             image: MetadataImage::default(),
             start: now,
             now,
             join_count: 0,
+            coordinator_epoch: LeaderEpoch(0),
         };
         coordinator.put_topic(TOPIC, "t", 4);
         coordinator
@@ -95,7 +100,7 @@ impl GroupFixture {
             &mut StepContext {
                 now,
                 wall_clock_ms,
-                coordinator_epoch: Default::default(),
+                coordinator_epoch: self.coordinator_epoch,
                 image: &self.image,
                 journal: &mut self.journal,
             },
@@ -139,12 +144,13 @@ impl GroupFixture {
 
     /// Sends SyncGroup. If it comes from the leader, each member's assignment is its own id.
     fn sync_group(&mut self, identity: MemberIdentity) -> oneshot::Receiver<Result<SyncGroupResult, ErrorCode>> {
-        let Some(GroupDescription::Classic { members, .. }) = self.group.describe() else {
+        let Some(GroupDescription::Classic { members, .. }) = self.group.describe(&self.image) else {
             panic!("the group is not a classic group")
         };
         let ids = members.into_iter().map(|member| member.identity.member_id);
         let assignments = ids.map(|id| (id.clone(), id.into())).collect();
-        let generation = self.group.classic.generation();
+        let Membership::Classic(classic) = &self.group.membership else { unreachable!() };
+        let generation = classic.generation();
         self.send_sync(SyncGroupParams { identity, generation, assignments, ..SyncGroupParams::default() })
     }
 
@@ -176,15 +182,25 @@ impl GroupFixture {
 
     /// Loads the group again from a compacted journal, which has only the last record of each key.
     fn fail_over(&mut self) {
-        self.group = Self::new().group;
-        for (position, (key, value)) in self.journal.records.iter().enumerate() {
-            if self.journal.records[position + 1..].iter().all(|(later, _)| later != key) {
-                let mut key = Cursor(key);
-                let kind = GroupRecordKind::from_number(key.i16().unwrap()).unwrap();
-                let _group = key.string();
-                self.group.replay(kind, key, value.as_deref(), None).unwrap();
-            }
+        let records = &self.journal.records;
+        let is_last = |&(position, (key, _)): &(usize, &CoordinatorRecord)| {
+            records[position + 1..].iter().all(|(later, _)| later != key)
+        };
+        let compacted = Vec::from_iter(records.iter().enumerate().filter(is_last).map(|(_, record)| record.clone()));
+        self.load(&compacted).unwrap();
+    }
+
+    /// Replaces the group with one that a new coordinator has loaded from `records`.
+    fn load(&mut self, records: &[CoordinatorRecord]) -> Result<(), Malformed> {
+        self.group = Group::new("g".into(), self.group.config.clone());
+        for (key, value) in records {
+            let mut key = Cursor(key);
+            let kind = GroupRecordKind::from_number(key.i16()?).unwrap();
+            let _group = key.string()?;
+            self.group.replay(kind, key, value.as_deref(), None)?;
         }
-        self.group.renew_sessions(self.now, &self.image);
+        self.coordinator_epoch.0 += 1;
+        self.step(|group, step| group.on_loaded(step));
+        Ok(())
     }
 }
