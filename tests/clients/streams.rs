@@ -5,7 +5,7 @@
 //! counts each region's orders in windows of 100 seconds. It writes every change of a count, so each count must go 1,
 //! 2, 3 with no gap and no repeat.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::harness::{Cluster, Process, eventually, floodmark, wait_until};
 use crate::http::Http;
@@ -106,9 +106,16 @@ fn a_streams_group_is_exact_through_kills_answers_queries_and_is_seen_by_the_too
     wait_until("the group is empty", || cluster.json("groups list")[0]["state"] == "Empty");
     check_records_are_kafkas(&cluster);
     let tool = |arguments: &str| run_tool(&cluster, "streams.StreamsGroupCommand", arguments, "");
-    tool("--reset-offsets --group orders --input-topic orders --to-earliest --execute");
-    assert!(cluster.json("groups lag orders").as_array().unwrap().iter().any(|it| it["lag"].as_i64() > Some(0)));
-    tool("--delete-offsets --group orders --input-topic orders");
+    let committed_in_orders = || {
+        let lags = cluster.json("groups lag orders");
+        let in_orders = lags.as_array().unwrap().iter().filter(|lag| lag["topic"] == "orders");
+        BTreeSet::from_iter(in_orders.map(|lag| lag["committed"].as_i64().unwrap()))
+    };
+    // Orders have no keys, so a partition may have none, and then no offset. `--input-topic` would refuse to reset that.
+    let reset = tool("--reset-offsets --group orders --all-input-topics --to-earliest --execute");
+    assert_eq!(committed_in_orders(), BTreeSet::from([0]), "{reset}");
+    let deleted = tool("--delete-offsets --group orders --input-topic orders");
+    assert!(committed_in_orders().is_empty(), "{deleted}");
     assert_contains(&tool("--delete --group orders --delete-all-internal-topics"), &["successful"]);
     assert_eq!(tool("--list").trim(), "");
     wait_until("the internal topics are gone", || !cluster.run("topics list").contains("orders-"));
@@ -139,11 +146,14 @@ fn check_running_group_is_shown(cluster: &Cluster) {
 
     let shown = ["state Stable protocol streams", "(standby ", "customers:", "joined"];
     assert_contains(&cluster.run("groups describe orders"), &shown);
-    let coordinator = cluster.json("groups list")[0]["coordinator"].as_u64().unwrap();
-    let console = Http::new(cluster.console_url(coordinator as u16));
-    assert_contains(&console.page_text("/group?id=orders"), &["streams", "standby", "customers"]);
-    console.wait_for_metric(r#"floodmark_group_members{group="orders"}"#, 4.0);
-    console.wait_for_metric(r#"floodmark_group_lag{group="orders",topic="customers",partition="0"}"#, 0.0);
+    let consoles = [1, 2, 3].map(|node| Http::new(cluster.console_url(node)));
+    assert_contains(&consoles[0].wait_for_text("/group?id=orders", "standby"), &["streams", "customers"]);
+    // Only the coordinator has the group's metrics, and it moves when preferred leaders are elected.
+    let is_reported = |series, value| consoles.iter().any(|console| console.metric(series) == Some(value));
+    wait_until("the metrics have the group's members and lag", || {
+        is_reported(r#"group_members{group="orders"}"#, 4.0)
+            && is_reported(r#"group_lag{group="orders",topic="customers",partition="0"}"#, 0.0)
+    });
 }
 
 /// Kafka's own decoder reads each of the group's six kinds of record, and `floodmark dump` reads their segment.
@@ -157,8 +167,7 @@ fn check_records_are_kafkas(cluster: &Cluster) {
     assert_contains(&decoded, &types.each_ref().map(String::as_str));
     assert_contains(&decoded, &["assignmentEpochs", "num.standby.replicas", "copartitionGroups", "userEndpoint"]);
     assert!(!decoded.contains("Error") && !decoded.contains("nknown"), "{decoded}");
-    assert_contains(
-        &Process::start(floodmark().args(["dump", "segment", "--records"]).arg(&copy)).output(),
-        &["num.standby.replicas"],
-    );
+    let dumped = Process::start(floodmark().args(["dump", "segment", "--records"]).arg(&copy)).output();
+    let topology_key = r#"key="\u0000\u0017\u0000\u0006orders""#;
+    assert_contains(&dumped, &[topology_key]);
 }

@@ -41,6 +41,7 @@ mod session;
 mod slow_lookups;
 mod startup;
 mod stored_formats;
+mod streams_groups;
 mod stress;
 mod temporary_clusters;
 mod transaction_commands;

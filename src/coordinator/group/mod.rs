@@ -149,7 +149,7 @@ impl Group {
                 let results = group.classic_leave(leaving_members, reason, step);
                 self.finish_change(Ok(results), step)
             }
-            Membership::Streams(_) => Err(ErrorCode::UnknownMemberId),
+            Membership::Streams(_) => Ok(vec![Err(ErrorCode::UnknownMemberId); leaving_members.len()]),
         }
     }
 

@@ -9,9 +9,6 @@ use super::tasks::{MAX_TASKS, TaskId};
 use super::topology::{CopartitionGroup, InternalTopic, Subtopology, Topology, summarize};
 use crate::{StreamsStatus, StreamsStatusCode};
 
-/// The most partitions that a group's tasks may read. It bounds the lists of partitions for interactive queries.
-const MAX_READ_PARTITIONS: usize = 10 * MAX_TASKS;
-
 /// A topology's sizes in one version of the cluster's topics.
 #[derive(Debug, Default)]
 pub struct TopologySizes {
@@ -65,9 +62,10 @@ impl TopologySizes {
         let task_count = |subtopology: &Subtopology| subtopology.read_topics().map(|name| counts.of(name)).max();
         let task_counts = topology.subtopologies.iter().map(|(id, it)| (id.clone(), task_count(it).unwrap_or(0)));
         let task_counts = BTreeMap::from_iter(task_counts);
-        let read_counts = subtopologies().flat_map(Subtopology::read_topics).map(|name| counts.of(name));
-        check_total("tasks", task_counts.values().copied(), MAX_TASKS)?;
-        check_total("partitions to read", read_counts, MAX_READ_PARTITIONS)?;
+        let total: i64 = task_counts.values().copied().map(i64::from).sum();
+        if total > MAX_TASKS as i64 {
+            return Err(incorrectly_partitioned(format!("The topology has {total} tasks, and may have {MAX_TASKS}.")));
+        }
         for (subtopology, &task_count) in subtopologies().zip(task_counts.values()) {
             for changelog in &subtopology.changelogs {
                 let needed = counts.needed.entry(&changelog.name).or_default();
@@ -142,14 +140,6 @@ impl<'a> PartitionCounts<'a> {
         }
         Ok(missing.into_values().collect())
     }
-}
-
-fn check_total(what: &str, counts: impl Iterator<Item = i32>, limit: usize) -> Result<(), StreamsStatus> {
-    let total: i64 = counts.map(i64::from).sum();
-    if total > limit as i64 {
-        return Err(incorrectly_partitioned(format!("The topology has {total} {what}, and may have {limit}.")));
-    }
-    Ok(())
 }
 
 fn incorrectly_partitioned(detail: String) -> StreamsStatus {
@@ -253,6 +243,7 @@ mod tests {
             (vec![subtopology("", "", "")], "reads no topic"),
             (vec![subtopology("a r1", "", "")], "reach the repartition topic r1"),
             (vec![subtopology("r1", "r2", ""), subtopology("r2", "r1", "")], "reach the repartition topic r1"),
+            (vec![subtopology("a", "", ""), subtopology("a", "", "")], "Two subtopologies read a"),
             (vec![stray_join], "a topic that it does not read"),
             (chain.collect(), "may take 786432"),
         ] {

@@ -7,7 +7,8 @@ use floodmark_wire::{ApiError, ErrorCode};
 
 use crate::reconciler::Unit;
 
-/// The most tasks in a group. With two standby copies of each, the assignment still fits in one batch of records.
+/// The most tasks in a group. With two standby copies of each, and subtopology ids as short as Kafka Streams's, the
+/// assignment still fits in one batch of records.
 pub const MAX_TASKS: usize = 20_000;
 pub const MAX_SUBTOPOLOGY_ID_BYTES: usize = 255;
 

@@ -50,7 +50,7 @@ pub struct CopartitionGroup {
 }
 
 impl Topology {
-    /// Every topic that the topology reads or writes through the coordinator's assignment.
+    /// The source topics and the internal topics. The coordinator is not told of the application's output topics.
     pub fn topic_names(&self) -> BTreeSet<&str> {
         let mut names = BTreeSet::new();
         for subtopology in self.subtopologies.values() {
@@ -82,7 +82,14 @@ impl Topology {
                 return Err(invalid_topology(format!("The topology has the invalid topic name {name:.300?}.")));
             }
         }
+        let mut readers = BTreeMap::new();
         for (id, subtopology) in &self.subtopologies {
+            // Kafka Streams never builds such a topology. It could have far more tasks than there are partitions.
+            for name in subtopology.read_topics() {
+                if readers.insert(name, id).is_some_and(|other| other != id) {
+                    return Err(invalid_topology(format!("Two subtopologies read {name}.")));
+                }
+            }
             if id.len() > MAX_SUBTOPOLOGY_ID_BYTES {
                 let problem = format!("A subtopology id may have {MAX_SUBTOPOLOGY_ID_BYTES} bytes at most.");
                 return Err(invalid_topology(problem));
@@ -104,13 +111,13 @@ impl Topology {
     /// takes the largest count among the topics that its writers read.
     pub(super) fn repartition_counts(&self, source_count: impl Fn(&str) -> i32) -> BTreeMap<&str, i32> {
         let mut counts = BTreeMap::new();
-        let mut readers = BTreeMap::<&str, Vec<&str>>::new();
+        let mut readers = BTreeMap::<&str, &str>::new();
         // The subtopologies still to visit, each with the count of one of the topics that it reads.
         let mut frontier = BTreeSet::<(i32, &str)>::new();
         for (id, subtopology) in &self.subtopologies {
             frontier.extend(subtopology.source_topics.iter().map(|name| (source_count(name), &**id)));
             for topic in &subtopology.repartition_sources {
-                readers.entry(&topic.name).or_default().push(id);
+                readers.insert(&topic.name, id);
                 if topic.partitions > 0 {
                     counts.insert(&*topic.name, topic.partitions);
                     frontier.insert((topic.partitions, id));
@@ -126,7 +133,7 @@ impl Topology {
             for sink in &self.subtopologies[id].repartition_sinks {
                 if !counts.contains_key(&**sink) {
                     counts.insert(sink, count);
-                    frontier.extend(readers.get(&**sink).into_iter().flatten().map(|&reader| (count, reader)));
+                    frontier.extend(readers.get(&**sink).map(|&reader| (count, reader)));
                 }
             }
         }
@@ -186,6 +193,7 @@ impl Subtopology {
     }
 }
 
+/// The error for a topology that no cluster could run.
 pub fn invalid_topology(problem: impl Into<String>) -> ApiError {
     ApiError::new(ErrorCode::StreamsInvalidTopology, problem.into())
 }
