@@ -1,5 +1,6 @@
 //! The settings of streams groups (KIP-1071), typed.
 
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,14 +45,14 @@ pub struct StreamsProtocolConfig {
     pub max_size: usize,
     /// The settings of a group that has no overrides.
     defaults: StreamsGroupSettings,
+    default_assignment_interval: Duration,
 }
 
-/// The settings that a streams group can override.
+/// The settings that a streams group can override, apart from its assignment interval.
 #[derive(Clone, Debug)]
 pub struct StreamsGroupSettings {
     pub timers: MemberTimers,
     pub initial_rebalance_delay: Duration,
-    pub assignment_interval: Duration,
     pub task_offset_interval: Duration,
     pub acceptable_recovery_lag: i64,
     pub standbys: StandbySettings,
@@ -70,37 +71,51 @@ impl StreamsProtocolConfig {
         if values.list(&STREAMS_ASSIGNORS).next().is_none() {
             return Err(values.error(&STREAMS_ASSIGNORS, "expected sticky"));
         }
-        let defaults = StreamsGroupSettings::read(ConfigSources::of_node(values))?;
-        Ok(Self { max_size: values.get(&STREAMS_GROUP_MAX_SIZE), defaults })
+        let sources = ConfigSources::of_node(values);
+        Ok(Self {
+            max_size: values.get(&STREAMS_GROUP_MAX_SIZE),
+            defaults: StreamsGroupSettings::read(sources)?,
+            default_assignment_interval: Duration::from_millis(ASSIGNMENT_INTERVAL.read(sources)?),
+        })
     }
 
-    /// Returns the settings of a group that has the overrides `group`, in a cluster that has the overrides `cluster`.
-    pub fn settings(&self, group: &Overrides, cluster: &Overrides) -> StreamsGroupSettings {
+    /// Returns the settings of a group that has these overrides.
+    pub fn settings(&self, overrides: &Overrides) -> StreamsGroupSettings {
         let defaults = &self.defaults;
-        let millis =
-            |setting: &Overridable, default| setting.overridden(group, cluster).map_or(default, Duration::from_millis);
-        let recovery_lag = STREAMS_ACCEPTABLE_RECOVERY_LAG.overridden(group, cluster);
-        let tag_keys = STREAMS_RACK_AWARE_TAGS.overridden::<String>(group, cluster);
+        let millis = |setting, default| overridden(setting, overrides).map_or(default, Duration::from_millis);
+        let recovery_lag = overridden(&STREAMS_ACCEPTABLE_RECOVERY_LAG, overrides);
         StreamsGroupSettings {
-            timers: TIMERS.overridden(defaults.timers, group),
+            timers: TIMERS.overridden(defaults.timers, overrides),
             initial_rebalance_delay: millis(&STREAMS_INITIAL_REBALANCE_DELAY_MS, defaults.initial_rebalance_delay),
-            assignment_interval: millis(&STREAMS_ASSIGNMENT_INTERVAL_MS, defaults.assignment_interval),
             task_offset_interval: millis(&STREAMS_TASK_OFFSET_INTERVAL_MS, defaults.task_offset_interval),
             acceptable_recovery_lag: recovery_lag.unwrap_or(defaults.acceptable_recovery_lag),
             standbys: StandbySettings {
-                replicas: STREAMS_STANDBY_REPLICAS.overridden(group, cluster).unwrap_or(defaults.standbys.replicas),
-                tag_keys: match tag_keys {
-                    Some(list) => StandbySettings::parse_tag_keys(&list),
+                replicas: overridden(&STREAMS_STANDBY_REPLICAS, overrides).unwrap_or(defaults.standbys.replicas),
+                tag_keys: match overrides.get(STREAMS_RACK_AWARE_TAGS.setting.name) {
+                    Some(list) => StandbySettings::parse_tag_keys(list),
                     None => defaults.standbys.tag_keys.clone(),
                 },
             },
         }
     }
+
+    /// The shortest time between two assignments. It is the one setting whose default can be changed at run time, by
+    /// the overrides of the coordinator's broker or of the cluster.
+    pub fn assignment_interval(&self, group: &Overrides, broker: &Overrides, cluster: &Overrides) -> Duration {
+        let setting = &STREAMS_ASSIGNMENT_INTERVAL_MS;
+        let millis = setting.overridden(group, broker).or_else(|| setting.overridden(group, cluster));
+        millis.map_or(self.default_assignment_interval, Duration::from_millis)
+    }
+}
+
+fn overridden<T: FromStr>(setting: &Overridable, overrides: &Overrides) -> Option<T> {
+    overrides.get(setting.setting.name)?.parse().ok()
 }
 
 impl StreamsGroupSettings {
     /// Reads the settings, and checks them against their bounds and each other.
     pub(crate) fn read(sources: ConfigSources<'_>) -> Result<Self, ConfigError> {
+        ASSIGNMENT_INTERVAL.read(sources)?;
         WARMUP_REPLICAS.read(sources)?;
         let tag_keys = StandbySettings::parse_tag_keys(&sources.parse::<String>(&STREAMS_RACK_AWARE_TAGS));
         if tag_keys.len() > MAX_CLIENT_TAGS {
@@ -110,7 +125,6 @@ impl StreamsGroupSettings {
         Ok(Self {
             timers: TIMERS.read(sources)?,
             initial_rebalance_delay: Duration::from_millis(sources.parse(&STREAMS_INITIAL_REBALANCE_DELAY_MS)),
-            assignment_interval: Duration::from_millis(ASSIGNMENT_INTERVAL.read(sources)?),
             task_offset_interval: Duration::from_millis(TASK_OFFSET_INTERVAL.read(sources)?),
             acceptable_recovery_lag: sources.parse(&STREAMS_ACCEPTABLE_RECOVERY_LAG),
             standbys: StandbySettings { replicas: STANDBY_REPLICAS.read(sources)? as usize, tag_keys },

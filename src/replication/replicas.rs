@@ -201,6 +201,10 @@ impl ReplicaManager {
         &self.context.metrics
     }
 
+    pub fn broker_id(&self) -> NodeId {
+        self.context.broker.id
+    }
+
     /// The metadata as clients should see it: if it names this broker as a leader, the replica is ready to lead.
     pub fn image(&self) -> Arc<MetadataImage> {
         self.context.image.borrow().clone()

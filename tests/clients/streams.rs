@@ -111,7 +111,7 @@ fn a_streams_group_is_exact_through_kills_answers_queries_and_is_seen_by_the_too
         let in_orders = lags.as_array().unwrap().iter().filter(|lag| lag["topic"] == "orders");
         BTreeSet::from_iter(in_orders.map(|lag| lag["committed"].as_i64().unwrap()))
     };
-    // Orders have no keys, so a partition may have none, and then no offset. `--input-topic` would refuse to reset that.
+    // Orders have no keys, so a partition may have no orders and no offset. `--input-topic` refuses to reset that.
     let reset = tool("--reset-offsets --group orders --all-input-topics --to-earliest --execute");
     assert_eq!(committed_in_orders(), BTreeSet::from([0]), "{reset}");
     let deleted = tool("--delete-offsets --group orders --input-topic orders");

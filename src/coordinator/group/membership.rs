@@ -19,6 +19,7 @@ use crate::{
 };
 
 /// A group's members. A group that has never had any has a vacant classic membership.
+#[allow(clippy::large_enum_variant, reason = "every group starts as classic, and that needs no allocation")]
 pub(super) enum Membership {
     Classic(ClassicGroup),
     Consumer(Box<ConsumerGroup>),

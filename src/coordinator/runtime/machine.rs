@@ -5,7 +5,7 @@ use std::time::Duration;
 use floodmark_metadata::MetadataImage;
 use floodmark_replication::VerificationGuard;
 use floodmark_wire::records::TransactionMarker;
-use floodmark_wire::{ErrorCode, LeaderEpoch, Malformed, ProducerId, ProducerIdAndEpoch};
+use floodmark_wire::{ErrorCode, LeaderEpoch, Malformed, NodeId, ProducerId, ProducerIdAndEpoch};
 use tokio::time::Instant;
 
 /// How long to wait before handling a timeout again, after the journal has refused its write.
@@ -39,6 +39,8 @@ pub struct ReplayedRecord<'a> {
 pub struct StepContext<'a> {
     pub now: Instant,
     pub wall_clock_ms: i64,
+    /// The broker that is the coordinator.
+    pub broker_id: NodeId,
     pub coordinator_epoch: LeaderEpoch,
     pub image: &'a MetadataImage,
     pub journal: &'a mut dyn CoordinatorJournal,

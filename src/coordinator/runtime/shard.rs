@@ -68,10 +68,18 @@ impl<M: CoordinatorStateMachine> Shard<M> {
         let deadline = self.machine.next_deadline(state);
         let now = Instant::now();
         let wall_clock_ms = self.host.wall_clock_ms();
+        let broker_id = self.replicas.broker_id();
         let image = &*self.replicas.image();
         let result = work(
             state,
-            &mut StepContext { now, wall_clock_ms, coordinator_epoch: self.epoch, image, journal: &mut &*self },
+            &mut StepContext {
+                now,
+                wall_clock_ms,
+                broker_id,
+                coordinator_epoch: self.epoch,
+                image,
+                journal: &mut &*self,
+            },
         );
         if self.machine.next_deadline(state) != deadline {
             self.deadline_moved.notify_one();

@@ -58,7 +58,7 @@ impl StreamsGroup {
         let rebalance = reason.map(|reason| Rebalance::caused_by(metadata.at_fault(id), reason, step.wall_clock_ms));
         self.reconciler.set_member(id, Some(StreamsMember { metadata: metadata.clone(), ..old.clone() }));
         self.maybe_bump_group_epoch(rebalance, &sizes, &settings.standbys, step);
-        let delay = self.update_target_assignment(&sizes, &settings, step.now);
+        let delay = self.update_target_assignment(&sizes, &settings.standbys, step);
         let session_timeout = settings.timers.session_timeout;
         let current = self.reconciler.advance_member(id, request.member_epoch, owned, step.now, session_timeout);
 
@@ -136,13 +136,13 @@ impl StreamsGroup {
     fn update_target_assignment(
         &mut self,
         sizes: &TopologySizes,
-        settings: &StreamsGroupSettings,
-        now: Instant,
+        standbys: &StandbySettings,
+        step: &StepContext<'_>,
     ) -> Option<AssignmentDelay> {
         if !self.reconciler.needs_assignment() {
             return None;
         }
-        if let Some(delay) = self.assignment_delay.filter(|delay| now < delay.until) {
+        if let Some(delay) = self.assignment_delay.filter(|delay| step.now < delay.until) {
             return Some(delay);
         }
         let topology = self.topology();
@@ -154,10 +154,10 @@ impl StreamsGroup {
         }
         let members = self.reconciler.members();
         let inputs = members.values().map(|it| AssignorMember { metadata: &it.metadata, previous_target: &it.target });
-        let targets = assign(&tasks, &Vec::from_iter(inputs), &settings.standbys);
+        let targets = assign(&tasks, &Vec::from_iter(inputs), standbys);
         self.reconciler.set_targets(members.keys().cloned().zip(targets).collect());
         let setting = STREAMS_ASSIGNMENT_INTERVAL_MS.setting.name;
-        self.assignment_delay = Some(AssignmentDelay { until: now + settings.assignment_interval, setting });
+        self.assignment_delay = Some(AssignmentDelay { until: step.now + self.assignment_interval(step), setting });
         None
     }
 

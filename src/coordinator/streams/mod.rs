@@ -17,8 +17,9 @@ mod topology;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
-use floodmark_config::{GroupConfig, StreamsGroupSettings};
+use floodmark_config::{GroupConfig, Overrides, StreamsGroupSettings};
 use floodmark_metadata::{MetadataImage, OverridesOwner};
 use floodmark_wire::{ErrorCode, LeaderEpoch};
 use tokio::time::Instant;
@@ -201,8 +202,16 @@ impl StreamsGroup {
     }
 
     fn settings(&self, image: &MetadataImage) -> StreamsGroupSettings {
-        let overrides = image.overrides(&OverridesOwner::Group(self.reconciler.group_id().clone()));
-        self.config.streams.settings(overrides, &image.settings.overrides)
+        self.config.streams.settings(self.overrides(image))
+    }
+
+    fn assignment_interval(&self, step: &StepContext<'_>) -> Duration {
+        let broker = step.image.overrides(&OverridesOwner::Broker(step.broker_id));
+        self.config.streams.assignment_interval(self.overrides(step.image), broker, &step.image.settings.overrides)
+    }
+
+    fn overrides<'a>(&self, image: &'a MetadataImage) -> &'a Overrides {
+        image.overrides(&OverridesOwner::Group(self.reconciler.group_id().clone()))
     }
 
     fn endpoint_count(&self) -> usize {

@@ -49,10 +49,18 @@ impl TransactionFixture {
         let now = self.start + Duration::from_millis(self.now_ms);
         let image = &MetadataImage::default();
         let wall_clock_ms = self.now_ms as i64;
+        let broker_id = floodmark_wire::NodeId(1);
         let epoch = LeaderEpoch(0);
         work(
             &mut self.transaction,
-            &mut StepContext { now, wall_clock_ms, coordinator_epoch: epoch, image, journal: &mut self.journal },
+            &mut StepContext {
+                now,
+                wall_clock_ms,
+                broker_id,
+                coordinator_epoch: epoch,
+                image,
+                journal: &mut self.journal,
+            },
         )
     }
 

@@ -1,4 +1,4 @@
-//! The streams group protocol of KIP-1071. Floodmark's assignor is its own, so the steps have only one right assignment.
+//! The streams group protocol of KIP-1071. Floodmark's assignor is its own, so each step has one right assignment.
 
 use floodmark_wire::text;
 use kafka_protocol::messages::streams_group_heartbeat_request::{

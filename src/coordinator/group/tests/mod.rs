@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use floodmark_config::{NodeConfig, Properties};
 use floodmark_metadata::{MetadataChange, MetadataRecord, Partition, Topic};
-use floodmark_wire::{LeaderEpoch, PartitionId, ProducerEpoch, ProducerId, ProducerIdAndEpoch, TopicId};
+use floodmark_wire::{LeaderEpoch, NodeId, PartitionId, ProducerEpoch, ProducerId, ProducerIdAndEpoch, TopicId};
 use tokio::sync::oneshot;
 
 use super::*;
@@ -100,6 +100,7 @@ impl GroupFixture {
             &mut StepContext {
                 now,
                 wall_clock_ms,
+                broker_id: NodeId(1),
                 coordinator_epoch: self.coordinator_epoch,
                 image: &self.image,
                 journal: &mut self.journal,

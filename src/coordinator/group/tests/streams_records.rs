@@ -10,7 +10,7 @@ proptest! {
     /// A record either fails the load, or gives a group that can be described, served and, once empty, deleted.
     #[test]
     fn a_damaged_record_never_causes_a_panic(
-        damage in prop::collection::vec((any::<Index>(), any::<Index>(), prop::option::weighted(0.9, any::<u8>())), 1..4),
+        damage in prop::collection::vec(any::<(Index, Index, Option<u8>)>(), 1..4),
     ) {
         let mut coordinator = GroupFixture::for_streams();
         let mut thread = TestThread::new("a", "p");
