@@ -22,4 +22,4 @@ mod transactions;
 pub use api::served_versions;
 pub use loggers::{LogLevels, Loggers};
 pub use node::{Node, NodeError, NodeOptions, ReadyNode, decode_bootstrap_users, encode_bootstrap_users, restore};
-pub use run_time_settings::check_credentials;
+pub use run_time_settings::{apply_local_copy, check_credentials};

@@ -10,7 +10,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use clap::{Args, Subcommand};
 use floodmark_broker::encode_bootstrap_users;
-use floodmark_config::{NodeConfig, Properties, SaslMechanism, ScramHash};
+use floodmark_config::{NodeConfig, Properties, SaslMechanism, ScramHash, split_list};
 use floodmark_host::{Host, os};
 use floodmark_security::sasl::ScramCredential;
 use floodmark_security::sasl::scram::{ITERATIONS, SaltedPassword};
@@ -54,7 +54,7 @@ pub struct FormatCommand {
     /// No effect: the properties file names the initial voters
     #[arg(long, short = 'N')]
     no_initial_controllers: bool,
-    /// No effect: the properties file names the initial voters
+    /// The initial voters, which the properties file must name too
     #[arg(long, short = 'I', value_name = "VOTERS")]
     initial_controllers: Option<String>,
     /// No effect: each of Kafka's features has one level
@@ -79,6 +79,7 @@ impl FormatCommand {
         let id = self.cluster_id.trim();
         ensure!(!id.is_empty() && !id.contains(char::is_control), "{id:?} is not a cluster id");
         let config = NodeConfigArgs::of_file(self.config.clone()).read_config()?;
+        self.check_voters(&config)?;
         let users = self.add_scram.iter().map(|text| parse_user(host, text)).collect::<Result<Vec<_>>>()?;
         let mut directories = if config.roles.broker { config.log_dirs.clone() } else { Vec::new() };
         if config.roles.controller && !directories.contains(&config.metadata_dir) {
@@ -118,6 +119,21 @@ impl FormatCommand {
         Ok(())
     }
 
+    /// Fails if the nodes would form another quorum than `--initial-controllers` asks for, or one each. The addresses
+    /// are not compared, since a host can have several names.
+    fn check_voters(&self, config: &NodeConfig) -> Result<()> {
+        let Some(voters) = &self.initial_controllers else { return Ok(()) };
+        let wanted = split_list(voters).count();
+        let named = config.initial_voters.len().max(1);
+        ensure!(
+            wanted == named,
+            "--initial-controllers names {wanted} voters, but {} would form a quorum of {named}; list exactly the \
+             initial voters in its controller.quorum.bootstrap.servers",
+            self.config.display()
+        );
+        Ok(())
+    }
+
     /// Fails if the directory belongs to another cluster.
     fn is_formatted(&self, directory: &Path) -> Result<bool> {
         let file = directory.join(IDENTITY_FILE);
@@ -136,7 +152,7 @@ impl FormatCommand {
 
     fn note_flags_without_effect(&self, config: &NodeConfig) {
         let voter_count = config.initial_voters.len();
-        if voter_count > 1 && (self.standalone || self.initial_controllers.is_some()) {
+        if voter_count > 1 && self.standalone {
             print_stderr(format_args!(
                 "note: the cluster forms once all {voter_count} voters that the properties file names have started"
             ));

@@ -1,10 +1,11 @@
 //! Gathering a node's settings from its file, its environment and its command line, and `floodmark serve --check`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Result;
 use clap::Args;
-use floodmark_broker::check_credentials;
+use floodmark_broker::{apply_local_copy, check_credentials};
 use floodmark_config::table::KERBEROS_CONFIG_FILE;
 use floodmark_config::{Findings, NodeConfig, Properties, read_file};
 use floodmark_host::os;
@@ -55,12 +56,17 @@ impl NodeConfigArgs {
             Err(error) => errors.push(error.to_string()),
         }
         self.apply_flags_and_defaults(&mut properties);
-        let config = NodeConfig::check(&properties, &mut findings);
+        let config = NodeConfig::check(&properties, &mut findings).map(Arc::new);
         errors.extend(findings.errors.iter().map(ToString::to_string));
         if let Some(config) = &config {
-            use_kerberos_config(config);
+            errors.extend(config.log_dirs.iter().chain([&config.metadata_dir]).find_map(|path| find_obstacle(path)));
+            use_kerberos_config(&properties);
             run_on_one_thread(async {
-                errors.extend(check_credentials(&os::current(), config));
+                let host = os::current();
+                match apply_local_copy(&host, config) {
+                    Ok(config) => errors.extend(check_credentials(&host, &config)),
+                    Err(problem) => errors.push(problem),
+                }
                 Ok(())
             })?;
         }
@@ -96,11 +102,18 @@ impl NodeConfigArgs {
     }
 }
 
-/// Points the Kerberos library to the node's `krb5.conf`, if it names one. Call this before any runtime is started.
+/// Says which file keeps `path` from being a directory, if one does.
+fn find_obstacle(path: &Path) -> Option<String> {
+    let file = path.ancestors().find(|ancestor| ancestor.exists()).filter(|existing| !existing.is_dir())?;
+    Some(format!("{} cannot be a data directory, because {} is a file", path.display(), file.display()))
+}
+
+/// Points the Kerberos library to the node's `krb5.conf`, if it names one. Call this before anything is run
+/// on a runtime's other threads.
 #[allow(unsafe_code, reason = "the library takes the file's name only from the environment")]
-pub fn use_kerberos_config(config: &NodeConfig) {
-    if let Some(path) = config.values.explicit(KERBEROS_CONFIG_FILE.name).filter(|path| !path.contains('\0')) {
-        // SAFETY: The only other threads write log lines and free memory, and never read the environment.
+pub fn use_kerberos_config(properties: &Properties) {
+    if let Some(path) = properties.get(KERBEROS_CONFIG_FILE.name).filter(|path| !path.contains('\0')) {
+        // SAFETY: The only other threads write lines of output and free memory, and never read the environment.
         unsafe { std::env::set_var("KRB5_CONFIG", path) };
     }
 }

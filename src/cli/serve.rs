@@ -41,6 +41,9 @@ pub struct ServeCommand {
     /// Print this line on standard output once the node is ready, for a program that waits for it
     #[arg(long, value_name = "TEXT")]
     ready_line: Option<String>,
+    /// Ignore the listeners, credentials and limits that were set at run time, so that a bad one can be deleted
+    #[arg(long, conflicts_with = "check")]
+    without_run_time_settings: bool,
 }
 
 impl ServeCommand {
@@ -74,7 +77,7 @@ impl ServeCommand {
     ) -> Result<()> {
         let loggers = logging::start(as_json)?;
         let config = NodeConfig::new(properties)?;
-        use_kerberos_config(&config);
+        use_kerberos_config(properties);
         tracing::info!("starting Floodmark {RELEASE}");
         for warning in &config.warnings {
             tracing::warn!("{warning}");
@@ -94,7 +97,8 @@ impl ServeCommand {
             let run_on = async |host: Host, agent: Option<&Arc<FaultAgent>>| {
                 let fault_hooks = agent.map(FaultAgent::broker_hooks);
                 let options = NodeOptions::new(host, config, Box::new(SledStore::open));
-                let node = Node::new(NodeOptions { loggers, fault_hooks, ..options })?;
+                let ignores_run_time_settings = self.without_run_time_settings;
+                let node = Node::new(NodeOptions { loggers, fault_hooks, ignores_run_time_settings, ..options })?;
                 if let Some(agent) = agent {
                     agent.attach(&node.inspector);
                 }

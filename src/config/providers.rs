@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::properties::read_value;
 use crate::table::CONFIG_PROVIDERS;
-use crate::{ConfigError, JavaPattern, Properties, split_list};
+use crate::{ConfigError, JavaPattern, Properties, find_node_setting, split_list};
 
 const PACKAGE: &str = "org.apache.kafka.common.config.provider.";
 
@@ -22,7 +22,7 @@ enum Provider {
         allowed_paths: Vec<PathBuf>,
     },
     Variable {
-        allowed_names: Option<JavaPattern>,
+        allowed_names: Option<Box<JavaPattern>>,
     },
 }
 
@@ -47,7 +47,9 @@ pub(crate) fn fill_in_references(properties: &mut Properties) -> Vec<ConfigError
         }
     }
     for property in properties.iter_mut() {
-        match fill_in(&property.value, &providers) {
+        let is_secret =
+            find_node_setting(&property.key).is_some_and(|(_, known)| known.is_sensitive(Some(&property.value)));
+        match fill_in(&property.value, &providers, is_secret) {
             Ok(value) => property.value = value,
             Err(problem) => problems.push(property.error(problem)),
         }
@@ -56,17 +58,18 @@ pub(crate) fn fill_in_references(properties: &mut Properties) -> Vec<ConfigError
 }
 
 /// A reference that cannot be filled in is an error. Kafka leaves it in the value, where it could become a password.
-fn fill_in(value: &str, providers: &BTreeMap<String, Provider>) -> Result<String, String> {
+/// Outside a secret, what names no provider is ordinary text.
+fn fill_in(value: &str, providers: &BTreeMap<String, Provider>, is_secret: bool) -> Result<String, String> {
     let mut parts = value.split("${");
     let mut filled = parts.next().unwrap_or_default().to_owned();
     for part in parts {
-        let reference = part.split_once('}').and_then(|(reference, after)| {
-            let (name, location) = reference.split_once(':')?;
-            Some((providers.get(name)?, location, after))
-        });
-        match reference {
-            Some((provider, location, after)) => filled = filled + &provider.look_up(location)? + after,
-            None => filled = filled + "${" + part,
+        let reference = part.split_once('}').and_then(|(reference, after)| Some((reference.split_once(':')?, after)));
+        match reference.map(|((name, location), after)| (providers.get(name), location, after)) {
+            Some((Some(provider), location, after)) => filled = filled + &provider.look_up(location)? + after,
+            Some((None, ..)) if is_secret => {
+                return Err("it refers to a provider that is not in config.providers".to_owned());
+            }
+            _ => filled = filled + "${" + part,
         }
     }
     Ok(filled)
@@ -84,7 +87,7 @@ impl Provider {
             Some("EnvVarConfigProvider") => {
                 let pattern = parameter("allowlist.pattern").map(JavaPattern::new).transpose();
                 let refuse = |problem| ConfigError(format!("{prefix}.param.allowlist.pattern: {problem}"));
-                Ok(Self::Variable { allowed_names: pattern.map_err(refuse)? })
+                Ok(Self::Variable { allowed_names: pattern.map_err(refuse)?.map(Box::new) })
             }
             _ => Err(ConfigError(format!(
                 "{prefix}.class is {}: Floodmark cannot load Java plugins, and has only Kafka's FileConfigProvider, \

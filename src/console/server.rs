@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use floodmark_config::{NodeConfig, ServerSecurity};
+use floodmark_config::{HttpConfig, NodeConfig};
 use floodmark_host::{Address, Task};
 use floodmark_inspection::Inspector;
 use floodmark_security::HttpAuthenticator;
@@ -24,7 +24,7 @@ impl Console {
     /// bound, as on a machine without loopback.
     pub async fn start(inspector: Arc<Inspector>) -> Result<Option<Self>, String> {
         let host = inspector.host.clone();
-        let node = inspector.config();
+        let node = inspector.watch_live_config().borrow().clone();
         let Some(config) = &node.http else { return Ok(None) };
         let listener = match host.network.listen(&config.bind).await {
             Ok(listener) => listener,
@@ -50,7 +50,7 @@ impl Console {
         inspector.console_url.get_or_init(|| url.clone());
         let access_control = HttpAccessControl::new(&host, config)?;
         let follow_settings =
-            follow_credentials(inspector.clone(), access_control.authenticator.clone(), config.security.clone());
+            follow_credentials(inspector.clone(), access_control.authenticator.clone(), config.clone());
         let authenticator = Some(access_control.authenticator.clone());
         let server = HttpServer { router: routes::router(access_control, inspector.clone()), authenticator };
         Ok(Some(Self {
@@ -65,10 +65,9 @@ impl Console {
 async fn follow_credentials(
     inspector: Arc<Inspector>,
     authenticator: Arc<HttpAuthenticator>,
-    mut applied: ServerSecurity,
+    HttpConfig { listener_name: source, security: mut applied, .. }: HttpConfig,
 ) {
     let mut configs = inspector.watch_live_config();
-    let Some(source) = inspector.config().http.as_ref().map(|http| http.listener_name.clone()) else { return };
     loop {
         // If that listener is removed, the last credentials stay. Those of another could let more callers in.
         let find_changed = |config: &Arc<NodeConfig>| {

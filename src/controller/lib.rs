@@ -103,13 +103,17 @@ impl ControlPlane {
         self.config.cluster_name.as_deref().or_else(|| Some(&self.formatted.get()?.cluster_name))
     }
 
-    pub fn new(host: &Host, config: NodeConfig, node_authorizer: NodeAuthorizer, newest_format: FormatLevel) -> Self {
+    pub fn new(
+        host: &Host,
+        config: Arc<NodeConfig>,
+        node_authorizer: NodeAuthorizer,
+        newest_format: FormatLevel,
+    ) -> Self {
         let host = host.on_plane(Plane::Control);
         let fatal = FatalSignal::default();
         let peers = Arc::new(Peers::new(host.clone(), node_authorizer, newest_format, fatal.clone()));
         let event_observer = Arc::new(EventObserver::default());
         let timeouts = FailureTimeouts::new(config.session);
-        let config = Arc::new(config);
         Self {
             metadata: Arc::new(MetadataPublisher::new(host.clone(), peers.clone(), event_observer.clone())),
             event_observer,

@@ -28,4 +28,4 @@ pub use http_authenticator::{HttpAuthError, HttpAuthenticator, HttpCredentials};
 pub use node_authorizer::NodeAuthorizer;
 pub use principal::{Caller, Principal};
 pub use quota::{QuotaEntity, QuotaEntityKind, QuotaKind, QuotaMeter, QuotaMeters, Quotas};
-pub use tls::parse_jks;
+pub use tls::{check_trusts_itself, parse_jks};

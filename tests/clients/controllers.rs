@@ -49,5 +49,9 @@ fn dedicated_controllers_serve_kafkas_tools_while_every_broker_is_down() {
         "ConfigCommand",
         "AT --alter --entity-type broker-loggers --entity-name 3 --add-config kafka.request.logger=ERROR",
     );
+    let cordon =
+        format!("--bootstrap-controller {} --alter --broker 4 --add-config cordoned.log.dirs=/typo", address(1));
+    let mut unchecked = Process::start(&mut tool_command("ConfigCommand", &cordon));
+    assert!(!unchecked.wait().success() && unchecked.stderr().contains("Only broker 4 can check"));
     assert!(run(3, "ClusterTool", "unregister AT --id 4").contains("no longer registered"));
 }

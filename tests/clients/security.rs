@@ -132,7 +132,7 @@ fn kafkas_tool_makes_a_token_that_logs_in_as_its_owner_until_it_is_expired() {
     let created = start_tool(&as_alice, "--create --max-life-time-period -1").output();
     let row = Vec::from_iter(created.lines().rfind(|line| line.contains("User:alice")).unwrap().split_whitespace());
     let [id, hmac, ..] = row[..] else { panic!("{created}") };
-    assert!(start_tool(&as_alice, "--describe").output().contains(id));
+    assert!(start_tool(&as_alice, "--describe --owner-principal User:alice").output().contains(id));
     start_tool(&as_alice, &format!("--renew --renew-time-period -1 --hmac {hmac}")).output();
 
     let module = "org.apache.kafka.common.security.scram.ScramLoginModule";
@@ -154,7 +154,7 @@ fn kafkas_tool_makes_a_token_that_logs_in_as_its_owner_until_it_is_expired() {
 #[ignore = "needs OpenSSL"]
 fn client_certificates_that_java_accepts_are_accepted_and_cannot_vouch_for_others() {
     let secured =
-        SecuredCluster::start(1, "SSL", &["ssl.principal.mapping.rules=RULE:^CN=(admin|\\p{Alpha}+(?=$)).*/$1/"]);
+        SecuredCluster::start(1, "SSL", &["ssl.principal.mapping.rules=RULE:^CN=(\\p{Alpha}+)(?![a-z]).*$/$1/L"]);
     let directory = secured.authority.directory.path();
     let issue = |name: &str, issuer: &str, constraints: &str| {
         let key = format!("-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout {name}.key -subj /CN={name}");

@@ -37,10 +37,10 @@ fn what_java_and_librdkafka_are_subscribed_to_is_shown_as_valid_metrics() {
         };
         let has_all = is_positive("total", "record.send.total", "java")
             && is_positive("value", "request.latency.max", "java")
-            && is_positive("total", "connection.creation.total", "python")
             && is_positive("value", "node.request.latency.max", "python");
         has_all.then_some(metrics)
     });
+    assert!(metrics.lines().any(|line| line.contains("\"python\"") && line.contains("node_id=\"1\"")), "{metrics}");
     assert!(!metrics.lines().any(|line| line.starts_with("floodmark_telemetry") && line.contains("unwatched")));
     Process::with_input(Command::new("promtool").args(["check", "metrics"]), &metrics).output();
 

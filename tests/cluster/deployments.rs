@@ -126,6 +126,9 @@ fn a_format_step_gives_the_cluster_its_id_and_its_first_users_and_can_be_repeate
         node.wait_for_output(&format!("of cluster {id} is ready"));
         node
     };
+    let three_voters =
+        " --initial-controllers 1@a:1:AAAAAAAAAAAAAAAAAAAAAQ,2@b:1:AAAAAAAAAAAAAAAAAAAAAg,3@c:1:AAAAAAAAAAAAAAAAAAAAAw";
+    assert!(format(&id, three_voters).error_line().contains("would form a quorum of 1"));
     format(&id, " --standalone").output();
     let mut node = serve();
     assert!(deployment.can_log_in("SCRAM-SHA-256", "ann", "secret"));
@@ -164,6 +167,7 @@ fn a_check_lists_every_problem_at_once_and_starts_nothing() {
         "listener.security.protocol.map=CLIENT:SSL,INTERNAL:PLAINTEXT,CONTROLLER:PLAINTEXT\nssl.keystore.location=absent.p12",
     );
     assert!(code == Some(3) && report.contains("absent.p12"), "{report}");
+    assert!(check("log.dirs=server.properties/data").1.contains("server.properties is a file"));
     assert_eq!(check(""), (Some(0), "A node can start with these settings.\n".to_owned()));
     assert!(!deployment.directory.path().join("data").exists());
 }

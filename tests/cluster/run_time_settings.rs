@@ -1,5 +1,6 @@
 //! Tests that a node's settings take effect as soon as they are changed at run time.
 
+use std::fs;
 use std::net::TcpStream;
 
 use crate::harness::{Cluster, Process, eventually, floodmark, free_ports, wait_until};
@@ -68,26 +69,79 @@ fn a_listeners_users_change_at_once_survive_a_restart_and_are_shown_nowhere() {
 }
 
 #[test]
-fn a_listener_gets_another_key_store_unless_that_cannot_be_read() {
-    let secured = SecuredCluster::start(1, "SASL_SSL", &[]);
-    let key = "listener.name.plaintext.ssl.keystore.location";
-    assert!(set(&secured.cluster, "--broker 1", &format!("{key}=absent.pem")).error_line().contains("absent.pem"));
+fn a_listener_gets_another_key_store_that_nodes_trust_and_then_needs_the_old_one_no_more() {
+    let mut secured = SecuredCluster::start(1, "SASL_SSL", &[]);
+    let set_store = |secured: &SecuredCluster, listener: &str, store: &str, path: &str| {
+        set(&secured.cluster, "--broker 1", &format!("listener.name.{listener}.ssl.{store}.location={path}"))
+    };
+    assert!(set_store(&secured, "plaintext", "keystore", "absent.pem").error_line().contains("absent.pem"));
     let authority = CertificateAuthority::new();
-    let trusting_it = format!(
-        "{}ssl.truststore.location={}",
-        secured.client_properties("alice", "PLAIN"),
-        authority.truststore_path()
-    );
-    secured.command_with(&trusting_it, "topics list").error_line();
-    set(&secured.cluster, "--broker 1", &format!("{key}={}", authority.issue("admin", &["127.0.0.1"]))).output();
-    wait_until("the new certificate is in use", || secured.command_with(&trusting_it, "topics list").wait().success());
+    let key = authority.issue("admin", &["127.0.0.1"]);
+    assert!(set_store(&secured, "plaintext", "keystore", &key).error_line().contains("would not trust"));
+
+    let roots = [&authority, &secured.authority].map(|issuer| fs::read_to_string(issuer.truststore_path()).unwrap());
+    let both = authority.write_file("both.pem", &roots.concat());
+    let trusting =
+        |path: &str| format!("{}ssl.truststore.location={path}", secured.client_properties("admin", "PLAIN"));
+    let trusting_new = trusting(&authority.truststore_path());
+    secured.cluster.write_file("admin.properties", &trusting(&both));
+    secured.command_with(&trusting_new, "topics list").error_line();
+    for listener in ["controller", "plaintext"] {
+        set_store(&secured, listener, "truststore", &both).output();
+        wait_until("the key store is accepted", || set_store(&secured, listener, "keystore", &key).wait().success());
+    }
+    wait_until("the new certificate is in use", || secured.command_with(&trusting_new, "topics list").wait().success());
+
+    secured.cluster.kill_node(1);
+    fs::remove_file(secured.authority.directory.path().join("admin.pem")).unwrap();
+    let _node = secured.cluster.restart_node(1);
+    secured.command_with(&trusting_new, "topics list").output();
+}
+
+#[test]
+fn a_node_rejoins_with_the_password_that_was_set_at_run_time() {
+    let setting = |password: &str| {
+        format!(
+            "listener.name.controller.plain.sasl.jaas.config=PlainLoginModule required username=node password={password};"
+        )
+    };
+    let protocols = "listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:SASL_PLAINTEXT";
+    let mut cluster = Cluster::start(3, &[protocols, "sasl.enabled.mechanisms=PLAIN", &setting("old")]);
+    let both = setting("old").replace(';', " user_next=new;");
+    let only_new = setting("new").replace("=node", "=next");
+    for change in [&both, &only_new] {
+        for id in 1..=3 {
+            set(&cluster, &format!("--broker {id}"), change).output();
+        }
+    }
+    let copy = cluster.data_directory(3).join("settings/run-time.properties");
+    wait_until("node 3 has the change", || fs::read_to_string(&copy).is_ok_and(|text| !text.contains("old")));
+    cluster.kill_node(3);
+    cluster.restart_node(3);
+}
+
+#[test]
+fn a_setting_that_locks_the_operator_out_can_be_deleted_from_a_node_that_ignores_it() {
+    let mut cluster = Cluster::start(1, &[]);
+    // The limit may apply before the command has read its response.
+    cluster
+        .command("configs set --cluster max.connections.per.ip=0 max.connections.per.ip.overrides=127.0.0.2:9", "")
+        .wait();
+    wait_until("the limit applies", || Socket::connect_if_served(cluster.port).is_none());
+    cluster.kill_node(1);
+    let mut node = cluster.start_node_with_flags(1, "--without-run-time-settings");
+    node.wait_for_output("is ready");
+    cluster.run("configs delete --cluster max.connections.per.ip");
+    node.stop();
+    let _node = cluster.restart_node(1);
+    cluster.run("topics list");
 }
 
 #[test]
 fn a_listener_is_added_and_removed() {
     let cluster =
         Cluster::start(1, &["listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,MORE:PLAINTEXT"]);
-    let file = std::fs::read_to_string(cluster.data_directory(1).with_extension("properties")).unwrap();
+    let file = fs::read_to_string(cluster.data_directory(1).with_extension("properties")).unwrap();
     let listeners = file.lines().find(|line| line.starts_with("listeners=")).unwrap();
     let port = free_ports(1);
     let occupant = std::net::TcpListener::bind(("127.0.0.1", port)).unwrap();

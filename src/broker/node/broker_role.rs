@@ -23,7 +23,7 @@ use super::{ListenerSet, NodeError};
 use crate::broker::Broker;
 use crate::connection::ListenerRole;
 use crate::fault_hooks::FaultHooks;
-use crate::run_time_settings::{Retries, RunTimeSettings};
+use crate::run_time_settings::{HOW_TO_MEND, Retries, RunTimeSettings};
 use crate::server::ServerParts;
 
 /// How long a broker keeps serving after it has given up its leaderships, so that clients that are still writing to it
@@ -208,10 +208,7 @@ impl BrokerRole {
                 Err(problem) => Err(problem),
             };
             let Err(problem) = outcome else { return };
-            let problem = format!(
-                "{problem}. The broker starts once that is mended, or the setting is deleted with kafka-configs \
-                 --bootstrap-controller"
-            );
+            let problem = format!("{problem}. The broker starts once that is mended. {HOW_TO_MEND}");
             retries.wait(Err::<(), _>(problem), &mut images).await;
         }
     }

@@ -36,7 +36,7 @@ pub use restore::restore;
 use crate::Loggers;
 use crate::connection::ListenerRole;
 use crate::fault_hooks::FaultHooks;
-use crate::run_time_settings::{Retries, RunTimeSettings};
+use crate::run_time_settings::{Retries, RunTimeSettings, apply_local_copy};
 use crate::server::{EndpointType, Server, ServerParts};
 
 /// Everything that a node is built from.
@@ -49,6 +49,8 @@ pub struct NodeOptions {
     pub newest_format: FormatLevel,
     /// Set only for the nodes of a test cluster.
     pub fault_hooks: Option<Arc<dyn FaultHooks>>,
+    /// Whether the node's own settings stay those of `config`, whatever is set at run time.
+    pub ignores_run_time_settings: bool,
 }
 
 impl NodeOptions {
@@ -60,6 +62,7 @@ impl NodeOptions {
             loggers: Loggers::default(),
             newest_format: FormatLevel::NEWEST,
             fault_hooks: None,
+            ignores_run_time_settings: false,
         }
     }
 }
@@ -105,15 +108,25 @@ pub struct Node {
     open_store: OpenStore,
     loggers: Loggers,
     fault_hooks: Option<Arc<dyn FaultHooks>>,
+    ignores_run_time_settings: bool,
 }
 
 impl Node {
-    pub fn new(
-        NodeOptions { host, config, open_store, loggers, newest_format, fault_hooks }: NodeOptions,
-    ) -> Result<Self, NodeError> {
-        let node_authorizer = NodeAuthorizer::open(&config).map_err(NodeError::Fatal)?;
+    pub fn new(options: NodeOptions) -> Result<Self, NodeError> {
+        let NodeOptions { host, config, open_store, loggers, newest_format, fault_hooks, ignores_run_time_settings } =
+            options;
+        let config = Arc::new(config);
+        let first_config = if ignores_run_time_settings {
+            tracing::warn!("this node ignores the settings of its own that were set at run time, until it restarts");
+            config.clone()
+        } else {
+            apply_local_copy(&host, &config).map_err(NodeError::Fatal)?
+        };
+        let node_authorizer = NodeAuthorizer::open(&first_config).map_err(NodeError::Fatal)?;
         let control = ControlPlane::new(&host, config, node_authorizer, newest_format);
-        Ok(Self { inspector: Inspector::new(&host, &control), control, open_store, loggers, fault_hooks })
+        control.live_config.send(first_config);
+        let inspector = Inspector::new(&host, &control);
+        Ok(Self { inspector, control, open_store, loggers, fault_hooks, ignores_run_time_settings })
     }
 
     /// Starts the node, calls `on_ready` once it is serving, and runs until `stop` completes. Then it shuts down in
@@ -126,7 +139,7 @@ impl Node {
     }
 
     async fn run_until_stopped(self, on_ready: OnReady<'_>, mut stop: BoxFuture<'_, ()>) -> Result<(), NodeError> {
-        let Self { inspector, control, open_store, loggers, fault_hooks } = self;
+        let Self { inspector, control, open_store, loggers, fault_hooks, ignores_run_time_settings } = self;
         let host = inspector.host.clone();
         let config = &control.config;
         let _control_ticks =
@@ -166,8 +179,8 @@ impl Node {
         let mut broker = None;
         let mut position_files = None;
         if let Some(id) = id {
-            let settings = RunTimeSettings::new(&control, id);
-            control_tasks.push(host.spawn(settings.clone().follow()));
+            let settings = RunTimeSettings::new(&control, id, ignores_run_time_settings);
+            control_tasks.push(host.spawn(settings.clone().follow(controller_client.clone())));
             if config.roles.broker {
                 let files =
                     MetadataPositionFiles::new(&host, control.metadata.clone(), &identity.working_log_directories());
@@ -250,10 +263,10 @@ struct OpenedNode {
 
 /// Binds the listeners, opens the directories, and starts the control plane, the heartbeats and the stall watchdog.
 async fn open_node(host: &Host, control: &ControlPlane, open_store: OpenStore) -> Result<OpenedNode, NodeError> {
-    let config = &control.config;
+    let config = &control.live_config.borrow().clone();
     let broker_listeners = ListenerSet::bind(host, EndpointType::Broker, config).await?;
     let controller_listeners = ListenerSet::bind(&control.host, EndpointType::Controller, config).await?;
-    warn_of_insecure_listeners(control);
+    warn_of_insecure_listeners(config, &control.peers.node_authorizer);
     let mut endpoints = broker_listeners.advertised_endpoints();
     endpoints.extend(controller_listeners.advertised_endpoints());
     let identity = NodeIdentity::open(control).await?;
@@ -380,12 +393,11 @@ fn voter_address(host: &Host, config: &NodeConfig, node: NodeId, advertised: Opt
     listed.or(advertised).map(|address| with_host_name(host, address.clone())).unwrap_or_default()
 }
 
-fn warn_of_insecure_listeners(ControlPlane { config, peers, .. }: &ControlPlane) {
+fn warn_of_insecure_listeners(config: &NodeConfig, node_authorizer: &NodeAuthorizer) {
     let open = Vec::from_iter(config.listeners.unauthenticated_public_names()).join(", ");
     if !open.is_empty() {
         tracing::warn!("these listeners are open to the network and require no authentication: {open}");
     }
-    let node_authorizer = &peers.node_authorizer;
     if [&node_authorizer.to_brokers, &node_authorizer.to_controllers]
         .into_iter()
         .any(|identity| node_authorizer.accepts_any_principal(&identity.current()))

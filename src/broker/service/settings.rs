@@ -1,10 +1,10 @@
 //! Changing the settings of topics, groups, nodes, loggers and subscriptions to clients' metrics.
 
-use floodmark_config::{NodeConfig, Overrides, check_group_overrides};
+use floodmark_config::{NodeConfig, Overrides, UpdateMode, check_group_overrides, find_node_setting, update_mode};
 use floodmark_metadata::OverridesOwner;
 use floodmark_metadata::decide::{AlterSettings, FindTopic, SettingEdit, SettingsTarget, check_topic_name};
 use floodmark_metadata::timeline::{AdminAction, AdminChange, ValueChange};
-use floodmark_security::{Operation, Resource};
+use floodmark_security::{Operation, Resource, check_trusts_itself};
 use floodmark_wire::{ApiError, ErrorCode, NodeId};
 use tokio::time::Instant;
 
@@ -70,6 +70,12 @@ impl Service<'_> {
             ConfigResource::Node(id) if server.endpoint_type == EndpointType::Controller => {
                 let number = id.parse().ok().and_then(NodeId::from_wire);
                 let id = number.ok_or_else(|| invalid_request(format!("{id:?} is not a node's id.")))?;
+                let is_other_broker = id != server.id && server.image().broker(id).is_some();
+                if let Some((key, _)) = edits.iter().find(|edit| is_other_broker && depends_on_node(edit)) {
+                    return Err(invalid_request(format!(
+                        "Only broker {id} can check {key}, so set it through a broker."
+                    )));
+                }
                 SettingsTarget::Other(OverridesOwner::Broker(id))
             }
             ConfigResource::Node(id) => {
@@ -131,7 +137,12 @@ impl Service<'_> {
             return Ok(());
         }
         let host = server.host.clone();
-        let problems = server.host.blocking(move || check_credentials(&host, &new)).await;
+        let find_problems = move || {
+            let mut problems = check_credentials(&host, &new);
+            problems.extend(find_loss_of_trust(&old, &new, host.wall_clock_ms()).filter(|_| problems.is_empty()));
+            problems
+        };
+        let problems = server.host.blocking(find_problems).await;
         if problems.is_empty() { Ok(()) } else { Err(invalid_request(problems.join("; "))) }
     }
 
@@ -154,6 +165,28 @@ impl Service<'_> {
             Err(invalid_request(format!("This is node {own_id}, and not {id:?}.")))
         }
     }
+}
+
+/// Says why nodes with the settings `new` would not trust each other's certificates, if they do with `old`. Open
+/// connections stay open, so that would otherwise show only at the next restart. This blocks.
+fn find_loss_of_trust(old: &NodeConfig, new: &NodeConfig, now_ms: i64) -> Option<String> {
+    let pairs = [
+        (&old.listeners.to_brokers, &new.listeners.to_brokers),
+        (&old.listeners.to_controllers, &new.listeners.to_controllers),
+    ];
+    pairs.into_iter().find_map(|(old, new)| {
+        check_trusts_itself(old.tls.as_ref()?, now_ms).ok()?;
+        let cause = check_trusts_itself(new.tls.as_ref()?, now_ms).err()?;
+        Some(format!(
+            "Nodes would not trust this node's certificate ({cause}). Add its issuer to the trust stores first."
+        ))
+    })
+}
+
+/// Whether only the node itself can tell that it could run with this edit, because it names files or ports.
+fn depends_on_node((key, edit): &(String, SettingEdit)) -> bool {
+    let is_per_broker = find_node_setting(key).is_some_and(|(name, _)| update_mode(name) != UpdateMode::ClusterWide);
+    is_per_broker && !matches!(edit, SettingEdit::Delete)
 }
 
 fn shuts_out_every_client(NodeConfig { connections, listeners, .. }: &NodeConfig) -> bool {

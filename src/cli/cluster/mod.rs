@@ -18,6 +18,7 @@ use report::{Reporter, report_chaos};
 use user_command::UserCommand;
 
 use super::line_queue::describe_dropped;
+use super::node_config::use_kerberos_config;
 use super::output::{flush_queued_lines, queue_standard_error, queue_standard_output};
 use super::print_stderr;
 use super::settings::{KeyValue, apply_environment, apply_overrides, parse_key_value};
@@ -74,7 +75,9 @@ impl ClusterCommand {
         let stop = stop_requested()?;
         queue_standard_output(describe_dropped)?;
         queue_standard_error(describe_dropped)?;
-        let supervisor = Supervisor::new(self.options()?).await?;
+        let options = self.options()?;
+        use_kerberos_config(&options.settings);
+        let supervisor = Supervisor::new(options).await?;
         for note in &supervisor.cluster.notes {
             print_stderr(format_args!("{note}"));
         }

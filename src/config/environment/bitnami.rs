@@ -43,7 +43,7 @@ pub(super) fn take_variables(variables: &mut Variables) -> Result<Variables, Con
             taken.insert(name.to_owned(), value);
         }
     }
-    taken.retain(|_, value| !value.is_empty());
+    taken.retain(|name, value| name.starts_with(SETTING_PREFIX) || !value.is_empty());
     Ok(taken)
 }
 

@@ -3,7 +3,9 @@
 //! Groups, alternatives and repetitions are the same in all three. What differs is literal text between `\Q` and `\E`,
 //! the shorthand classes, which are ASCII in Java and RE2/J, and which characters are special inside brackets.
 
-use std::fmt::Write;
+use std::fmt::{Display, Write};
+
+use super::flags::JavaFlags;
 
 /// How deeply Java's bracketed classes may be nested.
 const MAX_CLASS_DEPTH: usize = 32;
@@ -33,12 +35,13 @@ enum Escape {
 struct Translator<'a> {
     rest: &'a str,
     dialect: Dialect,
+    flags: JavaFlags,
     output: String,
 }
 
 pub fn translate(source: &str, dialect: Dialect) -> Result<String, String> {
     let unquoted = escape_quoted_text(source);
-    let mut translator = Translator { rest: &unquoted, dialect, output: String::new() };
+    let mut translator = Translator { rest: &unquoted, dialect, flags: JavaFlags::default(), output: String::new() };
     translator.translate_all()?;
     Ok(translator.output)
 }
@@ -71,29 +74,70 @@ fn push_literal(output: &mut String, character: char) {
 
 impl Translator<'_> {
     fn translate_all(&mut self) -> Result<(), String> {
-        // The caller wraps the result in a group, which a stray parenthesis must not close.
-        let mut open_groups = 0_usize;
+        // The flags around each open group. The caller wraps the result in a group, which a stray ) must not close.
+        let mut open_groups = Vec::new();
         while let Some(character) = self.next() {
             match character {
+                '#' if self.flags.has_comments => self.rest = self.rest.split_once('\n').unwrap_or_default().1,
+                _ if self.flags.has_comments && character.is_ascii_whitespace() => {}
                 '\\' => match self.escape()? {
-                    Escape::Literal(literal) => push_literal(&mut self.output, literal),
+                    Escape::Literal(literal) => self.literal(literal),
                     Escape::Class(text) | Escape::Other(text) => self.output.push_str(&text),
                 },
                 '[' => self.class(0)?,
                 '{' => self.repetition()?,
-                '(' => {
-                    open_groups += 1;
-                    self.output.push('(');
-                }
+                '(' => open_groups.extend(self.group()?),
                 ')' => {
-                    open_groups = open_groups.checked_sub(1).ok_or("a ) closes no group")?;
+                    self.flags = open_groups.pop().ok_or("a ) closes no group")?;
                     self.output.push(')');
                 }
-                ']' | '}' => push_literal(&mut self.output, character),
+                ']' | '}' | 'A'..='Z' | 'a'..='z' => self.literal(character),
                 other => self.output.push(other),
             }
         }
-        if open_groups == 0 { Ok(()) } else { Err("a ( is not closed".to_owned()) }
+        if open_groups.is_empty() { Ok(()) } else { Err("a ( is not closed".to_owned()) }
+    }
+
+    fn literal(&mut self, character: char) {
+        match String::from_iter(self.flags.other_cases(character, character)) {
+            both_cases if both_cases.is_empty() => push_literal(&mut self.output, character),
+            both_cases => self.output.push_str(&format!("[{both_cases}]")),
+        }
+    }
+
+    /// Translates what follows a `(`, up to the group's content. Returns the flags to go back to at the group's end, or
+    /// `None` if it has only set flags.
+    fn group(&mut self) -> Result<Option<JavaFlags>, String> {
+        let outer_flags = self.flags;
+        self.output.push('(');
+        if !self.skip("?") {
+            return Ok(Some(outer_flags));
+        }
+        self.output.push('?');
+        let is_look_behind = self.rest.starts_with("<=") || self.rest.starts_with("<!");
+        if !is_look_behind && (self.skip("<") || self.skip("P<")) {
+            let name = self.group_name()?;
+            self.output.push_str(&name);
+            return Ok(Some(outer_flags));
+        }
+        let length = self.rest.bytes().take_while(|byte| byte.is_ascii_alphabetic() || *byte == b'-').count();
+        let (letters, rest) = self.rest.split_at(length);
+        self.rest = rest;
+        let is_java = self.dialect == Dialect::Java;
+        let passed_on = if is_java && length > 0 { self.flags.apply(letters)? } else { letters.to_owned() };
+        self.output.push_str(&passed_on);
+        if self.skip(")") {
+            self.output.push(')');
+            return Ok(None);
+        }
+        Ok(Some(outer_flags))
+    }
+
+    /// Takes a group's name and its `>`, and returns the name in angle brackets.
+    fn group_name(&mut self) -> Result<String, String> {
+        let name = self.take_until(">")?;
+        let is_valid = name.chars().all(|character| character.is_ascii_alphanumeric() || character == '_');
+        if is_valid { Ok(format!("<{name}>")) } else { Err(format!("{name:?} cannot be a group's name")) }
     }
 
     fn next(&mut self) -> Option<char> {
@@ -185,16 +229,14 @@ impl Translator<'_> {
             }
             Escape::Other(other) => return Err(format!("{other} cannot stand inside brackets")),
         };
-        push_literal(&mut self.output, first);
         let is_last_in_class =
             self.rest.starts_with("-]") || self.dialect == Dialect::Java && self.rest.starts_with("-[");
-        if !is_last_in_class && self.skip("-") {
-            let Escape::Literal(last) = self.class_atom()? else {
-                return Err("a range does not end with a character".to_owned());
-            };
-            self.output.push('-');
-            push_literal(&mut self.output, last);
-        }
+        let range_end = if !is_last_in_class && self.skip("-") { self.class_atom()? } else { Escape::Literal(first) };
+        let Escape::Literal(last) = range_end else { return Err("a range does not end with a character".to_owned()) };
+        push_literal(&mut self.output, first);
+        self.output.push('-');
+        push_literal(&mut self.output, last);
+        self.output.extend(self.flags.other_cases(first, last));
         Ok(())
     }
 
@@ -221,19 +263,34 @@ impl Translator<'_> {
             'r' => Escape::Literal('\r'),
             't' => Escape::Literal('\t'),
             'v' => Escape::Literal('\x0b'),
+            'c' if is_java => Escape::Literal(char::from(self.next().ok_or(r"it ends with \c")? as u8 ^ 0x40)),
             'e' if is_java => Escape::Literal('\x1b'),
             'x' if self.skip("{") => Escape::Literal(character_from_digits(&self.take_until("}")?, 16)?),
             'x' => Escape::Literal(self.coded_character(2, 16)?),
             'u' if is_java => Escape::Literal(self.coded_character(4, 16)?),
             '0' => {
-                let digit_count = self.rest.bytes().take(3).take_while(|byte| (b'0'..=b'7').contains(byte)).count();
+                let digit_count = self
+                    .rest
+                    .bytes()
+                    .take(if is_java { 3 } else { 2 })
+                    .take_while(|byte| (b'0'..=b'7').contains(byte))
+                    .count();
                 Escape::Literal(if digit_count == 0 { '\0' } else { self.coded_character(digit_count, 8)? })
             }
             'A' | 'z' | 'b' | 'B' => Escape::Other(format!(r"\{letter}")),
-            'Z' | 'G' | 'R' | 'k' | '1'..='9' if is_java => Escape::Other(format!(r"\{letter}")),
+            'Z' | 'G' | 'R' if is_java => Escape::Other(format!(r"\{letter}")),
+            'k' if is_java && self.skip("<") => {
+                self.group_name().map(|name| self.back_reference(format_args!("k{name}")))?
+            }
+            '1'..='9' if is_java => self.back_reference(letter),
             _ if letter.is_ascii_alphanumeric() => return Err(format!(r"\{letter} is not supported")),
             other => Escape::Literal(other),
         })
+    }
+
+    fn back_reference(&self, group: impl Display) -> Escape {
+        let flag = if self.flags.ignores_ascii_case() { "i" } else { "" };
+        Escape::Other(format!(r"(?{flag}:\{group})"))
     }
 
     /// The members of the class that a backslash and `letter` stand for, if they do.
@@ -261,6 +318,8 @@ impl Translator<'_> {
         }
         let negation = if is_negated { "^" } else { "" };
         if self.dialect == Dialect::Java && POSIX_CLASSES.contains(&name) {
+            let is_any_letter = self.flags.ignores_ascii_case() && ["Lower", "Upper"].contains(&name);
+            let name = if is_any_letter { "Alpha" } else { name };
             return Ok(format!("[{negation}[:{}:]]", name.to_ascii_lowercase()));
         }
         let class = format!(r"[{negation}\p{{{name}}}]");

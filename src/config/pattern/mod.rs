@@ -3,6 +3,7 @@
 //! Kafka reads the patterns in its settings with `java.util.regex`, and those from clients with RE2/J.
 
 mod dialect;
+mod flags;
 
 use std::fmt;
 

@@ -70,6 +70,18 @@ fn providers_fill_values_in_from_files_and_never_leave_a_reference() {
 }
 
 #[test]
+fn a_reference_to_an_undeclared_provider_never_becomes_a_password() {
+    let error = load("ssl.key.password=${file:/secrets:key}").err().unwrap();
+    assert!(error.contains("not in config.providers"), "{error}");
+}
+
+#[test]
+fn an_empty_variable_of_bitnamis_empties_its_setting() {
+    let properties = properties("", &[("KAFKA_CFG_SSL_ENDPOINT_IDENTIFICATION_ALGORITHM", "")]);
+    assert_eq!(properties.get("ssl.endpoint.identification.algorithm"), Some(""));
+}
+
+#[test]
 fn a_mistake_in_a_jaas_file_is_named_by_its_line_and_not_quoted() {
     let error = JaasFile::parse(b"KafkaServer {\n  Module required\n  user_a=\"hunter2;\n};", "jaas").unwrap_err();
     assert_eq!(error.0, "jaas:3: a quote is not closed");

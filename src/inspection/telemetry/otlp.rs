@@ -2,6 +2,8 @@
 //!
 //! Points are handed on one at a time and borrow from the input, so a push takes little memory whatever it holds.
 
+use std::borrow::Cow;
+
 use floodmark_wire::{Cursor, Malformed};
 
 /// The most attributes of one point. Kafka's clients use up to three.
@@ -13,8 +15,8 @@ const DELTA_TEMPORALITY: u64 = 1;
 pub struct DataPoint<'a> {
     pub metric: &'a str,
     pub kind: PointKind,
-    /// The attributes that have text as their value.
-    pub attributes: Vec<(&'a str, &'a str)>,
+    /// The attributes that have text or a whole number as their value.
+    pub attributes: Vec<(&'a str, Cow<'a, str>)>,
     pub value: f64,
 }
 
@@ -79,7 +81,7 @@ fn read_point<'a>(message: &'a [u8], metric: &'a str, kind: PointKind) -> Result
             }
             (7, Value::Bytes(attribute)) => {
                 let mut text = None;
-                for_each_nested(attribute, 2, |any_value| last_text(any_value, 1).map(|found| text = found))?;
+                for_each_nested(attribute, 2, |any_value| as_text(any_value).map(|found| text = found))?;
                 point.attributes.extend(last_text(attribute, 1)?.zip(text));
             }
             _ => {}
@@ -87,6 +89,18 @@ fn read_point<'a>(message: &'a [u8], metric: &'a str, kind: PointKind) -> Result
         Ok(())
     })?;
     Ok(point)
+}
+
+/// Reads an attribute's value. librdkafka gives a broker's id as a number.
+fn as_text(any_value: &[u8]) -> Result<Option<Cow<'_, str>>, Malformed> {
+    let mut text = last_text(any_value, 1)?.map(Cow::Borrowed);
+    for_each_field(any_value, |number, value| {
+        if let (3, Value::Varint(integer)) = (number, value) {
+            text = Some((integer as i64).to_string().into());
+        }
+        Ok(())
+    })?;
+    Ok(text)
 }
 
 /// The value of the text field `number`. If a field is repeated, the last one counts.

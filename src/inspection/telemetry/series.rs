@@ -59,7 +59,7 @@ impl PushedSeries {
 }
 
 fn key_of(point: &DataPoint<'_>) -> SeriesKey {
-    let labels = point.attributes.iter().filter_map(|(name, value)| Some((label_name(name)?, (*value).to_owned())));
+    let labels = point.attributes.iter().filter_map(|(name, value)| Some((label_name(name)?, value.to_string())));
     // To Prometheus, an empty label is the same as none, and so would make two series clash.
     let labels = labels.filter(|(_, value)| !value.is_empty()).collect();
     SeriesKey { is_counter: point.kind != PointKind::Gauge, metric: point.metric.to_owned(), labels }

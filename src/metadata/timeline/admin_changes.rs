@@ -138,7 +138,7 @@ impl ChangeFinder<'_> {
             AccessEntry::Acl(_) => "set".to_owned(),
             AccessEntry::User(..) => HIDDEN.to_owned(),
             AccessEntry::Quota(.., bits) => f64::from_bits(*bits).to_string(),
-            AccessEntry::Token(token) => format!("for {} until {} ms after 1970", token.owner, token.expires_ms),
+            AccessEntry::Token(token) => format!("owner {}, expiry timestamp {}", token.owner, token.expires_ms),
         };
         let value = ValueChange::new(key, old.as_ref().map(value_of), new.map(value_of));
         self.grouped.entry((action, None)).or_default().push(value);

@@ -14,7 +14,7 @@ use std::time::Duration;
 use floodmark_config::{ClientAuth, TlsConfig, TlsStore};
 use floodmark_host::{Host, Socket};
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::ServerName;
+use rustls::pki_types::{ServerName, UnixTime};
 use rustls::server::NoServerSessionStorage;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection, SupportedProtocolVersion, version};
@@ -23,6 +23,7 @@ pub use jks::parse_jks;
 use names::MappingRules;
 pub use stores::authorities;
 use trust::CertificateVerifier;
+use unusual_chains::Purpose;
 
 use crate::Principal;
 use crate::reloadable::{FILE_CHECK_INTERVAL, RawContent, Reloadable};
@@ -89,6 +90,15 @@ impl TlsConnector {
         let identity = self.client.value()?.identity.clone()?;
         self.rules.apply(&names::subject(identity.cert.first()?).ok()?).ok()
     }
+}
+
+/// Checks that a node with the trust store of `config` would trust a node with its key store. This blocks.
+pub fn check_trusts_itself(config: &TlsConfig, now_ms: i64) -> Result<(), String> {
+    let parts = load(config, String::new(), |config, material| Ok((verifier(config, &material)?, material.identity)))?;
+    let Some((verifier, Some(identity))) = parts.value().as_deref().cloned() else { return Ok(()) };
+    let Some(chain) = identity.cert.split_first() else { return Ok(()) };
+    let now = UnixTime::since_unix_epoch(Duration::from_millis(now_ms as u64));
+    verifier.verify(chain, now, Purpose::Server).map_err(|error| error.to_string())
 }
 
 /// Returns the configuration, first reloading it if its files are due for a check.

@@ -49,7 +49,7 @@ impl CertificateVerifier {
         }
     }
 
-    fn verify(&self, (der, intermediates): Chain<'_>, now: UnixTime, purpose: Purpose) -> Result<(), Error> {
+    pub fn verify(&self, (der, intermediates): Chain<'_>, now: UnixTime, purpose: Purpose) -> Result<(), Error> {
         let leaf = parse(der)?;
         let time = ASN1Time::from_timestamp(now.as_secs() as i64).map_err(|_| Error::FailedToGetCurrentTime)?;
         if !leaf.validity().is_valid_at(time) {

@@ -1,15 +1,22 @@
 //! Applying the settings that are set on a node at run time, and checking beforehand that they can be applied.
 
+mod local_copy;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_config::{NodeConfig, Overrides};
-use floodmark_controller::ControlPlane;
+use floodmark_controller::{ControlPlane, ControllerClient};
 use floodmark_host::{Host, watch};
 use floodmark_metadata::{MetadataImage, OverridesOwner};
 use floodmark_security::{Authenticator, ConnectionQuotas, NodeAuthorizer};
 use floodmark_wire::NodeId;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
+
+pub use local_copy::apply_local_copy;
+
+pub const HOW_TO_MEND: &str = "If a setting that was set at run time is at fault, start the node with \
+                               --without-run-time-settings, delete the setting, and restart the node";
 
 /// How soon settings that could not be applied are tried again. A missing file may have come back by then.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -18,18 +25,32 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 pub struct RunTimeSettings {
     control: ControlPlane,
     id: NodeId,
-    /// The metadata version that was last looked at, and the cluster's and this node's overrides in `live_config`.
-    applied: tokio::sync::Mutex<(u64, [Overrides; 2])>,
+    /// Whether the node keeps to its startup settings, so that an operator can get in and delete an override.
+    is_ignored: bool,
+    applied: tokio::sync::Mutex<Applied>,
+}
+
+#[derive(Default)]
+struct Applied {
+    /// The metadata version that was last looked at.
+    version: u64,
+    /// The cluster's and this node's overrides at that version.
+    overrides: Option<[Overrides; 2]>,
 }
 
 impl RunTimeSettings {
-    pub fn new(control: &ControlPlane, id: NodeId) -> Arc<Self> {
-        Arc::new(Self { control: control.clone(), id, applied: Default::default() })
+    pub fn new(control: &ControlPlane, id: NodeId, is_ignored: bool) -> Arc<Self> {
+        Arc::new(Self { control: control.clone(), id, is_ignored, applied: Default::default() })
     }
 
     /// Applies every change of the overrides. Never returns.
-    pub async fn follow(self: Arc<Self>) {
+    pub async fn follow(self: Arc<Self>, controller_client: ControllerClient) {
         let mut images = self.control.metadata.watch_image();
+        // Until a node has caught up, its metadata may be older than the local copy that it has started with.
+        let has_used_copy = !Arc::ptr_eq(&self.control.live_config.borrow(), &self.control.config);
+        while has_used_copy && controller_client.newest_image(images.clone()).await.is_err() {
+            sleep(RETRY_INTERVAL).await;
+        }
         let mut retries = Retries::default();
         loop {
             let image = images.borrow_and_update().clone();
@@ -41,23 +62,34 @@ impl RunTimeSettings {
 
     /// Returns the node's settings under the overrides in `image`, or in a later image.
     pub async fn refresh(&self, image: &MetadataImage) -> Result<Arc<NodeConfig>, String> {
-        let ControlPlane { host, config, live_config, peers, .. } = &self.control;
-        let (applied_version, applied) = &mut *self.applied.lock().await;
+        let mut applied = self.applied.lock().await;
         let overrides = [&image.settings.overrides, image.overrides(&OverridesOwner::Broker(self.id))];
-        if image.version >= *applied_version && overrides != applied.each_ref() {
-            let live = Arc::new(config.with_overrides(overrides[0], overrides[1]).map_err(|error| error.0)?);
-            let peers = peers.clone();
-            let new_config = live.clone();
-            let update_own_credentials = host.blocking(move || {
-                peers.node_authorizer.to_brokers.update(&new_config.listeners.to_brokers)?;
-                peers.node_authorizer.to_controllers.update(&new_config.listeners.to_controllers)
-            });
-            update_own_credentials.await?;
-            live_config.send(live);
-            *applied = overrides.map(Overrides::clone);
+        if image.version >= applied.version && applied.overrides.as_ref().map(<[_; 2]>::each_ref) != Some(overrides) {
+            let overrides = overrides.map(Overrides::clone);
+            self.apply(overrides.clone()).await?;
+            applied.overrides = Some(overrides);
         }
-        *applied_version = image.version.max(*applied_version);
-        Ok(live_config.borrow().clone())
+        applied.version = image.version.max(applied.version);
+        Ok(self.control.live_config.borrow().clone())
+    }
+
+    async fn apply(&self, [cluster, own]: [Overrides; 2]) -> Result<(), String> {
+        let ControlPlane { host, config, live_config, peers, .. } = self.control.clone();
+        let live = if self.is_ignored {
+            config.clone()
+        } else {
+            Arc::new(config.with_overrides(&cluster, &own).map_err(|error| error.0)?)
+        };
+        let load_and_save = move || {
+            peers.node_authorizer.to_brokers.update(&live.listeners.to_brokers)?;
+            peers.node_authorizer.to_controllers.update(&live.listeners.to_controllers)?;
+            if let Err(error) = local_copy::save_local_copy(&host, &config, &own) {
+                tracing::warn!("a restart may need older settings of the listeners to reach the quorum: {error}");
+            }
+            Ok::<_, String>(live)
+        };
+        live_config.send(self.control.host.blocking(load_and_save).await?);
+        Ok(())
     }
 }
 
