@@ -22,7 +22,7 @@ enum Provider {
         allowed_paths: Vec<PathBuf>,
     },
     Variable {
-        allowed_names: Option<Box<JavaPattern>>,
+        allowed_names: Option<JavaPattern>,
     },
 }
 
@@ -87,7 +87,7 @@ impl Provider {
             Some("EnvVarConfigProvider") => {
                 let pattern = parameter("allowlist.pattern").map(JavaPattern::new).transpose();
                 let refuse = |problem| ConfigError(format!("{prefix}.param.allowlist.pattern: {problem}"));
-                Ok(Self::Variable { allowed_names: pattern.map_err(refuse)?.map(Box::new) })
+                Ok(Self::Variable { allowed_names: pattern.map_err(refuse)? })
             }
             _ => Err(ConfigError(format!(
                 "{prefix}.class is {}: Floodmark cannot load Java plugins, and has only Kafka's FileConfigProvider, \

@@ -29,8 +29,8 @@ pub struct Re2Pattern(meta::Regex);
 #[derive(Clone)]
 pub struct JavaPattern {
     source: String,
-    anywhere: Regex,
-    whole: Regex,
+    anywhere: Box<Regex>,
+    whole: Box<Regex>,
 }
 
 /// A search was given up.
@@ -65,6 +65,7 @@ impl JavaPattern {
                 .backtrack_limit(MAX_BACKTRACKS)
                 .delegate_size_limit(MAX_JAVA_COMPILED_BYTES)
                 .build()
+                .map(Box::new)
                 .map_err(last_line)
         };
         Ok(Self { source: source.to_owned(), anywhere: build(&translated)?, whole: build(&anchored(&translated))? })
