@@ -15,6 +15,7 @@ mod connect;
 mod containers;
 mod controllers;
 mod examples;
+mod helm;
 #[path = "../harness/http.rs"]
 mod http;
 #[path = "../harness/kafka.rs"]
