@@ -53,7 +53,7 @@ def environment_of_pod(pod, index, secrets):
             case _:
                 raise ValueError(each)
         variables[each["name"]] = value
-    bound = re.findall(r":(\d+)", variables["KAFKA_LISTENERS"] + variables["KAFKA_HTTP_LISTENER"])
+    bound = re.findall(r":(\d+)", variables["KAFKA_LISTENERS"] + "," + variables["KAFKA_HTTP_LISTENER"])
     assert sorted(map(int, bound)) == sorted(port["containerPort"] for port in container["ports"]), bound
     return variables
 
