@@ -44,11 +44,8 @@ impl Container {
                 self.copy(&entry.path(), &to.join(entry.file_name()));
             }
         } else {
-            // Another process writes the script. A file that this one had open while another test forked would be
-            // too busy to run.
             let content = self.move_paths(&fs::read_to_string(from).unwrap());
-            let mode = format!("--mode={:o}", from.metadata().unwrap().permissions().mode() & 0o777);
-            Process::with_input(Command::new("install").args([&mode, "/dev/stdin"]).arg(to), &content).output();
+            install_file(to, &content, from.metadata().unwrap().permissions().mode() & 0o777);
         }
     }
 
@@ -65,7 +62,7 @@ impl Container {
         self.path("var/lib/kafka/data")
     }
 
-    /// A command that runs one of the image's programs, in the image's working directory.
+    /// A command that runs in the image's working directory. `program` is a path, or the name of one of its scripts.
     pub fn command(&self, program: &str) -> Command {
         let scripts = self.path("usr/local/bin");
         let binaries = Path::new(env!("CARGO_BIN_EXE_floodmark")).parent().unwrap().display();
@@ -81,6 +78,13 @@ impl Container {
         command.args(["sh", "-c", &self.move_paths(&format!(" {script}"))]);
         command
     }
+}
+
+/// Has another process write the file. If this one had it open while another test forked, running the file could fail
+/// with "text file busy".
+fn install_file(path: &Path, content: &str, mode: u32) {
+    let mut install = Command::new("install");
+    Process::with_input(install.args([&format!("--mode={mode:o}"), "/dev/stdin"]).arg(path), content).output();
 }
 
 /// What `deployment.py` makes of a compose file or of Kubernetes' manifests.
@@ -177,6 +181,33 @@ fn a_rollout_deletes_no_pod_that_the_cluster_needs_while_another_is_down() {
     let _restarted = cluster.restart_node(1);
     assert!(roll.output().contains("Every pod is up to date."));
     assert_eq!(fs::read_to_string(&deleted).unwrap().lines().count(), 4);
+}
+
+/// A stand-in for kubectl, for a release of the Helm chart that has one outdated pod. It records what it is told to do.
+const FAKE_KUBECTL_OF_RELEASE: &str = r#"#!/usr/bin/env bash
+case "$*" in
+  *statefulset/events*updateRevision*) echo new ;;
+  *statefulset/events*) echo 1 ;;
+  *revision-hash*) grep --quiet delete actions && echo new || echo old ;;
+  *command*) echo as-node ;;
+  *Ready*) echo True ;;
+  *" get pod/"*) ;;
+  *) echo "$*" >>actions ;;
+esac
+"#;
+
+#[test]
+#[ignore = "needs bash"]
+fn a_rollout_of_a_helm_release_asks_with_the_nodes_login() {
+    let container = Container::new();
+    install_file(&container.path("usr/local/bin/kubectl"), FAKE_KUBECTL_OF_RELEASE, 0o755);
+    let mut roll = container.command(&format!("{DEPLOY}/kubernetes-roll"));
+    Process::start(roll.args(["--statefulset", "events", "--namespace", "tests"])).output();
+    assert_eq!(
+        fs::read_to_string(container.volume().join("actions")).unwrap(),
+        "--namespace tests exec events-0 -- as-node health --restart 0\n\
+         --namespace tests delete pod events-0 --ignore-not-found\n"
+    );
 }
 
 #[test]

@@ -109,7 +109,7 @@ impl Release {
     }
 }
 
-/// The keys of the Secret `tls`, as cert-manager names them, and a client's properties that trust its authority.
+/// Returns the nodes' key store and trust store, and the properties with which a client trusts the nodes.
 fn issue_node_certificate(authority: &CertificateAuthority) -> (String, String, String) {
     let keystore = fs::read_to_string(authority.issue("node", &["127.0.0.1"])).unwrap();
     let truststore = authority.truststore_path();
@@ -260,10 +260,14 @@ fn values_reach_the_pod_and_the_node_unchanged() {
     let values = json!({
         "replicas": 1,
         "voters": 1,
-        "image": { "repository": "registry.example/floodmark", "tag": "1.10", "pullPolicy": "Never", "pullSecrets": ["no"] },
+        "image": { "repository": "own/floodmark", "tag": "1.10", "pullPolicy": "Never", "pullSecrets": ["no"] },
         "storage": { "size": "1Ti", "className": "fast" },
         "resources": { "limits": { "memory": "4Gi" } },
-        "settings": { "log.retention.ms": 604_800_001, "auto.create.topics.enable": false, "broker.rack": AWKWARD_TEXT },
+        "settings": {
+            "log.retention.ms": 604_800_001,
+            "auto.create.topics.enable": false,
+            "broker.rack": AWKWARD_TEXT,
+        },
         "secretFiles": "files",
         "spreadOver": ["topology.kubernetes.io/zone"],
         "nodeSelector": { "disk": "true" },
@@ -283,7 +287,7 @@ fn values_reach_the_pod_and_the_node_unchanged() {
         ("/template/spec/priorityClassName", &values["priorityClassName"]),
         ("/template/spec/topologySpreadConstraints/0/topologyKey", &values["spreadOver"][0]),
         ("/template/spec/volumes/0/secret/secretName", &values["secretFiles"]),
-        ("/template/spec/containers/0/image", &json!("registry.example/floodmark:1.10")),
+        ("/template/spec/containers/0/image", &json!("own/floodmark:1.10")),
         ("/template/spec/containers/0/imagePullPolicy", &values["image"]["pullPolicy"]),
         ("/template/spec/containers/0/resources/limits", &values["resources"]["limits"]),
     ] {
