@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use floodmark_config::{ConnectionLimits, Endpoint, NodeConfig};
-use floodmark_host::{Address, Host, Listener, Task};
+use floodmark_host::{Address, Host, Listener, Plane, Task};
 use floodmark_peer::SecureListener;
 use floodmark_security::ConnectionQuotas;
 
@@ -112,7 +112,11 @@ impl ListenerSet {
         let host = self.host.clone();
         let quotas = self.quotas.clone();
         let settings = endpoint.clone();
-        let open = self.host.blocking(move || SecureListener::open(&host, &settings, quotas, is_for_nodes));
+        // The node's voter starts after this, and must not wait behind the data plane's disk jobs.
+        let open = self
+            .host
+            .on_plane(Plane::Control)
+            .blocking(move || SecureListener::open(&host, &settings, quotas, is_for_nodes));
         let secure_listener = Arc::new(open.await.map_err(NodeError::Fatal)?);
 
         let Endpoint { name, bind, mut advertised, .. } = endpoint.clone();

@@ -422,6 +422,8 @@ fn a_stale_leader_returns_not_leader_for_offsets_and_epochs_of_the_new_leader() 
 fn a_stopping_leader_stays_until_the_other_brokers_know_its_successor() {
     on_cluster(4, &LONG_SESSIONS, async |cluster| {
         create_topic(cluster, &[&[3, 2, 1]]).await;
+        // Broker 4 holds back its response if a voter's last word to it was that the successor had not started yet.
+        sleep(SETTLE_TIME).await;
         cluster.delay_traffic(4, 1000);
         cluster.stop(3).await;
         cluster.heal();

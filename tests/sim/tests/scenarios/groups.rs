@@ -1,7 +1,7 @@
 //! Consumer groups and their committed offsets, across failures of the group coordinator.
 
 use floodmark_client::{GroupConsumer, StartAt};
-use floodmark_sim::{BROKER_PORT, Cluster, eventually};
+use floodmark_sim::{BROKER_PORT, Cluster, eventually, simulate};
 use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
@@ -94,28 +94,33 @@ fn a_stale_coordinator_returns_not_coordinator_instead_of_an_old_offset_or_unkno
 
 #[test]
 fn a_new_coordinator_serves_nothing_older_than_the_last_acknowledged_commit() {
-    on_cluster(3, &[], async |cluster| {
-        let coordinator = create_topic_and_commit(cluster, 10).await;
-        // A connection's first commit also waits for the timeline, which gives the high watermark time to spread.
-        let mut connection = cluster.connect(coordinator).await;
-        for offset in [15, 20] {
-            let response = connection.call(&commit_request(offset), 8).await.unwrap();
-            assert_eq!(response.topics[0].partitions[0].error_code, 0);
-        }
-        // The coordinator's followers have the last commit, but their high watermark is still below it.
-        let others = [coordinator % 3 + 1, (coordinator + 1) % 3 + 1];
-        cluster.block(others[0], others[1], BROKER_PORT);
-        cluster.kill(coordinator).await;
-        let new_coordinator = find_coordinator(cluster, others[0]).await;
-        tokio::time::sleep(SETTLE_TIME).await;
-        assert_eq!(committed_offset(cluster, new_coordinator).await, Err(ErrorCode::CoordinatorLoadInProgress));
-        cluster.heal();
-        assert_eq!(
-            eventually("the coordinator has loaded", async || committed_offset(cluster, new_coordinator).await.ok())
-                .await,
-            20
-        );
-    });
+    let mut loading_count = 0;
+    for seed in 0..8 {
+        simulate(seed, async |world| {
+            let cluster = &mut Cluster::started(&world, 3, &[]).await;
+            let coordinator = create_topic_and_commit(cluster, 10).await;
+            // A connection's first commit also waits for the timeline, which gives the high watermark time to spread.
+            let mut connection = cluster.connect(coordinator).await;
+            for offset in [15, 20] {
+                let response = connection.call(&commit_request(offset), 8).await.unwrap();
+                assert_eq!(response.topics[0].partitions[0].error_code, 0);
+            }
+            // The coordinator's followers have the last commit. With some seeds their high watermark is still below it.
+            let others = [coordinator % 3 + 1, (coordinator + 1) % 3 + 1];
+            cluster.block(others[0], others[1], BROKER_PORT);
+            cluster.kill(coordinator).await;
+            let new_coordinator = find_coordinator(cluster, others[0]).await;
+            tokio::time::sleep(SETTLE_TIME).await;
+            match committed_offset(cluster, new_coordinator).await {
+                Err(ErrorCode::CoordinatorLoadInProgress) => loading_count += 1,
+                served => assert_eq!(served, Ok(20)),
+            }
+            cluster.heal();
+            let once_loaded = async || committed_offset(cluster, new_coordinator).await.ok();
+            assert_eq!(eventually("the coordinator has loaded", once_loaded).await, 20);
+        });
+    }
+    assert!(loading_count > 0, "no seed has left the high watermark behind");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use floodmark_client::NewTopic;
 use floodmark_inspection::{EventCursor, EventFilter, EventPage, OperatorQuery};
-use floodmark_sim::{CONTROLLER_PORT, Cluster, simulate};
+use floodmark_sim::{CONTROLLER_PORT, Cluster, eventually, simulate};
 use floodmark_wire::{ErrorCode, NodeId};
 use tokio::time::sleep;
 
@@ -51,6 +51,8 @@ fn a_change_has_exactly_one_event_whenever_the_controller_dies_during_it() {
 fn a_group_that_is_deleted_without_a_quorum_is_logged_at_once_and_recorded_when_the_quorum_is_back() {
     on_cluster(3, &[], async |cluster| {
         let coordinator = create_topic_and_commit(cluster, 10).await;
+        let has_both_events = async || (changes_by_clients(cluster, coordinator).await.len() == 2).then_some(());
+        eventually("the coordinator has applied the commit's event", has_both_events).await;
         for (one, other) in [(1, 2), (1, 3), (2, 3)] {
             cluster.block(one, other, CONTROLLER_PORT);
         }
