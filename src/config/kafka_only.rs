@@ -40,7 +40,7 @@ const FAMILY_PREFIXES: &str = "
 /// Further keys that have no effect, and that Kafka's DescribeConfigs does not list: internal settings, those of older
 /// releases and of clients, and those that name files for the scripts in Kafka's container images.
 const UNLISTED_NAMES: &str = "
-    inter.broker.protocol.version leader.imbalance.per.broker.percentage log.initial.task.delay.ms
+    inter.broker.protocol.version leader.imbalance.per.broker.percentage
     log.message.format.version producer.id.expiration.check.interval.ms sasl.mechanism
     sasl.oauthbearer.header.urlencode security.protocol server.max.startup.time.ms ssl.key.credentials
     ssl.keystore.credentials ssl.keystore.filename ssl.truststore.credentials ssl.truststore.filename

@@ -97,7 +97,8 @@ fn nodes_commands_java_and_librdkafka_log_in_and_get_the_principals_of_the_rules
     assert!(command("bob", "produce t x").error_line().contains("TopicAuthorizationFailed"));
 
     let mut java = java(&format!("{ROOT}/tests/clients/java/Logins.java"), "error");
-    java.env("JAVA_TOOL_OPTIONS", format!("-Djava.security.krb5.conf={realm_file}"));
+    // Without a hosts file, Java asks for the principal of 127.0.0.1 and not that of localhost.
+    java.env("JAVA_TOOL_OPTIONS", format!("-Djava.security.krb5.conf={realm_file} -Djdk.net.hosts.file=/dev/null"));
     java.args([cluster.bootstrap(), realm.client_file(&cluster, "alice")]);
     assert_eq!(Process::start(&mut java).output(), "java-GSSAPI\n");
 

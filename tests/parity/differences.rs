@@ -19,6 +19,8 @@ const DELIBERATE_DIFFERENCES: &[(&str, &str)] = &[
     (r"^operations: (the same level|unregister): .*error_message .* -> null", "has its own error messages"),
     (r"^(settings|topics|acls): .*/max.decompressed.message.bytes/value", "to 128 MiB each"),
     (r#"^(settings|topics|acls): .*/write.caching "absent" -> "#, "`write.caching=true`"),
+    (r#"^run_time_settings: every key: [^ ]* "absent" -> "#, "Also lists its own settings"),
+    (r"^run_time_settings: every key: .*/log.retention.check.interval.ms/read_only", "Lets you change it at run time"),
     (r"^settings: broker: .*/default.replication.factor/synonyms/value", "Defaults to one replica"),
     (r"^(settings|topics|acls): .*/min.insync.replicas/(config_source|synonyms)", "Copies `min.insync.replicas`"),
 ];

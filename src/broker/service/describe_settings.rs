@@ -41,7 +41,8 @@ impl DescribedSetting {
             setting: found.map_or(&UNKNOWN_SETTING, |(_, setting)| setting),
             value: synonyms.first().map(|(_, value, _)| value.clone()),
             synonyms,
-            is_read_only: found.is_none_or(|(name, _)| update_mode(name) == UpdateMode::ReadOnly),
+            // Kafka calls every key with a listener's prefix read-only, even one that it lets be changed.
+            is_read_only: found.is_none_or(|(name, _)| name != key || update_mode(name) == UpdateMode::ReadOnly),
         }
     }
 }

@@ -16,7 +16,7 @@ node_settings! {
     /// The maximum number of client connections from one IP address.
     MAX_CONNECTIONS_PER_IP: "max.connections.per.ip", Int(0), "2147483647";
     /// Replacements for max.connections.per.ip for particular hosts, as HOST:COUNT.
-    MAX_CONNECTIONS_OVERRIDES: "max.connections.per.ip.overrides", List, "";
+    MAX_CONNECTIONS_OVERRIDES: "max.connections.per.ip.overrides", Text, "";
     /// The maximum number of new client connections per second. With a listener's prefix, the maximum for that
     /// listener. Further connections are delayed for up to a second, and then closed.
     MAX_CONNECTION_RATE: "max.connection.creation.rate", Int(0), "2147483647";

@@ -98,7 +98,7 @@ node_settings! {
     /// The addresses that clients and other nodes are given, where they differ from listeners.
     ADVERTISED_LISTENERS: "advertised.listeners", List;
     /// Each listener's security protocol, as NAME:PROTOCOL. A listener that is named after its protocol needs no entry.
-    LISTENER_PROTOCOLS: "listener.security.protocol.map", List;
+    LISTENER_PROTOCOLS: "listener.security.protocol.map", Text;
     /// The listeners for quorum and controller traffic. If unset: the one named CONTROLLER.
     CONTROLLER_LISTENER_NAMES: "controller.listener.names", List;
     /// The listener that followers fetch from. If unset: the one named by security.inter.broker.protocol, or else the
@@ -146,7 +146,7 @@ node_settings! {
     /// Whether leadership automatically returns to each partition's preferred (first) replica.
     AUTO_LEADER_REBALANCE_ENABLE: "auto.leader.rebalance.enable", Bool, "true";
     /// How long a broker must have been healthy before leadership returns to it. Kafka's default is 300.
-    LEADER_IMBALANCE_CHECK_INTERVAL_SECONDS: "leader.imbalance.check.interval.seconds", Int(1), "30";
+    LEADER_IMBALANCE_CHECK_INTERVAL_SECONDS: "leader.imbalance.check.interval.seconds", Long(1), "30";
     /// How long a follower may stay behind before it is removed from the ISR. If unset, it is removed sooner as long as
     /// two other replicas remain in the ISR.
     REPLICA_LAG_TIME_MAX_MS: "replica.lag.time.max.ms", Long(1), "30000";

@@ -23,8 +23,8 @@ pub use series::{PushedSeries, SeriesKey};
 const MAX_CLIENTS: usize = 16_384;
 /// The most series of all clients together.
 const MAX_SERIES: usize = 50_000;
-/// The interval of a client that no subscription applies to, after which it asks again.
-const DEFAULT_PUSH_INTERVAL: Duration = Duration::from_secs(300);
+/// As in Kafka, no client gets a longer interval. One that no subscription applies to asks again after it.
+const MAX_PUSH_INTERVAL: Duration = Duration::from_secs(300);
 /// A client is forgotten after three of its intervals, but no sooner than this.
 const MIN_CLIENT_LIFETIME: Duration = Duration::from_secs(60);
 
@@ -190,7 +190,7 @@ impl ClientTelemetry {
             metrics.retain(|prefix| *prefix == "*");
         }
         let intervals = matching.iter().map(|subscription| subscription.push_interval);
-        let push_interval = intervals.min().unwrap_or(DEFAULT_PUSH_INTERVAL);
+        let push_interval = intervals.fold(MAX_PUSH_INTERVAL, Duration::min);
         let id = records::checksum(&native::encode(&(&metrics, push_interval, instance_id))) as i32;
         ClientSubscription { id, metrics: metrics.into_iter().cloned().collect(), push_interval }
     }

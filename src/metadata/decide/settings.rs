@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use floodmark_config::table::MIN_INSYNC_REPLICAS;
+use floodmark_config::table::{MIN_INSYNC_REPLICAS, PUSH_INTERVAL_MS};
 use floodmark_config::{OverrideScope, Overrides, SettingKind, check_can_be_honoured};
 use floodmark_wire::{ApiError, ErrorCode, TopicId};
 use serde::{Deserialize, Serialize};
@@ -85,6 +85,11 @@ impl AlterSettings {
 fn error_code_for_bad_edit(scope: OverrideScope, name: &str, edit: &SettingEdit) -> ErrorCode {
     match (scope, edit) {
         (OverrideScope::Broker, _) if name == MIN_INSYNC_REPLICAS.setting.name => ErrorCode::InvalidConfig,
+        (OverrideScope::Subscription, SettingEdit::Set(value))
+            if name == PUSH_INTERVAL_MS.setting.name && value.parse::<i32>().is_err() =>
+        {
+            ErrorCode::InvalidConfig
+        }
         (OverrideScope::Cluster | OverrideScope::Broker | OverrideScope::Subscription, SettingEdit::Set(_)) => {
             ErrorCode::InvalidRequest
         }

@@ -143,7 +143,7 @@ fn an_unusable_keystore_stops_the_node_with_its_name_and_the_cause() {
         (authority.truststore_path(), "it holds no private key"),
         (write("mismatched.pem", mismatched.as_bytes()), "no certificate for its key"),
         (write("noise.p12", b"\x30\x82noise"), "not PEM, JKS or PKCS#12"),
-        (write("old.jks", b"\xfe\xed\xfe\xed\0\0\0\x02"), "cut short"),
+        (write("old.jks", b"\xfe\xed\xfe\xed\0\0\0\x02"), "it needs a password"),
     ] {
         let settings = format!(
             "listeners=SSL://127.0.0.1:0\nlistener.security.protocol.map=CONTROLLER:SSL\nssl.keystore.location={store}"

@@ -300,6 +300,8 @@ async fn other_kinds(client: &mut ParityClient, topic: TestTopic) {
     client.record_latest("consumer join when empty", consumer.join()).await;
     classic.record_join(client, "classic join when empty", 3).await;
     client.record_latest("join a classic group", streams("mixed").join()).await;
+    // Kafka describes only what it has committed.
+    client.retry_until(1, &describe_streams_group("mixed"), |response| response.groups[0].error_code != 0).await;
     client.record_latest("describe a classic group", describe_streams_group("mixed")).await;
     client.record_at("the offsets remain", 9, fetch_offsets("mixed", None, 9)).await;
 
