@@ -23,7 +23,6 @@ mod timer_map;
 mod transaction;
 mod transaction_coordinator;
 
-pub use consumer::compile_pattern;
 pub use description::*;
 pub use group_coordinator::GroupCoordinator;
 pub use messages::*;

@@ -6,7 +6,7 @@ use crate::harness::Process;
 use crate::kafka::java;
 
 const PATTERNS: &str = r"
-    orders.* orders[\w-.]* \d{1,1000} \d{1001} [\w-.]{1,249} (.*) (.*?) a* a|ab \w+ \W \s \S+ \D \bo \B ^o s$ \Ao s\z s\Z
+    orders.* orders[\w-.]* \d{1,1000} \d{1001} [\w-.]{1,249} .{1,1000} (.*) (.*?) a* a|ab \w+ \W \s \S+ \D \bo \B ^o s$ \Ao s\z s\Z
     \p{Alpha}+ \p{Alnum} \P{Lower} \p{Punct} \p{L}+ \pL \p{Lu} \p{Greek} \p{IsGreek} \p{IsAlphabetic}
     [[:alpha:]]+ [[:^digit:]] [a-z&&[^aeiou]]+ [a-z&&def] [^a-z&&[^b]] [a[0-9]]+ [^a[0-9]] []a] [^]a] [a-] [-a] [a\-z] [a~~b]
     [a--b] [\d-z] [z-a] [\Q]\E] [\x41-\x5a]+ \Qa.b\E \Qa.b \Q\E a\.b \- \_ \é \x{e9} \u00e9 \0101 \cA \h \y
@@ -39,7 +39,7 @@ const TEXTS: [&str; 18] = [
 /// What `Patterns.java` prints for a pattern and a text.
 fn our_results(pattern: &str, text: &str) -> [String; 2] {
     let ascii = text.replace(|character: char| !character.is_ascii(), "");
-    let by_re2 = Re2Pattern::new(pattern).map(|pattern| pattern.matches(&ascii).to_string());
+    let by_re2 = Re2Pattern::for_ascii(pattern).map(|pattern| pattern.matches(&ascii).to_string());
     let by_java = JavaPattern::new(pattern)
         .map(|pattern| format!("{} {}", pattern.matches(text).unwrap(), pattern.replace_all(text, "<$0>").unwrap()));
     [by_re2, by_java].map(|result| result.unwrap_or_else(|_| "invalid".to_owned()))

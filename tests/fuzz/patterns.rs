@@ -7,7 +7,7 @@ pub fn run(input: &[u8]) -> bool {
     let Ok(input) = str::from_utf8(input) else { return false };
     let mut lines = input.splitn(3, '\n');
     let [pattern, text, replacement] = std::array::from_fn(|_| lines.next().unwrap_or_default());
-    let by_re2 = Re2Pattern::new(pattern).map(|pattern| pattern.matches(text));
+    let by_re2 = Re2Pattern::for_ascii(pattern).map(|pattern| pattern.matches(text));
     let by_java =
         JavaPattern::new(pattern).map(|pattern| (pattern.matches(text), pattern.replace_all(text, replacement)));
     by_re2.is_ok() || by_java.is_ok()

@@ -3,9 +3,10 @@
 
 use std::collections::BTreeSet;
 
-use floodmark_coordinator::{TransactionMetadata, TransactionalIdState, compile_pattern};
+use floodmark_config::Re2Pattern;
+use floodmark_coordinator::{TransactionMetadata, TransactionalIdState};
 use floodmark_security::{Operation, Resource};
-use floodmark_wire::{error_code, text};
+use floodmark_wire::{ErrorCode, error_code, text};
 use kafka_protocol::messages::list_transactions_response::TransactionState;
 use kafka_protocol::messages::{ListTransactionsRequest, ListTransactionsResponse};
 
@@ -15,9 +16,8 @@ impl Handler for ListTransactionsRequest {
     async fn handle(self, context: &RequestContext<'_>) -> ListTransactionsResponse {
         let response = ListTransactionsResponse::default();
         let pattern = self.transactional_id_pattern.as_deref().filter(|pattern| !pattern.is_empty());
-        let pattern = match pattern.map(compile_pattern).transpose() {
-            Ok(pattern) => pattern,
-            Err(error) => return response.with_error_code(error.wire_code()),
+        let Ok(pattern) = pattern.map(Re2Pattern::new).transpose() else {
+            return response.with_error_code(ErrorCode::InvalidRegularExpression.code());
         };
         let states = BTreeSet::from_iter(self.state_filters.iter().map(|state| state.as_str()));
         let producers = BTreeSet::from_iter(self.producer_id_filters.iter().map(|id| id.0));

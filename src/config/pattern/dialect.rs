@@ -322,9 +322,7 @@ impl Translator<'_> {
             let name = if is_any_letter { "Alpha" } else { name };
             return Ok(format!("[{negation}[:{}:]]", name.to_ascii_lowercase()));
         }
-        let class = format!(r"[{negation}\p{{{name}}}]");
-        // RE2/J's patterns are matched against ASCII only. The rest of a Unicode class would make them large and slow.
-        Ok(if self.dialect == Dialect::Re2 { format!("[{class}&&[:ascii:]]") } else { class })
+        Ok(format!(r"[{negation}\p{{{name}}}]"))
     }
 
     fn coded_character(&mut self, digit_count: usize, radix: u32) -> Result<char, String> {

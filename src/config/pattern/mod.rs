@@ -9,19 +9,20 @@ use std::fmt;
 
 use fancy_regex::{Captures, Regex, RegexBuilder};
 use regex_automata::meta;
+use regex_automata::nfa::thompson::WhichCaptures;
+use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Repetition};
 
 use dialect::Dialect;
 
 /// The most memory that a client's compiled pattern may take. The time of a match grows with it.
-const MAX_RE2_COMPILED_BYTES: usize = 512 << 10;
+const MAX_RE2_COMPILED_BYTES: usize = 256 << 10;
 /// The same for an operator's pattern, which may repeat a Unicode class.
 const MAX_JAVA_COMPILED_BYTES: usize = 4 << 20;
 const MAX_PATTERN_BYTES: usize = 32 << 10;
 /// How often one search with a [`JavaPattern`] may backtrack. That takes a few milliseconds.
 const MAX_BACKTRACKS: usize = 100_000;
 
-/// A pattern in RE2/J's syntax, which must match the whole of an ASCII text, such as a topic's name. A match takes
-/// linear time.
+/// A pattern in RE2/J's syntax, which must match the whole of a text. A match takes linear time.
 #[derive(Clone, Debug)]
 pub struct Re2Pattern(meta::Regex);
 
@@ -40,15 +41,26 @@ pub struct TooSlow;
 
 impl Re2Pattern {
     pub fn new(source: &str) -> Result<Self, String> {
-        let translated = translate(source, Dialect::Re2)?;
-        let config = meta::Config::new()
-            .nfa_size_limit(Some(MAX_RE2_COMPILED_BYTES))
-            .which_captures(regex_automata::nfa::thompson::WhichCaptures::Implicit);
-        let built = meta::Builder::new().configure(config).build(&anchored(&translated));
-        built.map(Self).map_err(|error| match error.syntax_error() {
-            Some(syntax) => last_line(syntax),
-            None => "it is too large".to_owned(),
-        })
+        Self::compile(&Self::parse(source)?)
+    }
+
+    /// For texts that are ASCII, such as topics' names. Without the rest of Unicode, far longer patterns fit the limit.
+    pub fn for_ascii(source: &str) -> Result<Self, String> {
+        Self::compile(&restrict_to_ascii(Self::parse(source)?))
+    }
+
+    fn parse(source: &str) -> Result<Hir, String> {
+        regex_syntax::parse(&anchored(&translate(source, Dialect::Re2)?)).map_err(last_line)
+    }
+
+    fn compile(pattern: &Hir) -> Result<Self, String> {
+        let config =
+            meta::Config::new().nfa_size_limit(Some(MAX_RE2_COMPILED_BYTES)).which_captures(WhichCaptures::Implicit);
+        meta::Builder::new()
+            .configure(config)
+            .build_from_hir(pattern)
+            .map(Self)
+            .map_err(|_| "it is too large".to_owned())
     }
 
     pub fn matches(&self, text: &str) -> bool {
@@ -127,6 +139,27 @@ fn translate(source: &str, dialect: Dialect) -> Result<String, String> {
         return Err(format!("it has more than {MAX_PATTERN_BYTES} bytes"));
     }
     dialect::translate(source, dialect)
+}
+
+/// The parser limits the nesting of a pattern, and so the depth of this recursion.
+fn restrict_to_ascii(pattern: Hir) -> Hir {
+    let restrict_all = |parts: Vec<Hir>| parts.into_iter().map(restrict_to_ascii).collect();
+    match pattern.into_kind() {
+        HirKind::Class(Class::Unicode(mut class)) => {
+            class.intersect(&ClassUnicode::new([ClassUnicodeRange::new('\0', '\x7f')]));
+            Hir::class(Class::Unicode(class))
+        }
+        HirKind::Repetition(Repetition { min, max, greedy, sub }) => {
+            Hir::repetition(Repetition { min, max, greedy, sub: Box::new(restrict_to_ascii(*sub)) })
+        }
+        HirKind::Capture(group) => restrict_to_ascii(*group.sub),
+        HirKind::Concat(parts) => Hir::concat(restrict_all(parts)),
+        HirKind::Alternation(parts) => Hir::alternation(restrict_all(parts)),
+        HirKind::Class(class) => Hir::class(class),
+        HirKind::Literal(literal) => Hir::literal(literal.0),
+        HirKind::Look(look) => Hir::look(look),
+        HirKind::Empty => Hir::empty(),
+    }
 }
 
 fn anchored(translated: &str) -> String {

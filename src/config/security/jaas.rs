@@ -128,7 +128,7 @@ impl<'a> Tokenizer<'a> {
         while let Some(first) = self.next_character() {
             let word = match first {
                 _ if first.is_whitespace() => continue,
-                '/' if self.rest.next_if_eq(&'/').is_some() => {
+                '#' | '/' if first == '#' || self.rest.next_if_eq(&'/').is_some() => {
                     while self.rest.next_if(|&next| next != '\n').is_some() {}
                     continue;
                 }

@@ -1,6 +1,6 @@
 //! The settings that limit the resources that clients can use.
 
-use crate::SettingKind::{Int, List, Long};
+use crate::SettingKind::{Int, Long, Text};
 use crate::{Setting, Support};
 
 node_settings! {

@@ -40,7 +40,8 @@ pub struct SubscriptionCache {
 /// match is refused.
 pub fn compile_pattern(pattern: &str) -> Result<Re2Pattern, ApiError> {
     let refuse = |problem| format!("The pattern is refused ({problem}): {pattern}");
-    Re2Pattern::new(pattern).map_err(|problem| ApiError::new(ErrorCode::InvalidRegularExpression, refuse(problem)))
+    Re2Pattern::for_ascii(pattern)
+        .map_err(|problem| ApiError::new(ErrorCode::InvalidRegularExpression, refuse(problem)))
 }
 
 impl SubscriptionCache {
