@@ -10,7 +10,7 @@ use crate::comparison::Difference;
 /// `scenario: step: /path <Kafka's value> -> <our value>`. The quotation must appear in `docs/compatibility.md`, which
 /// keeps every difference documented.
 const DELIBERATE_DIFFERENCES: &[(&str, &str)] = &[
-    (r#"^(discovery|controllers): versions: /api_keys/\d+ .* -> "absent"$"#, "advertises no others"),
+    (r#"^discovery: versions: /api_keys/(7[6-9]|8[3-7]|9[0-2]) .* -> "absent"$"#, "Share groups"),
     (r"^controllers: another voter: /error_", "Refuses UnregisterController for a voter"),
     (r"^discovery: versions: /(supported|finalized)_features/", "each at one level"),
     (r"^discovery: quorum: .*/replica_directory_id", "DescribeQuorum gives each voter's directory id"),
