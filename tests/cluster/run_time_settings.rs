@@ -99,6 +99,29 @@ fn a_listener_gets_another_key_store_that_nodes_trust_and_then_needs_the_old_one
 }
 
 #[test]
+fn key_stores_that_have_gone_stop_a_node_with_advice_and_can_be_deleted_one_at_a_time() {
+    let mut secured = SecuredCluster::start(1, "SASL_SSL", &[]);
+    let key = secured.authority.issue("other", &["127.0.0.1"]);
+    let settings = ["controller", "plaintext"].map(|name| format!("listener.name.{name}.ssl.keystore.location"));
+    let cluster = &mut secured.cluster;
+    cluster.run(&format!("configs set --broker 1 {}={key} {}={key}", settings[0], settings[1]));
+    let copy = cluster.data_directory(1).join("settings/run-time.properties");
+    wait_until("the node has its copy", || copy.exists());
+    cluster.kill_node(1);
+    fs::remove_file(key).unwrap();
+    assert!(cluster.start_node(1).error_line().contains("--without-run-time-settings"));
+
+    let mut node = cluster.start_node_with_flags(1, "--without-run-time-settings");
+    node.wait_for_output("is ready");
+    for setting in settings {
+        cluster.run(&format!("configs delete --broker 1 {setting}"));
+    }
+    wait_until("the copy is gone", || !copy.exists());
+    node.stop();
+    cluster.restart_node(1);
+}
+
+#[test]
 fn a_node_rejoins_with_the_password_that_was_set_at_run_time() {
     let setting = |password: &str| {
         format!(

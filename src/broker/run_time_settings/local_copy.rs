@@ -25,14 +25,16 @@ pub fn apply_local_copy(host: &Host, config: &Arc<NodeConfig>) -> Result<Arc<Nod
     let path = file(config);
     // A broker can run without a directory that has failed, and serves no client until it has read the metadata.
     let Ok(Some(content)) = host.disk.read(&path, MAX_FILE_BYTES) else { return Ok(config.clone()) };
-    let refuse = |problem: String| format!("{problem}. {HOW_TO_MEND}");
+    let refuse = |problem: String| format!("with the settings in {}: {problem}. {HOW_TO_MEND}", path.display());
     let copy = Properties::parse(&content, &path.display().to_string()).map_err(|error| refuse(error.0))?;
-    let overrides = copy.iter().map(|property| (property.key.clone(), property.value.clone())).collect();
+    let overrides: Overrides = copy.iter().map(|property| (property.key.clone(), property.value.clone())).collect();
     let config = config.with_overrides(&Overrides::new(), &overrides).map_err(|error| refuse(error.0))?;
-    match check_credentials(host, &config).into_iter().next() {
-        Some(problem) => Err(refuse(problem)),
-        None => Ok(Arc::new(config)),
+    if let Some(problem) = check_credentials(host, &config).into_iter().next() {
+        return Err(refuse(problem));
     }
+    let keys = Vec::from_iter(overrides.into_keys()).join(", ");
+    tracing::info!("{} overrides these settings: {}. {HOW_TO_MEND}", path.display(), keys.escape_debug());
+    Ok(Arc::new(config))
 }
 
 /// Brings the copy up to date with the node's `overrides`. This blocks.

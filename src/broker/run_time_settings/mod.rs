@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 pub use local_copy::apply_local_copy;
 
 pub const HOW_TO_MEND: &str = "If a setting that was set at run time is at fault, start the node with \
-                               --without-run-time-settings, delete the setting, and restart the node";
+                               --without-run-time-settings, delete the setting if it is still set, and restart the node";
 
 /// How soon settings that could not be applied are tried again. A missing file may have come back by then.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -74,23 +74,38 @@ impl RunTimeSettings {
     }
 
     async fn apply(&self, [cluster, own]: [Overrides; 2]) -> Result<(), String> {
-        let ControlPlane { host, config, live_config, peers, .. } = self.control.clone();
-        let live = if self.is_ignored {
-            config.clone()
-        } else {
-            Arc::new(config.with_overrides(&cluster, &own).map_err(|error| error.0)?)
-        };
-        let load_and_save = move || {
+        let control = self.control.clone();
+        let loaded = self.control.host.blocking(move || load_and_save(&control, &cluster, &own)).await;
+        if self.is_ignored {
+            return Ok(());
+        }
+        let live = loaded?;
+        let peers = self.control.peers.clone();
+        let update_own_credentials = move || {
             peers.node_authorizer.to_brokers.update(&live.listeners.to_brokers)?;
             peers.node_authorizer.to_controllers.update(&live.listeners.to_controllers)?;
-            if let Err(error) = local_copy::save_local_copy(&host, &config, &own) {
-                tracing::warn!("a restart may need older settings of the listeners to reach the quorum: {error}");
-            }
             Ok::<_, String>(live)
         };
-        live_config.send(self.control.host.blocking(load_and_save).await?);
+        self.control.live_config.send(self.control.host.blocking(update_own_credentials).await?);
         Ok(())
     }
+}
+
+/// Returns the node's settings under these overrides. The local copy is updated only once their credentials have
+/// loaded, so that a mistake which a running node survives does not stop its next start. This blocks.
+fn load_and_save(control: &ControlPlane, cluster: &Overrides, own: &Overrides) -> Result<Arc<NodeConfig>, String> {
+    let ControlPlane { host, config, live_config, .. } = control;
+    let new = config.with_overrides(cluster, own).map_err(|error| error.0)?;
+    let old = live_config.borrow().clone();
+    if new.listeners != old.listeners
+        && let Some(problem) = check_credentials(host, &new).into_iter().next()
+    {
+        return Err(problem);
+    }
+    if let Err(error) = local_copy::save_local_copy(host, config, own) {
+        tracing::warn!("a restart may need older settings of the listeners to reach the quorum: {error}");
+    }
+    Ok(Arc::new(new))
 }
 
 /// Paces a loop that applies settings, and logs each new problem once.

@@ -94,8 +94,20 @@ impl Service<'_> {
             ConfigResource::Subscription(name) => SettingsTarget::Other(OverridesOwner::Subscription(name.into())),
         };
         let decision = AlterSettings { target, replaces_all, edits, validate_only };
-        self.check_against_own_file(&decision).await?;
+        if !self.is_step_in_a_repair(&decision).await {
+            self.check_against_own_file(&decision).await?;
+        }
         self.forward_to_controller(decision, deadline).await
+    }
+
+    /// Whether `decision` only deletes settings of a node that cannot run with those that it has. With two bad settings,
+    /// neither could otherwise be deleted first.
+    async fn is_step_in_a_repair(&self, decision: &AlterSettings) -> bool {
+        let image = self.server.image();
+        let own_id = OverridesOwner::Broker(self.server.id);
+        matches!(&decision.target, SettingsTarget::Other(owner) if *owner == own_id)
+            && decision.edits.iter().all(|(_, edit)| matches!(edit, SettingEdit::Delete))
+            && self.check_node_settings(&image.settings.overrides, image.overrides(&own_id)).await.is_err()
     }
 
     /// Checks what depends on this node's properties file, which the controller cannot see.

@@ -95,13 +95,17 @@ impl StreamsGroup {
     }
 
     /// Takes the first member's topology. A later member must have the same one, unless its own is older.
+    ///
+    /// A member is authorized for the topics of its own topology, so an older one must have all of the group's topics.
     fn accept_topology(&mut self, topology: &Arc<Topology>) -> Result<(), ApiError> {
+        let is_older_than =
+            |other: &Topology| topology.epoch < other.epoch && topology.topic_names().is_superset(&other.topic_names());
         match &self.topology {
             None => self.set_topology(Some(topology.clone())),
-            Some(GroupTopology { definition, .. }) if topology.epoch < definition.epoch || topology == definition => {}
+            Some(GroupTopology { definition, .. }) if topology == definition || is_older_than(definition) => {}
             Some(_) => {
                 let problem = "The group has another topology, and a topology cannot be updated. Stop the application, \
-                               and delete its group or change its application.id.";
+                               and change its application.id, or delete its group and with it the offsets.";
                 return Err(ApiError::new(ErrorCode::InvalidRequest, problem));
             }
         }

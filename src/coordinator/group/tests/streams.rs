@@ -283,3 +283,16 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn an_older_topology_does_not_admit_a_member_to_topics_that_it_leaves_out() {
+    let mut coordinator = GroupFixture::for_streams();
+    TestThread::new("a", "p").heartbeat(&mut coordinator).unwrap();
+    let request = StreamsHeartbeat {
+        topology: Some(Topology { epoch: -1, subtopologies: BTreeMap::new() }.into()),
+        owned_tasks: Some(TaskSet::new()),
+        ..TestThread::new("b", "q").request
+    };
+    let joined = coordinator.step(|group, step| group.streams_heartbeat(request, step));
+    assert_eq!(joined.map(drop).map_err(|error| error.code()), Err(ErrorCode::InvalidRequest));
+}

@@ -242,6 +242,8 @@ fn a_leader_elected_for_a_longer_tail_that_is_damaged_gives_way_to_an_intact_rep
         cluster.kill(4).await;
         cluster.kill(5).await;
         cluster.start_each([4, 5]);
+        let has_new_epoch = async || (partition_state(cluster).leader_epoch.0 > 0).then_some(());
+        eventually("broker 4 has lost its former leadership", has_new_epoch).await;
         wait_for_controller_decision(cluster, 4, &[4]).await;
         cluster.flip_bit(4, "t-0", batch(&["a"]).len() + VALUE_POSITION, 0);
         cluster.heal();

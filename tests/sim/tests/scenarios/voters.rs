@@ -141,7 +141,12 @@ fn a_voter_that_has_lost_only_its_quorum_files_does_not_vote_until_it_has_rejoin
         cluster.start(1);
         cluster.wait_until_all_active().await;
         cluster.client().fetch_topic_metadata("unknown-to-3").await.unwrap();
-        eventually("node 2 is a voter again", async || (voter_ids(cluster).await == [1, 2, 3]).then_some(())).await;
+        // Until then the quorum lists node 2's former self, from which this leader has never heard.
+        let hears_three_voters = async || {
+            let voters = cluster.client().describe_quorum().await.ok()?.voters;
+            (voters.len() == 3 && voters.iter().all(|voter| voter.log_end.is_some())).then_some(())
+        };
+        eventually("node 2 is a voter again", hears_three_voters).await;
         cluster.kill(1).await;
         assert_quorum_commits(cluster, "without-1").await;
     });
