@@ -98,8 +98,7 @@ impl BrokerConnection {
             // at request 2.
             FrameError::Closed if correlation_id <= 2 => unreachable_error(
                 &self.address,
-                "it closed the connection at once; it may be full, or expect TLS or a login, or be a controller's \
-                 port or a drained broker",
+                "it closed the connection at once; it may be full, or expect TLS or a login, or be a drained broker",
             ),
             FrameError::BadSize { .. } if correlation_id == 1 => unreachable_error(
                 &self.address,

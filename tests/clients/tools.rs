@@ -3,7 +3,9 @@
 
 use std::process::Command;
 
-use crate::harness::{Cluster, Process};
+use tempfile::TempDir;
+
+use crate::harness::{Cluster, Process, floodmark, free_ports};
 use crate::{numbered_lines, sorted_lines, transactions};
 
 /// A command that runs a class under `org.apache.kafka.tools`. `arguments` is split at whitespace.
@@ -177,4 +179,29 @@ fn dump_log_segments_reads_our_segments_indexes_snapshots_and_offsets() {
     assert_eq!((snapshots, producers.matches("producerId: 0 ").count()), (2, 10));
     let (_, offsets) = dump("__consumer_offsets-0", ".log", "--offsets-decoder");
     assert!(offsets.contains(r#""offset":7"#) && offsets.contains(r#""protocolType":"consumer""#), "{offsets}");
+}
+
+#[test]
+#[ignore = "needs Java and Maven"]
+fn a_node_takes_its_cluster_id_and_first_user_from_a_directory_that_the_storage_tool_has_formatted() {
+    const CLUSTER_ID: &str = "MkU3OEVBNTcwNTJENDM2Qk";
+    // The tool keeps the users in one file for a static quorum, and in another for a dynamic one.
+    for (quorum, flag) in [("voters=1@", None), ("bootstrap.servers=", Some("--standalone"))] {
+        let directory = TempDir::new().unwrap();
+        let port = free_ports(2);
+        let [server, controller] = [port, port + 1].map(|port| format!("127.0.0.1:{port}"));
+        let settings = format!(
+            "node.id=1\nprocess.roles=broker,controller\nlog.dirs=data\ncontroller.listener.names=CONTROLLER
+             listeners=PLAINTEXT://{server},CONTROLLER://{controller}\ncontroller.quorum.{quorum}{controller}"
+        );
+        std::fs::write(directory.path().join("node"), settings).unwrap();
+        let arguments =
+            ["format", "-t", CLUSTER_ID, "-c", "node", "--add-scram", "SCRAM-SHA-256=[name=ann,password=pw]"];
+        let mut tool = crate::kafka::java("kafka.tools.StorageTool", "error");
+        Process::start(tool.current_dir(&directory).args(arguments).args(flag)).output();
+
+        let mut node = Process::start(floodmark().current_dir(&directory).args(["serve", "node"]));
+        node.wait_for_output(&format!("of cluster {CLUSTER_ID} is ready"));
+        assert!(Process::start(floodmark().args(["users", "list", "-b", &server])).output().contains("ann"));
+    }
 }
