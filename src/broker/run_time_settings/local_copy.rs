@@ -1,14 +1,14 @@
-//! A node's own copy of the run-time settings of its listeners. It needs their credentials to reach the quorum, and so
-//! before it can read the metadata.
+//! A node's own copy of the run-time settings of its listeners. A starting node needs their credentials to reach the
+//! quorum, so it cannot wait to read them from the metadata.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use floodmark_config::table::CORDONED_LOG_DIRS;
-use floodmark_config::{NodeConfig, Overrides, Properties, UpdateMode, find_node_setting, update_mode};
+use floodmark_config::{NodeConfig, Overrides, Properties};
 use floodmark_host::{DiskResult, Host, IoContext};
 
-use super::{HOW_TO_MEND, check_credentials};
+use super::{HOW_TO_MEND, check_credentials, is_per_broker};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
@@ -20,7 +20,7 @@ fn file(config: &NodeConfig) -> PathBuf {
     folder(config).join("run-time.properties")
 }
 
-/// Returns the settings that a node starts with: `config` under the copy. This blocks.
+/// Returns the settings that a node starts with: `config`, overridden by the copy. This blocks.
 pub fn apply_local_copy(host: &Host, config: &Arc<NodeConfig>) -> Result<Arc<NodeConfig>, String> {
     let path = file(config);
     // A broker can run without a directory that has failed, and serves no client until it has read the metadata.
@@ -60,6 +60,5 @@ pub fn save_local_copy(host: &Host, config: &NodeConfig, overrides: &Overrides) 
 }
 
 fn is_about_listeners(key: &str) -> bool {
-    let is_of_one_node = |(name, _)| update_mode(name) != UpdateMode::ClusterWide;
-    find_node_setting(key).is_some_and(is_of_one_node) && key != CORDONED_LOG_DIRS.name
+    is_per_broker(key) && key != CORDONED_LOG_DIRS.name
 }

@@ -5,7 +5,7 @@ mod local_copy;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_config::{NodeConfig, Overrides};
+use floodmark_config::{NodeConfig, Overrides, UpdateMode, find_node_setting, update_mode};
 use floodmark_controller::{ControlPlane, ControllerClient};
 use floodmark_host::{Host, watch};
 use floodmark_metadata::{MetadataImage, OverridesOwner};
@@ -106,6 +106,11 @@ fn load_and_save(control: &ControlPlane, cluster: &Overrides, own: &Overrides) -
         tracing::warn!("a restart may need older settings of the listeners to reach the quorum: {error}");
     }
     Ok(Arc::new(new))
+}
+
+/// Whether `key` is a known setting that cannot be a cluster-wide default, such as a listener's key store.
+pub fn is_per_broker(key: &str) -> bool {
+    find_node_setting(key).is_some_and(|(name, _)| update_mode(name) != UpdateMode::ClusterWide)
 }
 
 /// Paces a loop that applies settings, and logs each new problem once.

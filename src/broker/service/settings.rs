@@ -1,6 +1,6 @@
 //! Changing the settings of topics, groups, nodes, loggers and subscriptions to clients' metrics.
 
-use floodmark_config::{NodeConfig, Overrides, UpdateMode, check_group_overrides, find_node_setting, update_mode};
+use floodmark_config::{NodeConfig, Overrides, check_group_overrides};
 use floodmark_metadata::OverridesOwner;
 use floodmark_metadata::decide::{AlterSettings, FindTopic, SettingEdit, SettingsTarget, check_topic_name};
 use floodmark_metadata::timeline::{AdminAction, AdminChange, ValueChange};
@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::duplicates::find_duplicates;
 use super::{Service, invalid_request};
-use crate::run_time_settings::check_credentials;
+use crate::run_time_settings::{check_credentials, is_per_broker};
 use crate::server::EndpointType;
 
 /// Something that has settings. A node is named by its id as text, and the empty name stands for every node.
@@ -197,8 +197,7 @@ fn find_loss_of_trust(old: &NodeConfig, new: &NodeConfig, now_ms: i64) -> Option
 
 /// Whether only the node itself can tell that it could run with this edit, because it names files or ports.
 fn depends_on_node((key, edit): &(String, SettingEdit)) -> bool {
-    let is_per_broker = find_node_setting(key).is_some_and(|(name, _)| update_mode(name) != UpdateMode::ClusterWide);
-    is_per_broker && !matches!(edit, SettingEdit::Delete)
+    is_per_broker(key) && !matches!(edit, SettingEdit::Delete)
 }
 
 fn shuts_out_every_client(NodeConfig { connections, listeners, .. }: &NodeConfig) -> bool {
