@@ -75,6 +75,8 @@ const COMMITTED_OFFSETS: FieldKind =
     each![until(9, STR), since(10, UUID), all(each![all(I32), all(I64), since(5, I32), all(STR), all(ERROR)])];
 const ASSIGNED: FieldKind = each![all(UUID), all(I32S)];
 const DESCRIBED_ASSIGNMENT: FieldKind = one![all(each![all(UUID), all(STR), all(I32S)])];
+const ACKNOWLEDGEMENTS: FieldKind =
+    each![all(UUID), all(each![all(I32), all(each![all(I64), all(I64), all(FieldKind::Array(&I8))])])];
 const ALTERED: FieldKind = each![all(ERROR), all(STR), all(I8), all(STR)];
 const PARTITION_ERRORS: FieldKind = each![all(STR), all(each![all(I32), all(ERROR)])];
 const ACLS: FieldKind = each![all(I8), all(STR), all(I8), all(STR), all(STR), all(I16)];
@@ -269,6 +271,50 @@ shapes! {
             ]),
             all(I32),
         ]),
+    ]
+    ShareGroupHeartbeatRequest: [all(STR), all(STR), all(I32), all(STR), all(STRS)] => [
+        all(I32), all(ERROR), all(STR), all(STR), all(I32), all(I32),
+        all(FieldKind::Optional(&const { [all(ASSIGNED)] })),
+    ]
+    ShareGroupDescribeRequest: [all(STRS), all(BOOL)] => [
+        all(I32),
+        all(each![
+            all(ERROR), all(STR), all(STR), all(STR), all(I32), all(I32), all(STR),
+            all(each![all(STR), all(STR), all(I32), all(STR), all(STR), all(STRS), all(DESCRIBED_ASSIGNMENT)]),
+            all(I32),
+        ]),
+    ]
+    ShareFetchRequest: [
+        all(STR), all(STR), all(I32), all(I32), all(I32), all(I32), all(I32), all(I32), since(2, I8), since(2, BOOL),
+        all(ACKNOWLEDGEMENTS), all(ASSIGNED),
+    ] => [
+        all(I32), all(ERROR), all(STR), all(I32),
+        all(each![all(UUID), all(each![
+            all(I32), all(ERROR), all(STR), all(ERROR), all(STR), all(LEADER_HINT), all(BYTES),
+            all(each![all(I64), all(I64), all(I16)]),
+        ])]),
+        all(ENDPOINTS),
+    ]
+    ShareAcknowledgeRequest: [all(STR), all(STR), all(I32), since(2, BOOL), all(ACKNOWLEDGEMENTS)] => [
+        all(I32), all(ERROR), all(STR), since(2, I32),
+        all(each![all(UUID), all(each![all(I32), all(ERROR), all(STR), all(LEADER_HINT)])]),
+        all(ENDPOINTS),
+    ]
+    DescribeShareGroupOffsetsRequest: [all(each![all(STR), all(TOPIC_PARTITIONS)])] => [
+        all(I32),
+        all(each![
+            all(STR),
+            all(each![
+                all(STR), all(UUID), all(each![all(I32), all(I64), all(I32), since(1, I64), all(ERROR), all(STR)]),
+            ]),
+            all(ERROR), all(STR),
+        ]),
+    ]
+    AlterShareGroupOffsetsRequest: [all(STR), all(each![all(STR), all(each![all(I32), all(I64)])])] => [
+        all(I32), all(ERROR), all(STR), all(each![all(STR), all(UUID), all(each![all(I32), all(ERROR), all(STR)])]),
+    ]
+    DeleteShareGroupOffsetsRequest: [all(STR), all(each![all(STR)])] => [
+        all(I32), all(ERROR), all(STR), all(each![all(STR), all(UUID), all(ERROR), all(STR)]),
     ]
     StreamsGroupHeartbeatRequest: [
         all(STR), all(STR), all(I32), all(I32), all(STR), all(STR), all(I32),
