@@ -5,21 +5,23 @@ use std::sync::Arc;
 
 use floodmark_config::NodeConfig;
 use floodmark_controller::{FailureTimeouts, MetadataPublisher};
-use floodmark_coordinator::{GroupCoordinator, TransactionCoordinator};
+use floodmark_coordinator::{GroupCoordinator, PartitionVerification, TransactionCoordinator};
 use floodmark_host::{Host, Task};
 use floodmark_inspection::Inspector;
 use floodmark_metadata::Topic;
 use floodmark_metadata::decide::AllocateProducerIds;
-use floodmark_peer::{Channel, MultiplexedClient};
-use floodmark_replication::{Replica, ReplicaManager};
+use floodmark_peer::Channel;
+use floodmark_replication::{LeaderClient, Replica, ReplicaManager};
+use floodmark_share::ShareManager;
 use floodmark_wire::{ErrorCode, NodeId, ProducerId};
 use tokio::time::{Instant, timeout_at};
 
 use crate::api::FetchSessions;
 use crate::fault_hooks::{BrokerHandle, FaultHooks};
 use crate::server::{CONTROLLER_TIMEOUT, EndpointType, Server, ServerParts};
+use crate::service::dead_letter_topic_creator;
 use crate::topics::find_partition;
-use crate::transactions::{TransactionRequest, TransactionResponse};
+use crate::transactions::TransactionRequest;
 
 /// The running broker role of a node. Every connection on a broker listener holds a reference to it.
 pub struct Broker {
@@ -35,7 +37,8 @@ pub struct Broker {
     pub group_coordinator: Arc<GroupCoordinator>,
     pub transaction_coordinator: TransactionCoordinator,
     /// Sends partition verifications and transaction markers to other brokers.
-    pub transaction_exchange: MultiplexedClient<TransactionRequest, TransactionResponse>,
+    pub transaction_exchange: LeaderClient<TransactionRequest, Option<PartitionVerification>>,
+    pub shares: Arc<ShareManager>,
     pub fetch_sessions: FetchSessions,
     pub fault_hooks: Option<Arc<dyn FaultHooks>>,
     pub inspector: Arc<Inspector>,
@@ -67,17 +70,21 @@ impl Broker {
         let (transaction_coordinator, decisions) =
             TransactionCoordinator::new(host.clone(), replicas.clone(), transactions, timeouts.failover_timeout());
         let group_coordinator = Arc::new(GroupCoordinator::new(host.clone(), replicas.clone(), groups.clone()));
-        inspector.attach_broker(replicas.clone(), group_coordinator.clone());
+        let server = Server::new(parts, EndpointType::Broker, id, replicas.watch_image());
+        let (shares, run_shares) = ShareManager::new(
+            host.clone(),
+            control.config.clone(),
+            replicas.clone(),
+            group_coordinator.clone(),
+            dead_letter_topic_creator(server.clone()),
+        );
+        inspector.attach_broker(replicas.clone(), group_coordinator.clone(), shares.clone());
         let broker = Arc::new(Self {
             group_coordinator,
             transaction_coordinator,
-            transaction_exchange: MultiplexedClient::new(
-                host.clone(),
-                control.peers.clone(),
-                Channel::Transactions,
-                timeouts.failover_timeout() * 3 / 2,
-            ),
-            server: Server::new(parts, EndpointType::Broker, id, replicas.watch_image()),
+            transaction_exchange: LeaderClient::new(host.clone(), replicas.clone(), Channel::Transactions),
+            shares,
+            server,
             fetch_sessions: FetchSessions::new(control.config.fetch_session_slots),
             host,
             id,
@@ -102,6 +109,7 @@ impl Broker {
                 this.server.run_replication_growth(),
                 this.server.delete_expired_tokens(),
                 this.server.publish_user_changes(),
+                run_shares,
             );
         };
         (broker.clone(), broker.host.spawn(background_work))

@@ -55,6 +55,18 @@ pub enum Bug {
     ReplaysOverTruncation,
     /// A deleted topic's records stay in the write-ahead log, and are replayed into a new topic of the same name.
     ReplaysIntoRecreatedTopic,
+    /// A share consumer's acknowledgement is confirmed before the delivery state is stored.
+    ConfirmsBeforeStoring,
+    /// A share group gets records from a leader that has not checked that it still leads.
+    DeliversWithoutLeadershipCheck,
+    /// A record is given up although the write of its dead letter has failed, as in Kafka.
+    DropsFailedDeadLetters,
+    /// A share consumer's renewal of a lock is confirmed, and does not extend the lock.
+    IgnoresRenewals,
+    /// The next record of a key is delivered before the acknowledgement of the one before it is stored.
+    FreesKeyBeforeStoring,
+    /// A share group with `read_committed` gets the records of aborted transactions.
+    DeliversAbortedRecords,
     /// The controller fences brokers at random. Unlike the other bugs, this one must not make any check fail.
     FencesAtRandom,
 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use crate::table::*;
 use crate::{
-    ConfigError, ConfigSources, ConfigValues, InternalTopicConfig, Overridable, Overrides, Setting,
-    StreamsGroupSettings, StreamsProtocolConfig,
+    ConfigError, ConfigSources, ConfigValues, InternalTopicConfig, Overridable, Overrides, Setting, ShareGroupSettings,
+    ShareProtocolConfig, StreamsGroupSettings, StreamsProtocolConfig,
 };
 
 /// The settings of the group coordinator.
@@ -28,6 +28,7 @@ pub struct GroupConfig {
     pub max_members: usize,
     pub consumers: ConsumerProtocolConfig,
     pub streams: StreamsProtocolConfig,
+    pub shares: ShareProtocolConfig,
 }
 
 /// The settings for groups that use the consumer protocol (KIP-848).
@@ -46,7 +47,7 @@ pub struct ConsumerProtocolConfig {
     timers: MemberTimers,
 }
 
-/// The heartbeat interval and session timeout for the members of a consumer group or a streams group.
+/// The heartbeat interval and session timeout for the members of any group but a classic one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemberTimers {
     pub heartbeat_interval: Duration,
@@ -87,6 +88,7 @@ impl GroupConfig {
             max_members: values.get(&MAX_MEMBERS),
             consumers: ConsumerProtocolConfig::read(values)?,
             streams: StreamsProtocolConfig::read(values)?,
+            shares: ShareProtocolConfig::read(values)?,
         })
     }
 }
@@ -122,6 +124,7 @@ impl ConsumerProtocolConfig {
 /// Checks a group's overrides against each other, and against the bounds that the node sets for them.
 pub fn check_group_overrides(sources: ConfigSources<'_>) -> Result<(), ConfigError> {
     CONSUMER_TIMERS.read(sources)?;
+    ShareGroupSettings::check(sources)?;
     StreamsGroupSettings::read(sources).map(drop)
 }
 

@@ -22,6 +22,7 @@ mod run_time;
 mod secret;
 mod security;
 mod setting;
+mod share_group;
 mod streams_group;
 mod subscription;
 pub mod table;
@@ -47,6 +48,9 @@ pub use run_time::{UpdateMode, check_can_be_honoured, find_node_setting, update_
 pub use secret::Secret;
 pub use security::*;
 pub use setting::{Setting, SettingKind, Support, split_list};
+pub use share_group::{
+    Backoff, DeadLetterSettings, DeliverySettings, ShareGroupSettings, ShareProtocolConfig, StartPosition,
+};
 pub use streams_group::{MAX_CLIENT_TAGS, StandbySettings, StreamsGroupSettings, StreamsProtocolConfig};
 pub use subscription::{ClientIdentity, MetricsSubscription};
 pub use throttle::*;

@@ -22,6 +22,7 @@ const CLUSTER_WIDE: &str = "
     background.threads config.providers errors.deadletterqueue.auto.create.topics.enable
     errors.deadletterqueue.topic.name.prefix follower.fetch.last.tiered.offset.enable
     group.consumer.assignment.interval.ms group.coordinator.cached.buffer.max.bytes group.share.assignment.interval.ms
+    group.share.assignor.offload.enable
     group.consumer.assignor.offload.enable group.streams.assignment.interval.ms group.streams.assignor.offload.enable
     log.cleaner.backoff.ms log.cleaner.dedupe.buffer.size
     log.cleaner.io.buffer.load.factor log.cleaner.io.buffer.size log.cleaner.io.max.bytes.per.second log.cleaner.threads

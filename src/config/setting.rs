@@ -146,6 +146,7 @@ fn short_name_of_class(value: &str) -> &str {
     match value.strip_prefix("org.apache.kafka.coordinator.group.") {
         Some("assignor.UniformAssignor") => "uniform",
         Some("assignor.RangeAssignor") => "range",
+        Some("assignor.SimpleAssignor") => "simple",
         Some("streams.assignor.StickyTaskAssignor") => "sticky",
         _ => value,
     }

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use crate::embedded_protocol::{PROTOCOL_TYPE, assigned_partitions};
 use crate::streams::SourceTopics;
 use crate::{
-    MemberIdentity, PartitionSet, RebalanceHistory, StreamsGroupDescription, StreamsMemberDescription, TaskRole,
+    MemberIdentity, PartitionSet, RebalanceHistory, ShareMemberMetadata, StreamsGroupDescription,
+    StreamsMemberDescription, TaskRole,
 };
 
 /// The protocol that a group's members use. Kafka calls it the group's type.
@@ -24,6 +25,8 @@ pub enum GroupKind {
     Consumer,
     /// StreamsGroupHeartbeat (KIP-1071).
     Streams,
+    /// ShareGroupHeartbeat (KIP-932).
+    Share,
 }
 
 impl GroupKind {
@@ -33,6 +36,7 @@ impl GroupKind {
             Self::Classic => "classic",
             Self::Consumer => "consumer",
             Self::Streams => "streams",
+            Self::Share => "share",
         }
     }
 }
@@ -64,6 +68,7 @@ pub enum GroupDescription {
         members: Vec<ConsumerMemberDescription>,
     },
     Streams(StreamsGroupDescription),
+    Share(ShareGroupDescription),
 }
 
 /// All that the console and the metrics show of a group.
@@ -90,7 +95,8 @@ impl GroupDescription {
             Some(
                 Self::Classic { listing, .. }
                 | Self::Consumer { listing, .. }
-                | Self::Streams(StreamsGroupDescription { listing, .. }),
+                | Self::Streams(StreamsGroupDescription { listing, .. })
+                | Self::Share(ShareGroupDescription { listing, .. }),
             ) => format!("Group {id:.300} has the {} protocol.", listing.kind.name()),
             None => format!("Group {id:.300} does not exist."),
         };
@@ -138,14 +144,30 @@ impl GroupDescription {
                 };
                 (listing, members.into_iter().map(assign).collect())
             }
+            Self::Share(ShareGroupDescription { listing, members, .. }) => {
+                let assign = |ShareMemberDescription { member_id, metadata, assigned, .. }| AssignedMember {
+                    identity: MemberIdentity { member_id, instance_id: None },
+                    client_id: metadata.client_id,
+                    client_host: metadata.client_host,
+                    partitions: assigned,
+                    standby_partitions: PartitionSet::new(),
+                };
+                (listing, members.into_iter().map(assign).collect())
+            }
         }
     }
 
     /// The topics in any member's current or target assignment. The description reveals their names, so its reader must
     /// be allowed to describe them.
     pub fn assigned_topics(&self) -> BTreeSet<TopicId> {
-        let Self::Consumer { members, .. } = self else { return BTreeSet::new() };
-        members.iter().flat_map(|member| member.assigned.iter().chain(&member.target)).map(|id| id.topic).collect()
+        match self {
+            Self::Consumer { members, .. } => {
+                let partitions = members.iter().flat_map(|member| member.assigned.iter().chain(&member.target));
+                partitions.map(|id| id.topic).collect()
+            }
+            Self::Share(group) => group.members.iter().flat_map(|member| &member.assigned).map(|id| id.topic).collect(),
+            Self::Classic { .. } | Self::Streams(_) => BTreeSet::new(),
+        }
     }
 }
 
@@ -172,4 +194,20 @@ pub struct ConsumerMemberDescription {
     pub pattern: Option<String>,
     pub assigned: PartitionSet,
     pub target: PartitionSet,
+}
+
+#[derive(Clone, Debug)]
+pub struct ShareGroupDescription {
+    pub listing: GroupListing,
+    pub epoch: i32,
+    pub assignment_epoch: i32,
+    pub members: Vec<ShareMemberDescription>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ShareMemberDescription {
+    pub member_id: String,
+    pub metadata: ShareMemberMetadata,
+    pub epoch: i32,
+    pub assigned: PartitionSet,
 }

@@ -20,14 +20,15 @@ use crate::runtime::{CoordinatorRuntime, Shard, StepContext, TransactionContext}
 use crate::{
     CommittedOffset, ConsumerHeartbeat, ConsumerHeartbeatResult, GroupDescription, GroupListing, GroupOffsetStore,
     GroupSnapshot, JOIN_EPOCH, JoinGroupError, JoinGroupParams, JoinGroupResult, MemberIdentity, OffsetChange,
-    OffsetRequester, StreamsHeartbeat, StreamsHeartbeatResult, SyncGroupParams, SyncGroupResult, TopicPartition,
+    OffsetRequester, ShareGroups, StreamsHeartbeat, StreamsHeartbeatResult, SyncGroupParams, SyncGroupResult,
+    TopicPartition,
 };
 
 /// Coordinates the groups of the `__consumer_offsets` partitions that this broker leads.
 pub struct GroupCoordinator {
     host: Host,
     config: Arc<GroupConfig>,
-    runtime: CoordinatorRuntime<GroupStateMachine>,
+    pub(crate) runtime: CoordinatorRuntime<GroupStateMachine>,
     rate_limited_log: RateLimitedLog,
 }
 
@@ -142,6 +143,11 @@ impl GroupCoordinator {
         self.run_group_operation(group_id, |group, step| group.streams_heartbeat(request, step)).await
     }
 
+    /// The operations of share groups.
+    pub fn share_groups(&self) -> ShareGroups<'_> {
+        ShareGroups(self)
+    }
+
     /// Commits offsets. Within a `transaction` they stay pending until its marker arrives. Returns what has changed if the
     /// requester is not a member, and otherwise nothing.
     pub async fn commit_offsets(
@@ -254,7 +260,7 @@ impl GroupCoordinator {
     }
 
     /// Runs `work` on a group, and returns its outcome through [`Self::release_when_committed`].
-    async fn run_group_operation<T, E: From<ErrorCode>>(
+    pub(crate) async fn run_group_operation<T, E: From<ErrorCode>>(
         &self,
         id: &str,
         work: impl FnOnce(&mut Group, &mut StepContext<'_>) -> Result<T, E>,
@@ -282,7 +288,7 @@ impl GroupCoordinator {
     }
 
     /// Checks the shard's limits on groups and members. `joiner` is a joining member with the slots that it needs.
-    fn check_capacity(
+    pub(crate) fn check_capacity(
         &self,
         shard: &Shard<GroupStateMachine>,
         group_id: &str,
@@ -303,7 +309,7 @@ impl GroupCoordinator {
     }
 
     /// Runs `work` on a group, under its shard's lock.
-    fn with_group<T>(
+    pub(crate) fn with_group<T>(
         &self,
         shard: &Shard<GroupStateMachine>,
         id: &str,

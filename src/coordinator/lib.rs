@@ -2,7 +2,7 @@
 //!
 //! The [`runtime`] loads a partition into a state machine when this broker becomes its leader, and holds each response
 //! back until the records that it depends on are committed. [`GroupCoordinator`] runs groups on it, under the
-//! [`classic`], [`consumer`] and [`streams`] protocols, of which the last two share the [`reconciler`].
+//! [`classic`], [`consumer`], [`streams`] and [`share`] protocols, of which the last three use the [`reconciler`].
 //! [`TransactionCoordinator`] runs transactions. This crate knows nothing of sockets or request versions.
 
 mod classic;
@@ -18,6 +18,8 @@ mod rebalances;
 mod reconciler;
 mod records;
 mod runtime;
+mod share;
+mod share_groups;
 mod streams;
 mod timer_map;
 mod transaction;
@@ -29,6 +31,11 @@ pub use messages::*;
 pub use offsets::{CommittedOffset, GroupOffsetStore, OffsetChange, TopicPartition};
 pub use rebalances::{MemberAtFault, Rebalance, RebalanceHistory, RebalanceReason};
 pub use runtime::TransactionContext;
+pub use share::{
+    DeadLetterCause, DeliveryState, DeliveryStates, DeliveryTotals, FencingToken, ShareMemberMetadata, StateWrite,
+    StoredRecordState,
+};
+pub use share_groups::ShareGroups;
 pub use streams::description::*;
 pub use streams::messages::*;
 pub use streams::{

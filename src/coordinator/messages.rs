@@ -8,7 +8,7 @@ use floodmark_config::Assignor;
 use floodmark_security::TopicViewer;
 use floodmark_wire::{ErrorCode, PartitionId, TopicId};
 
-/// The member epoch with which a member joins a consumer group or a streams group.
+/// The member epoch with which a member joins any group but a classic one.
 pub const JOIN_EPOCH: i32 = 0;
 /// The member epoch with which a member leaves.
 pub const LEAVE_EPOCH: i32 = -1;
@@ -153,7 +153,19 @@ pub struct ConsumerHeartbeat {
     pub viewer: Option<TopicViewer>,
 }
 
-/// A successful ConsumerGroupHeartbeat response.
+/// A ShareGroupHeartbeat request. A field that is `None` has not changed since the member's last heartbeat.
+#[derive(Clone, Debug, Default)]
+pub struct ShareHeartbeat {
+    pub identity: MemberIdentity,
+    /// The member's epoch, `JOIN_EPOCH` or `LEAVE_EPOCH`.
+    pub member_epoch: i32,
+    pub client_id: String,
+    pub client_host: String,
+    pub rack: Option<String>,
+    pub topics: Option<BTreeSet<String>>,
+}
+
+/// A successful ConsumerGroupHeartbeat or ShareGroupHeartbeat response.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ConsumerHeartbeatResult {
     pub member_id: String,

@@ -1,14 +1,14 @@
-//! The kinds of record in `__consumer_offsets`, and helpers for encoding coordinator records. Keys and values are in
-//! Kafka's formats, so that Kafka's tools can print them.
+//! The kinds of record in `__consumer_offsets`, and helpers for encoding coordinator records. The kinds that Kafka has
+//! are in its formats, so that its tools can print them.
 
 use std::time::Duration;
 
 use bytes::BufMut;
-use floodmark_wire::{Cursor, Malformed, PutExt};
+use floodmark_wire::{Cursor, Malformed, PartitionId, PutExt, TopicId};
 
-use crate::GroupKind;
+use crate::{GroupKind, PartitionSet, indexes_by_topic};
 
-/// The kind of a record, which starts its key. The numbers are Kafka's.
+/// The kind of a record, which starts its key. The numbers are Kafka's, except those from 7001 on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GroupRecordKind {
     OffsetCommit = 1,
@@ -18,12 +18,19 @@ pub enum GroupRecordKind {
     AssignmentEpoch = 6,
     TargetAssignment = 7,
     CurrentAssignment = 8,
+    ShareMemberMetadata = 10,
+    ShareGroupEpoch = 11,
+    ShareAssignmentEpoch = 12,
+    ShareTargetAssignment = 13,
+    ShareCurrentAssignment = 14,
     StreamsGroupEpoch = 17,
     StreamsMemberMetadata = 19,
     StreamsAssignmentEpoch = 20,
     StreamsTargetAssignment = 21,
     StreamsCurrentAssignment = 22,
     StreamsTopology = 23,
+    ShareTopic = 7001,
+    ShareDeliveryState = 7002,
 }
 
 impl GroupRecordKind {
@@ -38,12 +45,19 @@ impl GroupRecordKind {
             AssignmentEpoch,
             TargetAssignment,
             CurrentAssignment,
+            ShareMemberMetadata,
+            ShareGroupEpoch,
+            ShareAssignmentEpoch,
+            ShareTargetAssignment,
+            ShareCurrentAssignment,
             StreamsGroupEpoch,
             StreamsMemberMetadata,
             StreamsAssignmentEpoch,
             StreamsTargetAssignment,
             StreamsCurrentAssignment,
             StreamsTopology,
+            ShareTopic,
+            ShareDeliveryState,
         ];
         all.into_iter().find(|&kind| kind as i16 == number)
     }
@@ -63,6 +77,13 @@ impl GroupRecordKind {
             | StreamsTargetAssignment
             | StreamsCurrentAssignment
             | StreamsTopology => Some(GroupKind::Streams),
+            ShareMemberMetadata
+            | ShareGroupEpoch
+            | ShareAssignmentEpoch
+            | ShareTargetAssignment
+            | ShareCurrentAssignment
+            | ShareTopic
+            | ShareDeliveryState => Some(GroupKind::Share),
         }
     }
 
@@ -102,4 +123,22 @@ pub fn read_nullable_string(value: &mut Cursor<'_>) -> Result<Option<String>, Ma
 /// Reads a duration in milliseconds. A negative one counts as zero.
 pub fn read_millis(cursor: &mut Cursor<'_>) -> Result<Duration, Malformed> {
     cursor.i32().map(|ms| Duration::from_millis(ms.max(0) as u64))
+}
+
+pub fn put_partitions(value: &mut Vec<u8>, partitions: &PartitionSet) {
+    value.put_compact_list(indexes_by_topic(partitions), |value, (topic, indexes)| {
+        value.put_u128(topic.0);
+        value.put_compact_list(indexes, BufMut::put_i32);
+        value.put_tagged_fields(&[]);
+    });
+}
+
+pub fn read_partitions(value: &mut Cursor<'_>) -> Result<PartitionSet, Malformed> {
+    let read_topic = |value: &mut Cursor<'_>| {
+        let topic = TopicId(u128::from_be_bytes(value.array()?));
+        let partitions: Vec<_> = value.compact_list(|value| Ok(PartitionId::new(topic, value.i32()?)))?;
+        value.tagged_fields()?;
+        Ok(partitions)
+    };
+    Ok(value.compact_list::<_, Vec<_>>(read_topic)?.into_iter().flatten().collect())
 }

@@ -15,6 +15,7 @@ use floodmark_metadata::MetadataImage;
 use floodmark_peer::{Channel, MultiplexedClient};
 use floodmark_replication::{LogOffsets, ReplicaManager};
 use floodmark_security::AccessMetadata;
+use floodmark_share::ShareManager;
 use floodmark_wire::{NodeId, PartitionId};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -73,6 +74,7 @@ pub(crate) struct StartedNode {
 pub(crate) struct BrokerParts {
     pub replicas: ReplicaManager,
     pub groups: Arc<GroupCoordinator>,
+    pub shares: Arc<ShareManager>,
 }
 
 impl Inspector {
@@ -131,8 +133,8 @@ impl Inspector {
         self.has_caught_up.load(Relaxed)
     }
 
-    pub fn attach_broker(&self, replicas: ReplicaManager, groups: Arc<GroupCoordinator>) {
-        self.broker.get_or_init(|| BrokerParts { replicas, groups });
+    pub fn attach_broker(&self, replicas: ReplicaManager, groups: Arc<GroupCoordinator>, shares: Arc<ShareManager>) {
+        self.broker.get_or_init(|| BrokerParts { replicas, groups, shares });
     }
 
     pub fn mark_ready(&self, id: NodeId, controller_client: ControllerClient) {

@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout};
 /// The first bytes of a hello. Where a Kafka request has its API key, this has -1, which no API will ever have.
 const MAGIC: [u8; 4] = *b"\xff\xffFM";
 /// Raise this whenever a message between nodes changes. Nodes with different versions refuse each other.
-const PROTOCOL_VERSION: u16 = 6;
+const PROTOCOL_VERSION: u16 = 7;
 /// The limit on frames until the handshake has succeeded.
 const MAX_HELLO_BYTES: usize = 1024;
 const MISMATCH_LOG_INTERVAL: Duration = Duration::from_secs(60);
@@ -36,6 +36,8 @@ pub enum Channel {
     Inspection,
     /// Control traffic for another voter, which this one passes on. It is on a controller listener.
     Relay,
+    /// Requests about share groups, between their coordinators and partition leaders, on the inter-broker listener.
+    Shares,
 }
 
 /// The first message on a connection, followed in its frame by the sender's [`PROTOCOL_VERSION`]. Its layout must never

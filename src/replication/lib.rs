@@ -37,6 +37,7 @@ mod fetch_session;
 mod fetch_waker;
 mod fetcher;
 mod fetchers;
+mod leader_client;
 mod leadership;
 mod leadership_check;
 mod log_directory;
@@ -59,7 +60,8 @@ mod unassigned;
 use change_set::ChangeSet;
 pub use directories::{DirectoryUsage, LogUsage};
 pub use fetch_waker::FetchWaker;
-pub use replica::{AppendResult, LogOffsets, Replica, ReplicaReader, Waiter};
+pub use leader_client::LeaderClient;
+pub use replica::{AppendResult, LogOffsets, ReadableOffsets, Replica, ReplicaReader, Waiter};
 pub use replica_state::{
     AppendOptions, ConsumerFetch, ConsumerFetchResult, CoordinatorRevision, IsolationLevel, OffsetQuery, ReplicaEvent,
     VerificationGuard,

@@ -75,4 +75,4 @@ pub use wal::{SegmentPosition, WalContents, WalExit, WalWrite, WriteAheadLog, le
 
 /// The limit on the decompressed size of a batch that is already in a log. The topic's own limit does not apply,
 /// because it may have been lowered after the batch was accepted, and that must not make the batch look damaged.
-const MAX_STORED_DECOMPRESSED_BYTES: usize = i32::MAX as usize;
+pub const MAX_STORED_DECOMPRESSED_BYTES: usize = i32::MAX as usize;

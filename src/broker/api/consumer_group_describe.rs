@@ -2,11 +2,12 @@
 
 use floodmark_coordinator::{ConsumerMemberDescription, GroupDescription, PartitionSet, indexes_by_topic};
 use floodmark_metadata::MetadataImage;
-use floodmark_security::{Operation, Resource};
-use floodmark_wire::{ApiError, ErrorCode, text};
+use floodmark_security::Resource;
+use floodmark_wire::{ApiError, text};
 use kafka_protocol::messages::consumer_group_describe_response::{Assignment, DescribedGroup, Member, TopicPartitions};
 use kafka_protocol::messages::{ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, GroupId};
 
+use super::common::groups::{describe_authorized_group, require_visible_assignment};
 use super::{Handler, RequestContext};
 use crate::service::duplicates::deduplicate;
 use crate::service::run_concurrently;
@@ -31,23 +32,13 @@ impl Handler for ConsumerGroupDescribeRequest {
 }
 
 async fn describe_group(context: &RequestContext<'_>, id: &str) -> Result<DescribedGroup, ApiError> {
-    context.service.authorize_with_reason(Operation::Describe, Resource::Group(id))?;
-    if id.is_empty() {
-        return Err(ErrorCode::InvalidGroupId.into());
-    }
-    let described = context.broker.group_coordinator.describe(id).await?;
+    let described = describe_authorized_group(context, id).await?;
     let image = context.broker.replicas.image();
     let topics = described.as_ref().map(GroupDescription::assigned_topics).unwrap_or_default();
     let Some(GroupDescription::Consumer { listing, epoch, assignment_epoch, assignor, members }) = described else {
         return Err(GroupDescription::not_found_error(id, described.as_ref()));
     };
-    let mut topics = topics.into_iter().filter_map(|id| image.topic(id));
-    if !topics.all(|topic| context.service.is_allowed(Operation::Describe, Resource::Topic(&topic.name))) {
-        return Err(ApiError::new(
-            ErrorCode::TopicAuthorizationFailed,
-            "The group reads a topic that this client may not see.",
-        ));
-    }
+    require_visible_assignment(context, topics)?;
     Ok(DescribedGroup::default()
         .with_group_state(listing.state.into())
         .with_group_epoch(epoch)

@@ -30,7 +30,14 @@ impl Handler for DeleteGroupsRequest {
 }
 
 async fn delete_group(context: &RequestContext<'_>, id: &str) -> Result<(), ErrorCode> {
-    let offsets = context.broker.group_coordinator.delete(id).await?;
+    let coordinator = &context.broker.group_coordinator;
+    let delivery_states = coordinator.share_groups().peek_states(id).unwrap_or_default();
+    let offsets = coordinator.delete(id).await?;
+    context
+        .broker
+        .shares
+        .announce_reset(id, delivery_states.into_iter().map(|(partition, _)| partition).collect())
+        .await;
     let mut changes = describe_offset_changes(AdminAction::DeleteOffsets, id, &offsets);
     changes.push(AdminChange::of_group(AdminAction::DeleteGroup, id));
     context.service.record_changes(changes).await;

@@ -53,8 +53,9 @@ fn resource_of_key(key_type: i8, key: &str) -> Result<Resource<'_>, ApiError> {
     match key_type {
         GROUP_KEY_TYPE => Ok(Resource::Group(key)),
         TRANSACTION_KEY_TYPE => Ok(Resource::TransactionalId(key)),
-        // The error is not COORDINATOR_NOT_AVAILABLE, because a client would retry that for ever.
-        _ => Err(ApiError::new(ErrorCode::InvalidRequest, "Floodmark does not support share groups.")),
+        // Only Kafka's brokers look for a share coordinator. The error is not COORDINATOR_NOT_AVAILABLE, because a
+        // client would retry that for ever.
+        _ => Err(ApiError::new(ErrorCode::InvalidRequest, format!("No coordinator has the key type {key_type}."))),
     }
 }
 

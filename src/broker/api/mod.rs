@@ -7,6 +7,7 @@ mod alter_client_quotas;
 mod alter_configs;
 mod alter_partition_reassignments;
 mod alter_replica_log_dirs;
+mod alter_share_group_offsets;
 mod alter_user_scram_credentials;
 mod api_versions;
 mod common;
@@ -19,6 +20,7 @@ mod delegation_tokens;
 mod delete_acls;
 mod delete_groups;
 mod delete_records;
+mod delete_share_group_offsets;
 mod delete_topics;
 mod describe_acls;
 mod describe_client_quotas;
@@ -28,6 +30,7 @@ mod describe_groups;
 mod describe_log_dirs;
 mod describe_producers;
 mod describe_quorum;
+mod describe_share_group_offsets;
 mod describe_topic_partitions;
 mod describe_transactions;
 mod describe_user_scram_credentials;
@@ -53,6 +56,10 @@ mod offset_for_leader_epoch;
 mod produce;
 mod remove_raft_voter;
 mod sasl;
+mod share_acknowledge;
+mod share_fetch;
+mod share_group_describe;
+mod share_group_heartbeat;
 mod streams_group_describe;
 mod streams_group_heartbeat;
 mod streams_group_topology_description_update;
@@ -69,7 +76,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use floodmark_host::Payload;
-use floodmark_inspection::ClientMeter;
+use floodmark_inspection::{ClientMeter, Usage};
 use floodmark_wire::guard::Guarded;
 use floodmark_wire::{
     ErrorCode, Malformed, RequestHead, TopicId, decode_request, encode_response, for_each_response_error,
@@ -149,6 +156,16 @@ impl<B> RequestContext<'_, B> {
     fn record_error_metric(&self, code: i16, topic: Option<TopicId>) {
         self.meter.record_error(topic);
         self.service.server.inspector.request_metrics.record_error(self.header.api_key, code);
+    }
+
+    /// Counts the records that a fetch returns from one topic in the metrics.
+    fn record_fetched(&self, topic: TopicId, bytes: usize) {
+        if bytes > 0 {
+            self.service.server.inspector.traffic.record_fetched(topic, bytes);
+        }
+        let throttled_seconds = self.quotas.throttle_seconds();
+        let usage = Usage { requests: 1.0, bytes_out: bytes as f64, throttled_seconds, ..Usage::default() };
+        self.meter.record_for_topic(topic, usage);
     }
 
     /// Encodes a response, and counts its errors in the metrics.

@@ -100,10 +100,17 @@ const APIS: &[Api] = &[
     api!(PushTelemetryRequest, 0..=0, serve),
     api!(ListConfigResourcesRequest, 0..=1, serve),
     api!(DescribeTopicPartitionsRequest, 0..=0, serve),
+    api!(ShareGroupHeartbeatRequest, 1..=1, serve),
+    api!(ShareGroupDescribeRequest, 1..=1, serve),
+    api!(ShareFetchRequest, 1..=2, serve),
+    api!(ShareAcknowledgeRequest, 1..=2, serve),
     api!(AddRaftVoterRequest, 0..=1, serve_change),
     api!(RemoveRaftVoterRequest, 0..=0, serve_change),
     api!(StreamsGroupHeartbeatRequest, 0..=1, serve),
     api!(StreamsGroupDescribeRequest, 0..=1, serve),
+    api!(DescribeShareGroupOffsetsRequest, 0..=1, serve),
+    api!(AlterShareGroupOffsetsRequest, 0..=0, serve),
+    api!(DeleteShareGroupOffsetsRequest, 0..=0, serve),
     api!(StreamsGroupTopologyDescriptionUpdateRequest, 0..=0, serve),
     api!(UnregisterControllerRequest, 0..=0, serve_change),
 ];
@@ -131,7 +138,8 @@ pub fn has_small_response(header: &RequestHead) -> bool {
     use ApiKey::*;
     let group_apis = [FindCoordinator, Heartbeat, LeaveGroup, OffsetCommit, ConsumerGroupHeartbeat];
     let transaction_apis = [InitProducerId, AddPartitionsToTxn, AddOffsetsToTxn, TxnOffsetCommit, EndTxn];
-    group_apis.into_iter().chain(transaction_apis).chain([ApiVersions]).any(|key| key as i16 == header.api_key)
+    let other_apis = [ApiVersions, ShareGroupHeartbeat, ShareAcknowledge];
+    group_apis.into_iter().chain(transaction_apis).chain(other_apis).any(|key| key as i16 == header.api_key)
 }
 
 /// The key and the versions of each API that a broker serves.

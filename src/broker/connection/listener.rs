@@ -168,13 +168,17 @@ async fn serve_node(
     connection: AuthenticatedConnection,
 ) -> Result<Infallible, PeerError> {
     let is_inter_broker = **secure_listener.name() == broker.config.listeners.inter_broker;
-    let channels: &[Channel] =
-        if is_inter_broker { &[Channel::Replication, Channel::Transactions, Channel::Inspection] } else { &[] };
+    let channels: &[Channel] = if is_inter_broker {
+        &[Channel::Replication, Channel::Transactions, Channel::Shares, Channel::Inspection]
+    } else {
+        &[]
+    };
     let acls = broker.replicas.image().access.acls.clone();
     let accepted = broker.server.peers.accept(connection, channels, &acls).await?;
     drop(acls);
     match accepted {
         (connection, Channel::Transactions) => broker.serve_transaction_requests(connection).await,
+        (connection, Channel::Shares) => broker.shares.serve_peer_requests(connection).await,
         (connection, Channel::Inspection) => broker.inspector.serve_peer_requests(connection).await,
         (connection, _) => broker.replicas.serve_follower(connection).await,
     }

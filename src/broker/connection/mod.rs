@@ -21,6 +21,7 @@ use floodmark_host::{Payload, SocketWriter};
 use floodmark_inspection::{ClientMeter, ClientSoftware, Usage};
 use floodmark_peer::{AuthenticatedConnection, SecureListener};
 use floodmark_security::{AuthSession, Caller, ConnectionRefusal};
+use floodmark_share::SessionOwner;
 use floodmark_wire::{FrameError, FrameReader, Malformed, MemoryReservation, RequestHead};
 use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
@@ -58,6 +59,8 @@ pub struct ClientInfo {
     pub offset_resets: Mutex<OffsetResetDetector>,
     /// What the client has called itself first.
     pub software: OnceLock<ClientSoftware>,
+    /// Set once the client has opened a share session, which then ends with the connection.
+    pub share_sessions: OnceLock<SessionOwner>,
 }
 
 /// Why a connection is being closed.
@@ -120,6 +123,7 @@ impl<'a> ClientConnection<'a> {
             connection_number,
             offset_resets: Mutex::default(),
             software: software_before_login.clone().map(OnceLock::from).unwrap_or_default(),
+            share_sessions: OnceLock::new(),
         };
         let mut this = Self {
             server,

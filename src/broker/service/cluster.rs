@@ -12,10 +12,11 @@ use crate::server::with_controller_deadline;
 
 /// Kafka's features, each with the only level that Floodmark supports. `metadata.version` 33 stands for Kafka 4.4,
 /// whose API versions this node serves.
-pub const FIXED_FEATURES: [(&str, i16); 5] = [
+pub const FIXED_FEATURES: [(&str, i16); 6] = [
     ("eligible.leader.replicas.version", 1),
     ("group.version", 1),
     ("metadata.version", 33),
+    ("share.version", 2),
     ("streams.version", 1),
     ("transaction.version", 2),
 ];

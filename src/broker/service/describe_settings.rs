@@ -54,7 +54,8 @@ impl Service<'_> {
         let image = server.image();
         let resolve_all = |settings: &'static [Overridable], owner: OverridesOwner| {
             let sources = image.setting_sources(image.overrides(&owner), server.id, &server.config.values);
-            settings.iter().map(|setting| DescribedSetting::of_overridable(setting, setting.resolve(sources))).collect()
+            let listed = settings.iter().filter(|setting| setting.is_listed(sources.resource));
+            listed.map(|setting| DescribedSetting::of_overridable(setting, setting.resolve(sources))).collect()
         };
         match resource {
             ConfigResource::Topic(name) => self.describe_topic_settings(&image, name),

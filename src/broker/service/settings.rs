@@ -93,7 +93,10 @@ impl Service<'_> {
             ConfigResource::Group(id) => SettingsTarget::Other(OverridesOwner::Group(id.into())),
             ConfigResource::Subscription(name) => SettingsTarget::Other(OverridesOwner::Subscription(name.into())),
         };
-        let decision = AlterSettings { target, replaces_all, edits, validate_only };
+        let mut decision = AlterSettings { target, replaces_all, edits, validate_only };
+        if let ConfigResource::Group(_) = resource {
+            self.take_ownership_of_dead_letters(&mut decision)?;
+        }
         if !self.is_step_in_a_repair(&decision).await {
             self.check_against_own_file(&decision).await?;
         }

@@ -66,7 +66,7 @@ impl Broker {
                 Err(_) => None,
             }
         };
-        self.retry_with_backoff(attempt).await;
+        self.transaction_exchange.retry_with_backoff(attempt).await;
     }
 
     /// Handles a [`WriteMarkerRequest`] on the partition's leader.

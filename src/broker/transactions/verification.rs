@@ -102,7 +102,7 @@ impl Broker {
             }
         };
         let max_wait = max_wait.clamp(MIN_VERIFICATION_TIMEOUT, self.timeouts.failover_timeout());
-        let outcome = timeout(max_wait, self.retry_with_backoff(attempt)).await;
+        let outcome = timeout(max_wait, self.transaction_exchange.retry_with_backoff(attempt)).await;
         // A timeout is reported as NOT_ENOUGH_REPLICAS, because many clients treat any other error as fatal
         // (KAFKA-15459).
         outcome.unwrap_or(Err(ErrorCode::NotEnoughReplicas))

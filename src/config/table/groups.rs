@@ -1,7 +1,7 @@
 //! The settings of the group coordinator, and those that a single group can override.
 
 use super::MIB;
-use crate::SettingKind::{Bool, Int, List, ListOf, Long, OneOf, Short};
+use crate::SettingKind::{Bool, Int, IntUpTo, List, ListOf, Long, OneOf, Short, Text};
 use crate::{Overridable, Setting, Support};
 
 node_settings! {
@@ -66,6 +66,36 @@ node_settings! {
     STREAMS_MAX_WARMUP_REPLICAS: "group.streams.max.warmup.replicas", Int(0), "20";
     /// The minimum value allowed for a group's streams.task.offset.interval.ms.
     STREAMS_MIN_TASK_OFFSET_INTERVAL_MS: "group.streams.min.task.offset.interval.ms", Int(1), "15000";
+    /// The maximum number of members in one share group.
+    SHARE_GROUP_MAX_SIZE: "group.share.max.size", IntUpTo(1, 1000), "200";
+    /// The maximum number of share sessions on one broker. A share consumer has one on each broker that it reads from.
+    SHARE_MAX_SESSIONS: "group.share.max.share.sessions", Int(1), "2000";
+    /// The assignors that share groups may use. There is one.
+    SHARE_ASSIGNORS: "group.share.assignors", ListOf(&["simple"]), "simple";
+    /// The minimum value allowed for a group's share.session.timeout.ms.
+    SHARE_MIN_SESSION_TIMEOUT_MS: "group.share.min.session.timeout.ms", Int(1), "45000";
+    /// The maximum value allowed for a group's share.session.timeout.ms.
+    SHARE_MAX_SESSION_TIMEOUT_MS: "group.share.max.session.timeout.ms", Int(1), "60000";
+    /// The minimum value allowed for a group's share.heartbeat.interval.ms.
+    SHARE_MIN_HEARTBEAT_INTERVAL_MS: "group.share.min.heartbeat.interval.ms", Int(1), "5000";
+    /// The maximum value allowed for a group's share.heartbeat.interval.ms.
+    SHARE_MAX_HEARTBEAT_INTERVAL_MS: "group.share.max.heartbeat.interval.ms", Int(1), "15000";
+    /// The minimum value allowed for a group's share.record.lock.duration.ms.
+    SHARE_MIN_LOCK_DURATION_MS: "group.share.min.record.lock.duration.ms", Int(1), "15000";
+    /// The maximum value allowed for a group's share.record.lock.duration.ms.
+    SHARE_MAX_LOCK_DURATION_MS: "group.share.max.record.lock.duration.ms", Int(1), "60000";
+    /// The minimum value allowed for a group's share.delivery.count.limit.
+    SHARE_MIN_DELIVERY_LIMIT: "group.share.min.delivery.count.limit", Int(1), "2";
+    /// The maximum value allowed for a group's share.delivery.count.limit.
+    SHARE_MAX_DELIVERY_LIMIT: "group.share.max.delivery.count.limit", Int(1), "10";
+    /// The minimum value allowed for a group's share.partition.max.record.locks.
+    SHARE_MIN_RECORD_LOCKS: "group.share.min.partition.max.record.locks", Int(1), "100";
+    /// The maximum value allowed for a group's share.partition.max.record.locks.
+    SHARE_MAX_RECORD_LOCKS: "group.share.max.partition.max.record.locks", Int(1), "4000";
+    /// What the name of a share group's dead-letter topic must begin with.
+    DEAD_LETTER_PREFIX: "errors.deadletterqueue.topic.name.prefix", Text, "dlq.";
+    /// Whether a dead-letter topic that does not exist is created, if whoever has named it may create it.
+    DEAD_LETTER_AUTO_CREATE: "errors.deadletterqueue.auto.create.topics.enable", Bool, "false";
 }
 
 overridable_settings! {
@@ -106,4 +136,45 @@ overridable_settings! {
     /// The assignor always runs within a heartbeat.
     STREAMS_ASSIGNOR_OFFLOAD: "streams.assignor.offload.enable" from "group.streams.assignor.offload.enable",
         Bool, "true" => NoEffect;
+    /// How often a member of a share group is told to send a heartbeat.
+    SHARE_HEARTBEAT_INTERVAL_MS: "share.heartbeat.interval.ms" from "group.share.heartbeat.interval.ms", Int(1), "5000";
+    /// How long a member of a share group may be silent before it is removed from its group.
+    SHARE_SESSION_TIMEOUT_MS: "share.session.timeout.ms" from "group.share.session.timeout.ms", Int(1), "45000";
+    /// A share group's partitions are assigned as soon as its members or topics change.
+    SHARE_ASSIGNMENT_INTERVAL_MS: "share.assignment.interval.ms" from "group.share.assignment.interval.ms",
+        Int(0), "1000" => NoEffect;
+    /// The assignor always runs within a heartbeat.
+    SHARE_ASSIGNOR_OFFLOAD: "share.assignor.offload.enable" from "group.share.assignor.offload.enable",
+        Bool, "true" => NoEffect;
+    /// How long a share consumer holds a record, unless it renews its lock. The record is then delivered again.
+    SHARE_LOCK_DURATION_MS: "share.record.lock.duration.ms" from "group.share.record.lock.duration.ms", Int(1), "30000";
+    /// How often a record is delivered before it is given up, or becomes a dead letter.
+    SHARE_DELIVERY_LIMIT: "share.delivery.count.limit" from "group.share.delivery.count.limit", IntUpTo(1, 32767), "5";
+    /// How many of a partition's records may be in flight. Without order by key or back-off, they must also lie within
+    /// this many offsets of the oldest unfinished record.
+    SHARE_RECORD_LOCKS: "share.partition.max.record.locks" from "group.share.partition.max.record.locks",
+        IntUpTo(1, 10_000), "2000";
+    /// Where a share group starts in a topic that is new to it: latest, earliest, or by_duration: followed by an age in
+    /// the form of ISO 8601, such as by_duration:PT1H.
+    SHARE_AUTO_OFFSET_RESET: "share.auto.offset.reset", Text, "latest";
+    /// With read_committed, a share group gets only the records of committed transactions, and those outside any.
+    SHARE_ISOLATION_LEVEL: "share.isolation.level", OneOf(&["read_committed", "read_uncommitted"]), "read_uncommitted";
+    /// Whether a share consumer may renew its lock on a record.
+    SHARE_RENEWAL_ENABLE: "share.renew.acknowledge.enable", Bool, "true";
+    /// The topic to which a share group's rejected and exhausted records are written.
+    DEAD_LETTER_TOPIC: "errors.deadletterqueue.topic.name", Text, "";
+    /// Whether a dead letter carries its record, and not only the record's position.
+    DEAD_LETTER_COPIES_RECORD: "errors.deadletterqueue.copy.record.enable", Bool, "false";
+    /// Set by the cluster: the address and the principal of whoever last changed the group's dead-letter settings.
+    /// Dead letters are written with that principal's permissions.
+    DEAD_LETTER_OWNER: "floodmark.dead.letters.owner", Text, "";
+    /// With key, a share group has at most one record of each key in flight, and gets those of a key in offset order.
+    SHARE_ORDERING: "floodmark.share.ordering", OneOf(&["none", "key"]), "none";
+    /// How long a released or timed-out record waits before its second delivery. The wait doubles with each further
+    /// delivery, and varies at random by a fifth. With 0, there is no wait.
+    SHARE_BACKOFF_MS: "floodmark.share.backoff.ms", Int(0), "0";
+    /// The wait at which floodmark.share.backoff.ms stops doubling.
+    SHARE_BACKOFF_MAX_MS: "floodmark.share.backoff.max.ms", Int(1), "60000";
+    /// With order by key or back-off, how many of a partition's records may be waiting before later ones are held up.
+    SHARE_MAX_WAITING: "floodmark.share.max.waiting.records", IntUpTo(1, 50_000), "10000";
 }

@@ -229,7 +229,7 @@ overridable_settings! {
     /// How long a tombstone is kept after its first compaction. It is also kept until every replica has compacted it.
     DELETE_RETENTION_MS: "delete.retention.ms" from "log.cleaner.delete.retention.ms", Long(0), "86400000";
     /// Whether share groups may use the topic for dead letters.
-    DEAD_LETTERS_ENABLE: "errors.deadletterqueue.group.enable", Bool, "false" => NoEffect;
+    DEAD_LETTERS_ENABLE: "errors.deadletterqueue.group.enable", Bool, "false";
     /// How long a deleted segment stays on disk.
     FILE_DELETE_DELAY_MS: "file.delete.delay.ms" from "log.segment.delete.delay.ms", Long(0), "60000" => NoEffect;
     /// Set by floodmark mirror: the id of the source topic while this topic is a read-only mirror, and the word

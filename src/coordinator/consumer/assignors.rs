@@ -25,12 +25,7 @@ pub struct Subscriber {
 
 /// Replaces the members' targets, so that each partition of a subscribed topic is in exactly one.
 pub fn assign(assignor: Assignor, members: &mut [Subscriber]) {
-    let mut subscribers = SubscribersByTopic::new();
-    for (position, member) in members.iter().enumerate() {
-        for (&topic, &count) in &member.topics {
-            subscribers.entry((topic, count)).or_default().push(position);
-        }
-    }
+    let subscribers = subscribers_by_topic(members);
     match assignor {
         Assignor::Range => assign_ranges(members, subscribers),
         Assignor::Uniform => {
@@ -38,6 +33,16 @@ pub fn assign(assignor: Assignor, members: &mut [Subscriber]) {
             while balance_load(members) {}
         }
     }
+}
+
+pub fn subscribers_by_topic(members: &[Subscriber]) -> SubscribersByTopic {
+    let mut subscribers = SubscribersByTopic::new();
+    for (position, member) in members.iter().enumerate() {
+        for (&topic, &count) in &member.topics {
+            subscribers.entry((topic, count)).or_default().push(position);
+        }
+    }
+    subscribers
 }
 
 /// Splits each topic into ranges. Topics with the same partition count and subscribers are split alike, so that a

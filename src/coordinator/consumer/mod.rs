@@ -15,6 +15,7 @@ use floodmark_metadata::{MetadataImage, OverridesOwner};
 use floodmark_wire::{ErrorCode, PartitionId};
 use tokio::time::Instant;
 
+pub use assignors::{Subscriber, subscribers_by_topic};
 use member::ConsumerMemberMetadata;
 use subscriptions::SubscriptionCache;
 pub use subscriptions::compile_pattern;

@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use floodmark_config::Assignor;
-use floodmark_wire::{Cursor, Malformed, PartitionId, PutExt, TopicId};
+use floodmark_wire::{Cursor, Malformed, PutExt};
 
 use super::member::{ConsumerMember, ConsumerMemberMetadata};
 use crate::reconciler::{MemberState, RecordFormat, RecordKinds};
-use crate::records::{GroupRecordKind, put_nullable_string, read_millis, read_nullable_string};
-use crate::{MemberProtocol, PartitionSet, indexes_by_topic};
+use crate::records::{
+    GroupRecordKind, put_nullable_string, put_partitions, read_millis, read_nullable_string, read_partitions,
+};
+use crate::{MemberProtocol, PartitionSet};
 
 const FINGERPRINT_TAG: u32 = 0;
 const CLASSIC_MEMBER_TAG: u32 = 0;
@@ -114,22 +116,4 @@ fn read_classic_metadata(classic: &mut Cursor<'_>) -> Result<(Duration, Vec<Memb
     };
     let _is_present = classic.i8()?;
     Ok((read_millis(classic)?, classic.compact_list(protocol)?))
-}
-
-fn put_partitions(value: &mut Vec<u8>, partitions: &PartitionSet) {
-    value.put_compact_list(indexes_by_topic(partitions), |value, (topic, indexes)| {
-        value.put_u128(topic.0);
-        value.put_compact_list(indexes, BufMut::put_i32);
-        value.put_tagged_fields(&[]);
-    });
-}
-
-fn read_partitions(value: &mut Cursor<'_>) -> Result<PartitionSet, Malformed> {
-    let read_topic = |value: &mut Cursor<'_>| {
-        let topic = TopicId(u128::from_be_bytes(value.array()?));
-        let partitions: Vec<_> = value.compact_list(|value| Ok(PartitionId::new(topic, value.i32()?)))?;
-        value.tagged_fields()?;
-        Ok(partitions)
-    };
-    Ok(value.compact_list::<_, Vec<_>>(read_topic)?.into_iter().flatten().collect())
 }

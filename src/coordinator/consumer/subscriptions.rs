@@ -11,9 +11,9 @@ use floodmark_wire::{ApiError, ErrorCode, TopicId};
 use super::ConsumerGroup;
 use super::assignors::{Subscriber, assign};
 use super::member::{ConsumerMember, ConsumerMemberMetadata};
+use crate::Rebalance;
 use crate::reconciler::Reconciler;
 use crate::runtime::StepContext;
-use crate::{Rebalance, RebalanceReason};
 
 /// What has been derived from the members' subscriptions and the cluster's topics, kept so that an ordinary heartbeat
 /// does not derive it again.
@@ -135,12 +135,7 @@ impl ConsumerGroup {
     /// grown or has been deleted.
     pub(super) fn maybe_bump_group_epoch(&mut self, rebalance: Option<Rebalance>, step: &StepContext<'_>) {
         let topics_fingerprint = self.subscriptions.refresh(&self.reconciler, step.image);
-        let have_topics_changed = topics_fingerprint != self.reconciler.epochs().inputs;
-        let for_topics =
-            have_topics_changed.then(|| Rebalance::new(RebalanceReason::TopicsChanged, step.wall_clock_ms));
-        if let Some(rebalance) = rebalance.or(for_topics) {
-            self.reconciler.bump_group_epoch(rebalance, topics_fingerprint);
-        }
+        self.reconciler.bump_group_epoch_if_needed(rebalance, topics_fingerprint, step);
     }
 
     /// Runs the assignor if the targets are older than the group epoch. Call it after [`Self::maybe_bump_group_epoch`],

@@ -13,6 +13,7 @@ use crate::consumer::ConsumerGroup;
 use crate::rebalances::RebalanceNote;
 use crate::records::GroupRecordKind;
 use crate::runtime::CoordinatorRecord;
+use crate::share::ShareGroup;
 use crate::streams::StreamsGroup;
 use crate::{
     CommittedOffset, GroupDescription, GroupKind, GroupListing, MemberIdentity, OffsetRequester, TopicPartition,
@@ -24,6 +25,7 @@ pub(super) enum Membership {
     Classic(ClassicGroup),
     Consumer(Box<ConsumerGroup>),
     Streams(Box<StreamsGroup>),
+    Share(Box<ShareGroup>),
 }
 
 impl Membership {
@@ -32,6 +34,7 @@ impl Membership {
             GroupKind::Classic => Self::Classic(ClassicGroup::new(id.clone(), config.clone())),
             GroupKind::Consumer => Self::Consumer(ConsumerGroup::new(id.clone(), config.consumers).into()),
             GroupKind::Streams => Self::Streams(StreamsGroup::new(id.clone(), config.clone()).into()),
+            GroupKind::Share => Self::Share(ShareGroup::new(id.clone(), config.shares).into()),
         }
     }
 
@@ -40,6 +43,7 @@ impl Membership {
             Self::Classic(_) => GroupKind::Classic,
             Self::Consumer(_) => GroupKind::Consumer,
             Self::Streams(_) => GroupKind::Streams,
+            Self::Share(_) => GroupKind::Share,
         }
     }
 
@@ -49,6 +53,7 @@ impl Membership {
             Self::Classic(group) => group.is_vacant(),
             Self::Consumer(group) => group.reconciler.is_vacant(),
             Self::Streams(group) => group.is_vacant(),
+            Self::Share(group) => group.is_vacant(),
         }
     }
 
@@ -57,6 +62,7 @@ impl Membership {
             Self::Classic(group) => group.is_empty(),
             Self::Consumer(group) => group.reconciler.is_empty(),
             Self::Streams(group) => group.reconciler.is_empty(),
+            Self::Share(group) => group.reconciler.is_empty(),
         }
     }
 
@@ -65,6 +71,7 @@ impl Membership {
             Self::Classic(group) => group.next_deadline(),
             Self::Consumer(group) => group.reconciler.next_deadline(),
             Self::Streams(group) => group.reconciler.next_deadline(),
+            Self::Share(group) => group.reconciler.next_deadline(),
         }
     }
 
@@ -73,6 +80,7 @@ impl Membership {
             Self::Classic(group) => group.renew_sessions(now),
             Self::Consumer(group) => group.renew_sessions(now, image),
             Self::Streams(group) => group.renew_sessions(now, image),
+            Self::Share(group) => group.renew_sessions(now, image),
         }
     }
 
@@ -81,6 +89,7 @@ impl Membership {
             Self::Classic(group) => group.member_slots(),
             Self::Consumer(group) => group.reconciler.member_slots(),
             Self::Streams(group) => group.reconciler.member_slots() + group.topology_slots(),
+            Self::Share(group) => group.reconciler.member_slots(),
         }
     }
 
@@ -90,6 +99,7 @@ impl Membership {
             Self::Consumer(group) => group.reconciler.member_slots_of(member),
             // Every joining member brings the topology, which the group keeps only once.
             Self::Streams(group) => group.reconciler.member_slots_of(member) + group.topology_slots(),
+            Self::Share(group) => group.reconciler.member_slots_of(member),
         }
     }
 
@@ -98,6 +108,7 @@ impl Membership {
             Self::Classic(group) => group.listing(),
             Self::Consumer(group) => group.listing(),
             Self::Streams(group) => group.listing(),
+            Self::Share(group) => group.listing(),
         }
     }
 
@@ -106,6 +117,7 @@ impl Membership {
             Self::Classic(group) => group.describe(),
             Self::Consumer(group) => group.describe(),
             Self::Streams(group) => GroupDescription::Streams(group.describe(image)),
+            Self::Share(group) => GroupDescription::Share(group.describe()),
         }
     }
 
@@ -114,15 +126,17 @@ impl Membership {
             Self::Classic(group) => group.take_rebalance_notes(),
             Self::Consumer(group) => group.reconciler.take_rebalance_notes(),
             Self::Streams(group) => group.reconciler.take_rebalance_notes(),
+            Self::Share(group) => group.reconciler.take_rebalance_notes(),
         }
     }
 
-    /// The topics that the members read. `None` if the members are not consumers.
+    /// The topics that the members read. `None` if the members are not consumers that commit offsets.
     pub fn subscribed_topics(&mut self, image: &MetadataImage) -> Option<BTreeSet<String>> {
         match self {
             Self::Classic(group) => group.subscribed_topics(image),
             Self::Consumer(group) => Some(group.subscribed_topics(image)),
             Self::Streams(group) => Some(group.subscribed_topics()),
+            Self::Share(_) => None,
         }
     }
 
@@ -139,23 +153,25 @@ impl Membership {
                 group.validate_offset_commit(requester, ids)
             }
             Self::Streams(group) => group.validate_offset_commit(requester, offsets.iter().map(|(named, _)| named)),
+            Self::Share(_) => Err(ErrorCode::GroupIdNotFound),
         }
     }
 
     pub fn validate_offset_fetch(&self, requester: &OffsetRequester) -> Result<(), ErrorCode> {
         match self {
-            Self::Classic(_) => Ok(()),
+            Self::Classic(_) | Self::Share(_) => Ok(()),
             Self::Consumer(group) => group.reconciler.validate_offset_fetch(requester),
             Self::Streams(group) => group.reconciler.validate_offset_fetch(requester),
         }
     }
 
-    /// The tombstones that delete all of this membership's records.
+    /// The tombstones that delete all of this membership's records, apart from a share group's delivery states.
     pub fn tombstones(&self) -> Vec<CoordinatorRecord> {
         match self {
             Self::Classic(group) => Vec::from_iter(group.tombstone()),
             Self::Consumer(group) => group.reconciler.tombstones(),
             Self::Streams(group) => group.tombstones(),
+            Self::Share(group) => group.reconciler.tombstones(),
         }
     }
 
@@ -165,6 +181,7 @@ impl Membership {
             Self::Classic(group) => group.replay(value),
             Self::Consumer(group) => group.reconciler.replay(kind, key, value),
             Self::Streams(group) => group.replay(kind, key, value),
+            Self::Share(group) => group.replay(kind, key, value),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! How a group changes its kind. The first consumer-protocol member to join upgrades a classic group, and the last one
 //! to leave downgrades it again. A streams group replaces, and is replaced by, only a classic group, and only while the
-//! group is empty.
+//! group is empty. A share group never changes its kind.
 //!
 //! The new membership is built beside the old one, and takes its place once its records are written. The old one's
 //! tombstones go in the same batch, so that the log never shows a group of two kinds.
@@ -92,8 +92,16 @@ impl Group {
     fn classic_group_to_replace(&self, member_epoch: i32) -> Result<&ClassicGroup, ApiError> {
         match &self.membership {
             Membership::Classic(classic) if member_epoch == JOIN_EPOCH => Ok(classic),
-            _ if !self.exists() => Err(self.not_found("does not exist")),
-            other => Err(self.not_found(&format!("has the {} protocol", other.kind().name()))),
+            _ => Err(self.wrong_kind()),
+        }
+    }
+
+    /// The error for a request that needs a group of another kind, or one that exists.
+    pub(super) fn wrong_kind(&self) -> ApiError {
+        if self.exists() {
+            self.not_found(&format!("has the {} protocol", self.membership.kind().name()))
+        } else {
+            self.not_found("does not exist")
         }
     }
 

@@ -3,6 +3,7 @@
 mod membership;
 mod migration;
 mod offsets;
+mod share;
 #[cfg(test)]
 mod tests;
 
@@ -101,7 +102,8 @@ impl Group {
         responder: JoinResponder,
         step: &mut StepContext<'_>,
     ) {
-        let becomes_classic = self.membership.kind() != GroupKind::Classic && self.membership.is_empty();
+        let is_convertible = matches!(self.membership.kind(), GroupKind::Consumer | GroupKind::Streams);
+        let becomes_classic = is_convertible && self.membership.is_empty();
         if becomes_classic && let Err(error) = self.delete_membership(step) {
             respond(responder, Err(error.into()));
             return;
@@ -112,7 +114,9 @@ impl Group {
                 let outcome = group.classic_join(join, unique_suffix, step);
                 respond(responder, self.finish_change(outcome, step));
             }
-            Membership::Streams(_) => respond(responder, Err(ErrorCode::InconsistentGroupProtocol.into())),
+            Membership::Streams(_) | Membership::Share(_) => {
+                respond(responder, Err(ErrorCode::InconsistentGroupProtocol.into()))
+            }
         }
     }
 
@@ -120,7 +124,7 @@ impl Group {
         match &mut self.membership {
             Membership::Classic(group) => group.sync_group(params, responder, step),
             Membership::Consumer(group) => respond(responder, group.classic_sync(params, step)),
-            Membership::Streams(_) => respond(responder, Err(ErrorCode::UnknownMemberId)),
+            Membership::Streams(_) | Membership::Share(_) => respond(responder, Err(ErrorCode::UnknownMemberId)),
         }
     }
 
@@ -133,7 +137,7 @@ impl Group {
         match &mut self.membership {
             Membership::Classic(group) => group.heartbeat(identity, generation, step.now),
             Membership::Consumer(group) => group.classic_heartbeat(identity, generation, step),
-            Membership::Streams(_) => Err(ErrorCode::UnknownMemberId),
+            Membership::Streams(_) | Membership::Share(_) => Err(ErrorCode::UnknownMemberId),
         }
     }
 
@@ -149,7 +153,9 @@ impl Group {
                 let results = group.classic_leave(leaving_members, reason, step);
                 self.finish_change(Ok(results), step)
             }
-            Membership::Streams(_) => Ok(vec![Err(ErrorCode::UnknownMemberId); leaving_members.len()]),
+            Membership::Streams(_) | Membership::Share(_) => {
+                Ok(vec![Err(ErrorCode::UnknownMemberId); leaving_members.len()])
+            }
         }
     }
 
@@ -184,6 +190,7 @@ impl Group {
             }
             Membership::Consumer(group) => group.force_rebalance(step),
             Membership::Streams(group) => group.force_rebalance(step),
+            Membership::Share(group) => group.force_rebalance(step),
         }
         self.finish_change(Ok(true), step)
     }
@@ -197,6 +204,9 @@ impl Group {
             return Err(ErrorCode::NonEmptyGroup);
         }
         self.offsets.remove_where(&self.id, |_, _| true, step)?;
+        if let Membership::Share(group) = &mut self.membership {
+            group.states.remove_topics(|_| true, step.journal)?;
+        }
         self.delete_membership(step)?;
         *self = Self::new(self.id.clone(), self.config.clone());
         Ok(())
@@ -240,6 +250,7 @@ impl Group {
             Membership::Classic(group) => group.expire(step),
             Membership::Consumer(group) => group.expire(step),
             Membership::Streams(group) => group.expire(step),
+            Membership::Share(group) => group.expire(step),
         }
         // While the journal refuses writes, heartbeats may be failing too, so every session starts again. The backoff
         // is added because a timeout may be zero, and would otherwise be due again at once.
@@ -259,6 +270,7 @@ impl Group {
             Membership::Classic(_) => outcome,
             Membership::Consumer(group) => group.reconciler.write_or_roll_back(outcome, None, step.journal),
             Membership::Streams(group) => group.reconciler.write_or_roll_back(outcome, None, step.journal),
+            Membership::Share(group) => group.reconciler.write_or_roll_back(outcome, None, step.journal),
         }?;
         self.downgrade_if_all_classic(step);
         Ok(value)

@@ -23,7 +23,7 @@ impl Group {
         // An older transactional producer cannot say which member it commits for.
         let is_anonymous_producer =
             transaction.is_some() && requester.epoch < 0 && requester.identity == MemberIdentity::default();
-        let validation = if requester.epoch >= 0 && !self.exists() {
+        let validation = if self.is_share_group() || (requester.epoch >= 0 && !self.exists()) {
             Err(ErrorCode::GroupIdNotFound)
         } else if is_anonymous_producer {
             Ok(())
@@ -78,7 +78,7 @@ impl Group {
         partitions: &BTreeSet<TopicPartition>,
         step: &mut StepContext<'_>,
     ) -> Result<BTreeSet<String>, ErrorCode> {
-        if !self.exists() {
+        if !self.exists() || self.is_share_group() {
             return Err(ErrorCode::GroupIdNotFound);
         }
         let subscribed = self.membership.subscribed_topics(step.image).ok_or(ErrorCode::NonEmptyGroup)?;
@@ -95,6 +95,10 @@ impl Group {
     /// it. Offsets in a subscribed topic never expire.
     pub fn expire_offsets(&mut self, step: &mut StepContext<'_>) -> Result<(), ErrorCode> {
         let image = step.image;
+        if let Membership::Share(group) = &mut self.membership {
+            // As in Kafka, a share group and its delivery states never expire.
+            return group.states.remove_topics(|id| image.topic(id).is_none(), step.journal);
+        }
         let now_ms = step.wall_clock_ms;
         let retention_ms = self.config.offset_retention_ms;
         let subscribed = self.membership.subscribed_topics(image);

@@ -8,8 +8,7 @@ use tokio::time::Instant;
 
 use super::{MemberMetadata, Unit};
 
-/// A member of a consumer group or a streams group. `metadata`, `target` and `current` are each stored in a record of
-/// their own.
+/// A member of any group but a classic one. `metadata`, `target` and `current` are each stored in a record of their own.
 #[derive(Clone, Debug)]
 pub struct Member<M: MemberMetadata> {
     pub metadata: M,

@@ -1,5 +1,5 @@
-//! What consumer groups (KIP-848) and streams groups (KIP-1071) have in common: the coordinator computes the
-//! assignment, and moves each member towards it.
+//! What consumer groups (KIP-848), streams groups (KIP-1071) and share groups (KIP-932) have in common: the
+//! coordinator computes the assignment, and moves each member towards it.
 //!
 //! A change of members or topics bumps the group epoch, and a later heartbeat computes a target assignment for every
 //! member. Each member then moves towards its target at its own pace: it revokes what it is to lose, takes the new
@@ -179,6 +179,21 @@ impl<M: MemberMetadata> Reconciler<M> {
         // An empty group gets no heartbeat that would update the assignment epoch.
         if self.is_empty() {
             self.epochs.assignment = self.epochs.group;
+        }
+    }
+
+    /// Begins `rebalance` if there is one, and otherwise a rebalance for changed topics if `inputs` have changed.
+    pub fn bump_group_epoch_if_needed(
+        &mut self,
+        rebalance: Option<Rebalance>,
+        inputs: M::AssignmentInputs,
+        step: &StepContext<'_>,
+    ) {
+        let have_topics_changed = inputs != self.epochs.inputs;
+        let for_topics =
+            have_topics_changed.then(|| Rebalance::new(RebalanceReason::TopicsChanged, step.wall_clock_ms));
+        if let Some(rebalance) = rebalance.or(for_topics) {
+            self.bump_group_epoch(rebalance, inputs);
         }
     }
 

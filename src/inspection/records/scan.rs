@@ -78,6 +78,7 @@ async fn fetch(replica: &Replica, offset: Offset, max_bytes: usize) -> Result<Co
         max_bytes,
         at_least_one: true,
         allow_follower: false,
+        into_memory: false,
     };
     let result = replica.reader().fetch(committed, &Arc::default()).await?;
     if offset < result.last_stable_offset {

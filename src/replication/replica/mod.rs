@@ -21,7 +21,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use effect_runner::{EffectRunner, Schedule};
-pub use reader::{LogOffsets, ReplicaReader};
+pub use reader::{LogOffsets, ReadableOffsets, ReplicaReader};
 pub use waiting::Waiter;
 use waiting::Waiting;
 

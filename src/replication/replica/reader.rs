@@ -44,6 +44,14 @@ pub struct LogOffsets {
     pub epochs: Vec<(LeaderEpoch, Offset)>,
 }
 
+/// What consumers may read from a leader at one moment.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ReadableOffsets {
+    pub log_start: Offset,
+    pub last_stable_offset: Offset,
+    pub high_watermark: Offset,
+}
+
 /// A read that has missed the page cache.
 pub(crate) struct ColdRead {
     read: Box<DiskRead>,
@@ -97,6 +105,17 @@ impl ReplicaReader<'_> {
             result.aborts = self.check(aborts, guard)?;
         }
         Ok(Some(result))
+    }
+
+    /// Returns what may be read now, and tells `waker` when that changes. Fails unless this replica leads in `epoch`.
+    pub fn watch_readable(self, epoch: LeaderEpoch, waker: &Arc<FetchWaker>) -> Result<ReadableOffsets, ErrorCode> {
+        let LockedReplica { state, waiting, .. } = &mut *self.0.lock();
+        let view = ConsumerView::new(state, Some(epoch))?;
+        view.require_leader()?;
+        let last_stable_offset = view.visible_end(IsolationLevel::ReadCommitted);
+        let high_watermark = state.local.high_watermark;
+        waiting.fetches.park(waker, last_stable_offset == high_watermark);
+        Ok(ReadableOffsets { log_start: state.local.log.start_offset(), last_stable_offset, high_watermark })
     }
 
     /// Finds the aborted transactions that have a record between `from` and `end`.

@@ -37,6 +37,8 @@ pub struct ConsumerFetch {
     pub at_least_one: bool,
     /// Whether a follower may serve the fetch (KIP-392).
     pub allow_follower: bool,
+    /// Whether the caller looks at the records itself, and so cannot use a file range for sendfile.
+    pub into_memory: bool,
 }
 
 /// One partition of the response to a consumer's Fetch request.
@@ -155,7 +157,13 @@ impl<'a> ConsumerView<'a> {
         let reads_ahead = context.has_bug(Bug::ReadsPastHighWatermark);
         let until = if reads_ahead { log.end_offset() } else { self.visible_end(request.isolation) };
         let ConsumerFetch { offset, max_bytes, at_least_one, .. } = request;
-        Ok((result, Some(self.local.plan_client_read(ReadRange { from: offset, until, max_bytes, at_least_one }))))
+        let range = ReadRange { from: offset, until, max_bytes, at_least_one };
+        let read = if request.into_memory {
+            self.local.plan_read_into_memory(range)
+        } else {
+            self.local.plan_client_read(range)
+        };
+        Ok((result, Some(read)))
     }
 
     /// Redirects a fetch from `offset` to a follower that passes `is_near` (KIP-392). `None` if this replica is not the

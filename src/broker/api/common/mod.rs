@@ -3,7 +3,9 @@
 pub mod config_resources;
 pub mod endpoints;
 pub mod errors;
+pub mod groups;
 pub mod ids;
 pub mod offset_changes;
 pub mod partitions;
+pub mod share_sessions;
 pub mod timeouts;

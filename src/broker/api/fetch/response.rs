@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use bytes::{BufMut, BytesMut};
 use floodmark_host::Payload;
-use floodmark_inspection::Usage;
 use floodmark_metadata::MetadataImage;
 use floodmark_replication::ConsumerFetchResult;
 use floodmark_wire::{ErrorCode, FrameWriter, LeaderEpoch, NodeId, Offset, PutExt, error_code};
@@ -76,13 +75,7 @@ impl FetchResponseEncoder<'_> {
         }
         for topic_reads in reads.chunk_by(|one, next| topic_of(one) == topic_of(next)) {
             let Some(topic) = topic_of(&topic_reads[0]) else { continue };
-            let bytes = topic_reads.iter().map(PartitionRead::record_bytes).sum();
-            if bytes > 0 {
-                context.broker.inspector.traffic.record_fetched(topic, bytes);
-            }
-            let throttled_seconds = context.quotas.throttle_seconds();
-            let usage = Usage { requests: 1.0, bytes_out: bytes as f64, throttled_seconds, ..Usage::default() };
-            context.meter.record_for_topic(topic, usage);
+            context.record_fetched(topic, topic_reads.iter().map(PartitionRead::record_bytes).sum());
         }
     }
 

@@ -130,6 +130,7 @@ impl FetchSessions {
                     max_bytes: partition.partition_max_bytes.max(0) as usize,
                     at_least_one: false,
                     allow_follower: version >= 11,
+                    into_memory: false,
                 };
                 let key = FetchKey { topic: topic_ref.clone(), index: partition.partition };
                 let unread = CachedPartition { fetch, queue_position: None, last_sent_offsets: None };

@@ -1,0 +1,71 @@
+//! Who may name a share group's dead-letter topic, and creating that topic on their behalf.
+
+use std::sync::Arc;
+
+use floodmark_config::table::{DEAD_LETTER_COPIES_RECORD, DEAD_LETTER_OWNER, DEAD_LETTER_TOPIC, DEAD_LETTERS_ENABLE};
+use floodmark_config::{Overridable, Overrides, ShareGroupSettings};
+use floodmark_metadata::decide::{AlterSettings, SettingEdit, check_topic_name};
+use floodmark_security::{Operation, Resource};
+use floodmark_share::{TopicCreator, format_owner};
+use floodmark_wire::{ApiError, ErrorCode};
+use tokio::time::Instant;
+
+use super::{NewTopic, NewTopicLayout, Service};
+use crate::server::{CONTROLLER_TIMEOUT, Server};
+
+/// The name under which the timeline shows the creation of a dead-letter topic.
+const CREATOR_CLIENT_ID: &str = "dead letters";
+
+impl Service<'_> {
+    /// If `decision` sets a group's dead-letter settings, checks that the caller may write the topic, and adds an edit
+    /// that makes the caller the owner of the group's dead letters.
+    pub(super) fn take_ownership_of_dead_letters(&self, decision: &mut AlterSettings) -> Result<(), ApiError> {
+        let invalid = |problem: String| ApiError::new(ErrorCode::InvalidConfig, problem);
+        let owner_key = DEAD_LETTER_OWNER.setting.name;
+        if decision.edits.iter().any(|(name, _)| name == owner_key) {
+            return Err(invalid(format!("{owner_key} is set by the cluster.")));
+        }
+        let is_set = |setting: &Overridable| {
+            let mut edits = decision.edits.iter();
+            edits.any(|(name, edit)| name == setting.setting.name && !matches!(edit, SettingEdit::Delete))
+        };
+        let takes_ownership = is_set(&DEAD_LETTER_TOPIC) || is_set(&DEAD_LETTER_COPIES_RECORD);
+        let image = self.server.image();
+        let (_, overrides) = decision.preview(&image)?;
+        let sources = image.setting_sources(&overrides, self.server.id, &self.server.config.values);
+        match ShareGroupSettings::new(sources).dead_letters {
+            Some(settings) if takes_ownership => {
+                check_topic_name(&settings.topic).map_err(|error| invalid(error.message.unwrap_or_default()))?;
+                settings.check_topic_name().map_err(|error| invalid(error.0))?;
+                self.authorize_with_reason(Operation::Write, Resource::Topic(&settings.topic))?;
+                decision.edits.push((owner_key.to_owned(), SettingEdit::Set(format_owner(self.caller))));
+            }
+            // The edit also keeps a change that races with the naming of a topic from using that namer's permissions.
+            None if takes_ownership || overrides.contains_key(owner_key) => {
+                decision.edits.push((owner_key.to_owned(), SettingEdit::Delete));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// Creates dead-letter topics with default settings, with the permissions of their owner.
+pub fn dead_letter_topic_creator(server: Arc<Server>) -> TopicCreator {
+    Box::new(move |caller, name| {
+        let server = server.clone();
+        Box::pin(async move {
+            let service = Service {
+                server: &server,
+                caller: &caller,
+                client_id: CREATOR_CLIENT_ID,
+                has_logged_in_with_token: false,
+                injected_error: None,
+            };
+            let layout = NewTopicLayout::Spread { partitions: None, replication_factor: None };
+            let overrides = Overrides::from([(DEAD_LETTERS_ENABLE.setting.name.to_owned(), true.to_string())]);
+            let topic = NewTopic { name, layout, overrides, validate_only: false };
+            service.create_topic(topic, None, Instant::now() + CONTROLLER_TIMEOUT).await.map(drop)
+        })
+    })
+}

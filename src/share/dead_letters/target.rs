@@ -1,0 +1,73 @@
+//! Finding the partition that a queue's dead letters go to, and checking that they may.
+//!
+//! A broker has every permission, so it writes dead letters with those of their **owner**: whoever last changed the
+//! group's dead-letter settings. The check is made at each write, because by then the group may read other topics.
+
+use floodmark_config::DeadLetterSettings;
+use floodmark_config::table::{DEAD_LETTER_TOPIC, DEAD_LETTERS_ENABLE, MAX_MESSAGE_BYTES};
+use floodmark_security::{Caller, Named, Operation, Permissions, Principal, Resource};
+use floodmark_wire::PartitionId;
+
+use super::batch::Origin;
+use crate::context::ShareContext;
+
+pub struct Target {
+    pub partition: PartitionId,
+    pub max_batch_bytes: usize,
+}
+
+/// The value of `floodmark.dead.letters.owner` that stands for `caller`.
+pub fn format_owner(caller: &Caller) -> String {
+    format!("{} {}", caller.address, caller.principal.as_str())
+}
+
+fn parse_owner(text: &str) -> Option<Caller> {
+    let (address, user) = text.split_once(" User:")?;
+    Some(Caller { principal: Principal::user(user), address: address.parse().ok()? })
+}
+
+/// Creates the topic if it is missing and the cluster allows that. An error says why the dead letters have to wait.
+pub async fn find_target(
+    context: &ShareContext,
+    settings: &DeadLetterSettings,
+    origin: &Origin,
+) -> Result<Target, String> {
+    let name = &settings.topic;
+    settings.check_topic_name().map_err(|error| error.0)?;
+    if *name == *origin.topic {
+        return Err("the group reads that topic itself, so they would go round for ever".to_owned());
+    }
+    let owner = parse_owner(&settings.owner);
+    let owner = owner.ok_or_else(|| format!("nobody is recorded as having set {}", DEAD_LETTER_TOPIC.setting.name))?;
+    require_permission(context, &owner, Operation::Write, name)?;
+    if settings.copies_record {
+        require_permission(context, &owner, Operation::Read, &origin.topic)?;
+    }
+    if settings.creates_topic && context.replicas.image().topic_named(name).is_none() {
+        let creation = (context.create_topic)(owner, name.clone());
+        creation.await.map_err(|error| format!("the topic cannot be created: {error}"))?;
+    }
+
+    let image = context.replicas.image();
+    let topic = image.topic_named(name).ok_or("the topic does not exist")?;
+    let sources = image.setting_sources(&topic.overrides, context.replicas.broker_id(), &context.config.values);
+    if !sources.parse::<bool>(&DEAD_LETTERS_ENABLE) {
+        return Err(format!("the topic does not have {}=true", DEAD_LETTERS_ENABLE.setting.name));
+    }
+    let partition = PartitionId::new(topic.id, origin.partition % topic.partition_count);
+    Ok(Target { partition, max_batch_bytes: sources.parse(&MAX_MESSAGE_BYTES) })
+}
+
+fn require_permission(context: &ShareContext, owner: &Caller, operation: Operation, topic: &str) -> Result<(), String> {
+    let image = context.replicas.image();
+    let permissions = Permissions { config: &context.config.access, acls: &image.access.acls, caller: owner };
+    let resource = Resource::Topic(topic);
+    if permissions.allows(operation, resource) {
+        return Ok(());
+    }
+    Err(format!(
+        "{}, who has last changed the group's dead-letter settings, lacks the permission {} on {resource}",
+        owner.principal,
+        operation.name()
+    ))
+}

@@ -1,0 +1,73 @@
+//! How many more records one fetch may acquire, over all of its partitions.
+
+use super::spans::Span;
+
+/// What a fetch asks for.
+#[derive(Clone, Copy, Debug)]
+pub struct RecordLimits {
+    pub max_records: i64,
+    /// Whether `max_records` holds even within a batch. Otherwise the fetch finishes a batch that it has begun.
+    pub is_strict: bool,
+    /// The size from which a range of acquired records ends at the next boundary between batches.
+    pub range_size: i64,
+}
+
+pub struct RecordBudget {
+    /// `max_records` is what is left.
+    limits: RecordLimits,
+    has_taken_any: bool,
+    /// The delivery count of the suspect records that the fetch has taken, if it has taken any.
+    suspect_count: Option<i16>,
+}
+
+impl RecordBudget {
+    pub fn new(limits: RecordLimits) -> Self {
+        Self { limits, has_taken_any: false, suspect_count: None }
+    }
+
+    pub fn records_left(&self) -> i64 {
+        self.limits.max_records.max(0)
+    }
+
+    pub fn range_size(&self) -> i64 {
+        self.limits.range_size
+    }
+
+    /// Ends the fetch.
+    pub fn spend_all(&mut self) {
+        self.limits.max_records = 0;
+        self.limits.is_strict = true;
+    }
+
+    /// Takes as many as it may of `len` available records of `span`, and returns their number.
+    pub(super) fn take(&mut self, span: &Span, len: i64, free_locks: i64, delivery_limit: i16) -> i64 {
+        let piece_size = suspect_piece_size(span, delivery_limit);
+        let suspect_count = piece_size.map(|_| span.delivery_count);
+        if self.has_taken_any && suspect_count != self.suspect_count {
+            self.spend_all();
+        } else if let Some(piece_size) = piece_size.filter(|_| !self.has_taken_any) {
+            self.limits.max_records = self.limits.max_records.min(piece_size);
+            self.limits.is_strict = true;
+            self.suspect_count = suspect_count;
+        }
+        let taken = if self.limits.is_strict { len.min(self.records_left()).min(free_locks).max(0) } else { len };
+        self.limits.max_records -= taken;
+        self.has_taken_any |= taken > 0;
+        taken
+    }
+}
+
+/// How many of a span's records may go out together, if they are suspect: they have come back so often that one of them
+/// may be crashing its consumers. Such records go without others, in ever smaller pieces, and alone on their last
+/// attempt. A poison record then does not take its neighbours with it.
+fn suspect_piece_size(span: &Span, delivery_limit: i16) -> Option<i64> {
+    let threshold = (delivery_limit - delivery_limit / 2).max(2);
+    if span.delivery_count < threshold {
+        return None;
+    }
+    if span.delivery_count >= delivery_limit - 1 {
+        return Some(1);
+    }
+    let halvings = (span.delivery_count - threshold + 1) as u32;
+    Some(span.first_delivery_size.checked_shr(halvings).unwrap_or(0).max(1))
+}
