@@ -383,13 +383,14 @@ impl Cluster {
 
 /// Sends single requests, each on a new connection, and treats a network failure as no response. It is for workloads
 /// that build their own requests while faults are being injected.
+#[derive(Clone)]
 pub(crate) struct RawClient {
     host: Host,
     node_count: i32,
 }
 
 impl RawClient {
-    async fn connect(&self, id: i32) -> Option<BrokerConnection> {
+    pub async fn connect(&self, id: i32) -> Option<BrokerConnection> {
         BrokerConnection::connect_plaintext(&self.host, &Address::new(host_name(id), BROKER_PORT), "test").await.ok()
     }
 

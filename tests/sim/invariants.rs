@@ -41,6 +41,8 @@ pub(crate) struct CheckerState {
     pub partitions_with_loss: BTreeSet<PartitionId>,
     /// The newest metadata image that any node has applied.
     pub image: Arc<MetadataImage>,
+    /// The epoch in which each node has last committed records of each partition as its leader.
+    pub leading_epochs: BTreeMap<(NodeId, PartitionId), LeaderEpoch>,
     /// Every image seen so far, to detect two different images with the same version.
     images_by_version: BTreeMap<u64, Arc<MetadataImage>>,
     committed_logs: BTreeMap<PartitionId, CommittedLog>,
@@ -107,6 +109,9 @@ impl CheckerState {
     fn on_replication_event(&mut self, event: ReplicaEvent) -> Result<(), String> {
         match event {
             ReplicaEvent::Committed { node, partition, leader_epoch, is_leader, end } => {
+                if is_leader {
+                    self.leading_epochs.insert((node, partition), leader_epoch);
+                }
                 return self.on_high_watermark(node, partition, leader_epoch, is_leader, end);
             }
             ReplicaEvent::Truncated => self.counts.truncations += 1,

@@ -1,10 +1,11 @@
-//! The chaos scenario: several workloads run while random faults are injected. The cluster is then healed, and its data
+//! The chaos scenarios: several workloads run while random faults are injected. The cluster is then healed, and its data
 //! is checked against what the clients were told.
 
 mod cleanup;
 mod group_members;
 mod nemesis;
 mod operator;
+mod queues;
 mod transactions;
 mod workload;
 
@@ -23,6 +24,7 @@ use cleanup::CleanupWorkload;
 use group_members::GroupMembersWorkload;
 use nemesis::Nemesis;
 use operator::Operator;
+use queues::{QueueCounts, QueueWorkload};
 use transactions::TransactionWorkload;
 use workload::{PARTITIONS, ProduceConsumeWorkload, TOPIC};
 
@@ -59,55 +61,63 @@ pub struct ChaosReport {
     pub counts: EventCounts,
 }
 
+/// What happened in a chaos run of share groups that passed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QueueChaosReport {
+    pub faults: usize,
+    pub queues: QueueCounts,
+    pub counts: EventCounts,
+}
+
+impl RunProfile {
+    fn random(world: &World) -> Self {
+        let one_in = |count| world.random(0..count) == 0;
+        Self {
+            node_count: if one_in(3) { 5 } else { 3 },
+            is_durable: !one_in(3),
+            allows_data_loss: one_in(6),
+            suspects_at_random: one_in(5),
+            has_operator: one_in(2),
+            has_two_directories: one_in(3),
+        }
+    }
+}
+
+/// Runs share groups under random faults, heals the cluster, and panics if any guarantee was broken.
+pub async fn run_queue_chaos(world: Arc<World>) -> QueueChaosReport {
+    let profile = RunProfile { allows_data_loss: false, ..RunProfile::random(&world) };
+    let (mut cluster, operator) = set_up(&world, profile, &queues::NODE_SETTINGS).await;
+    let workload = QueueWorkload::set_up(&cluster).await;
+    let inject_and_wind_down = async {
+        let (faults, _) = inject_and_heal(&mut cluster, &operator, profile).await;
+        workload.wind_down();
+        faults
+    };
+    let (faults, ()) = tokio::join!(biased; inject_and_wind_down, workload.run());
+    QueueChaosReport { faults, queues: workload.check().await, counts: cluster.counts() }
+}
+
 /// Produces and consumes under random faults, heals the cluster, and panics if any guarantee was broken.
 pub async fn run_chaos(world: Arc<World>) -> ChaosReport {
-    let one_in = |count| world.random(0..count) == 0;
-    let profile = RunProfile {
-        node_count: if one_in(3) { 5 } else { 3 },
-        is_durable: !one_in(3),
-        allows_data_loss: one_in(6),
-        suspects_at_random: one_in(5),
-        has_operator: one_in(2),
-        has_two_directories: one_in(3),
-    };
-    tracing::info!("{profile:?}");
-    let mut cluster = set_up(&world, profile).await;
-    let operator = Operator::new(&cluster, profile);
-    if profile.has_operator {
-        operator.set_up().await;
-    }
-    let planted_bugs = world.planted_bugs();
-    let start = Instant::now();
-    if profile.suspects_at_random {
-        world.set_planted_bugs(planted_bugs.with(Bug::FencesAtRandom));
-    }
-
+    let profile = RunProfile::random(&world);
+    let (mut cluster, operator) = set_up(&world, profile, &[]).await;
     let workload = ProduceConsumeWorkload::new(&cluster, profile);
     let members = GroupMembersWorkload::new(&cluster);
     let cleanup_workload = CleanupWorkload::new(&cluster);
     let transactions = TransactionWorkload::new(&cluster);
-    let inject_and_heal = async {
-        let faults = tokio::select! {
-            biased;
-            faults = Nemesis::new(&mut cluster, profile).run() => faults,
-            () = operator.run(), if profile.has_operator => unreachable!(),
-        };
-        let duration = start.elapsed();
-        world.set_planted_bugs(planted_bugs);
-        cluster.wait_until_all_active().await;
-        if profile.has_operator {
-            operator.finish().await;
-        }
+    let inject_and_wind_down = async {
+        let faults_and_duration = inject_and_heal(&mut cluster, &operator, profile).await;
         workload.wind_down();
         members.wind_down();
         transactions.wind_down();
-        (faults, duration)
+        faults_and_duration
     };
     // The group member, transaction and cleanup workloads check guarantees that do not hold if data may be lost.
     let lossless_workloads = async { tokio::join!(biased; members.run(), transactions.run()) };
     let lossless_workloads = OptionFuture::from((!profile.allows_data_loss).then_some(lossless_workloads));
     let work = async {
-        let (faults_and_duration, (), _) = tokio::join!(biased; inject_and_heal, workload.run(), lossless_workloads);
+        let (faults_and_duration, (), _) =
+            tokio::join!(biased; inject_and_wind_down, workload.run(), lossless_workloads);
         faults_and_duration
     };
     let (faults, duration) = tokio::select! {
@@ -135,8 +145,31 @@ pub async fn run_chaos(world: Arc<World>) -> ChaosReport {
     }
 }
 
+/// Injects faults, and then heals the cluster. Returns how many there were, and for how long.
+async fn inject_and_heal(cluster: &mut Cluster, operator: &Operator, profile: RunProfile) -> (usize, Duration) {
+    let world = cluster.world.clone();
+    let planted_bugs = world.planted_bugs();
+    let start = Instant::now();
+    if profile.suspects_at_random {
+        world.set_planted_bugs(planted_bugs.with(Bug::FencesAtRandom));
+    }
+    let faults = tokio::select! {
+        biased;
+        faults = Nemesis::new(cluster, profile).run() => faults,
+        () = operator.run(), if profile.has_operator => unreachable!(),
+    };
+    let duration = start.elapsed();
+    world.set_planted_bugs(planted_bugs);
+    cluster.wait_until_all_active().await;
+    if profile.has_operator {
+        operator.finish().await;
+    }
+    (faults, duration)
+}
+
 /// Starts a cluster for `profile`, and creates the workloads' topics.
-async fn set_up(world: &Arc<World>, profile: RunProfile) -> Cluster {
+async fn set_up(world: &Arc<World>, profile: RunProfile, workload_settings: &[(&str, &str)]) -> (Cluster, Operator) {
+    tracing::info!("{profile:?}");
     // Short intervals and small sizes make snapshots, segment rolls, retention and compaction happen within a run.
     let mut settings = vec![
         ("metadata.log.max.record.bytes.between.snapshots", "3000"),
@@ -156,6 +189,7 @@ async fn set_up(world: &Arc<World>, profile: RunProfile) -> Cluster {
         // The small size makes one batch a response, and fills the window after a few.
         ("replica.fetch.max.bytes", ["40", "1048576"][world.random(0..2) as usize]),
     ];
+    settings.extend(workload_settings);
     if world.random(0..2) == 0 {
         settings.push(("replica.lag.time.max.ms", "2000"));
     }
@@ -190,7 +224,11 @@ async fn set_up(world: &Arc<World>, profile: RunProfile) -> Cluster {
         eventually("the topic is known", async || cluster.client_via(&[id]).fetch_topic_metadata(TOPIC).await.ok())
             .await;
     }
-    cluster
+    let operator = Operator::new(&cluster, profile);
+    if profile.has_operator {
+        operator.set_up().await;
+    }
+    (cluster, operator)
 }
 
 /// Waits for every ISR to be full. Then checks that every record that was acknowledged or consumed is still at its

@@ -34,6 +34,7 @@ mod replication_defaults;
 mod restore;
 mod safety;
 mod scale;
+mod share_groups;
 mod slow_nodes;
 mod stored_files;
 mod timeline;
