@@ -53,9 +53,14 @@ impl LogBatches {
         self.headers.iter().map(|(header, position)| (header, &self.bytes[*position..position + header.size]))
     }
 
+    /// Turns one of these batches into a buffer that can outlive them, without copying.
+    pub fn share(&self, batch: &[u8]) -> Bytes {
+        self.bytes.slice_ref(batch)
+    }
+
     /// The records of one of these batches. This decompresses it.
     pub fn records_of(&self, batch: &[u8]) -> Result<RecordReader, Malformed> {
-        Batch::take(&mut self.bytes.slice_ref(batch))?.records(MAX_STORED_DECOMPRESSED_BYTES)
+        Batch::take(&mut self.share(batch))?.records(MAX_STORED_DECOMPRESSED_BYTES)
     }
 
     /// Whether [`Self::summarize`] has to decompress anything, which can take long.

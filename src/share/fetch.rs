@@ -4,17 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::BytesMut;
 use floodmark_bugs::Bug;
 use floodmark_replication::IsolationLevel;
-use floodmark_wire::{ApiError, ErrorCode, Offset, PartitionId};
+use floodmark_wire::{ApiError, ErrorCode, PartitionId};
 use tokio::time::{Instant, timeout_at};
 
-use crate::batches::LogBatches;
 use crate::context::ShareContext;
+use crate::delivery::DeliveryBuilder;
 use crate::queue::{FetchStep, Queue, ReadRequest};
 use crate::state::{ReadPlan, RecordBudget};
-use crate::{AcquiredRecords, RecordLimits, ShareSession};
+use crate::{Delivery, RecordLimits, ShareSession};
 
 /// How long a request waits for its queues to load. The load goes on after that.
 const LOAD_WAIT: Duration = Duration::from_secs(1);
@@ -37,16 +36,6 @@ pub struct ShareFetch {
     pub records: RecordLimits,
 }
 
-/// What a fetch has acquired in one partition.
-#[derive(Default)]
-pub struct Delivery {
-    /// Whole batches, which may also hold records that are not the member's.
-    pub batches: BytesMut,
-    pub acquired: Vec<AcquiredRecords>,
-    /// The offset after the last of `batches`.
-    batches_end: Offset,
-}
-
 /// A fetch in progress.
 pub struct Fetcher<'a> {
     context: &'a ShareContext,
@@ -56,7 +45,7 @@ pub struct Fetcher<'a> {
     budget: RecordBudget,
     delivered_bytes: usize,
     fruitless_reads: usize,
-    deliveries: BTreeMap<PartitionId, Delivery>,
+    deliveries: BTreeMap<PartitionId, DeliveryBuilder>,
     errors: BTreeMap<PartitionId, ApiError>,
 }
 
@@ -99,7 +88,8 @@ impl<'a> Fetcher<'a> {
             }
         }
         let errors = std::mem::take(&mut self.errors).into_iter().map(|(partition, error)| (partition, Err(error)));
-        let deliveries = std::mem::take(&mut self.deliveries).into_iter().map(|(partition, got)| (partition, Ok(got)));
+        let deliveries =
+            std::mem::take(&mut self.deliveries).into_iter().map(|(partition, got)| (partition, Ok(got.finish())));
         // Records that are locked have to go out, so they replace a later error. The next fetch will meet that again.
         errors.chain(deliveries).collect()
     }
@@ -188,16 +178,15 @@ impl<'a> Fetcher<'a> {
         record_bytes: &mut Option<usize>,
     ) -> Result<(), ErrorCode> {
         let partition = queue.id.partition;
-        let last_acquired = self.deliveries.get(&partition).and_then(|delivery| delivery.acquired.last());
         // A response has each partition's records in order, so an earlier one is left for the next fetch.
-        let goes_back = last_acquired.is_some_and(|last| plan.from < last.offsets.end);
+        let goes_back = self.deliveries.get(&partition).and_then(DeliveryBuilder::end_offset) > Some(plan.from);
         if goes_back || self.fruitless_reads == MAX_FRUITLESS_READS {
             self.budget.spend_all();
             return Ok(());
         }
         let bytes_left = self.request.max_bytes.saturating_sub(self.delivered_bytes);
-        let wanted_bytes =
-            record_bytes.map_or(FIRST_READ_BYTES, |size| size.saturating_mul(self.budget.records_left() as usize));
+        let wanted_offsets = queue.inspect(|locked| locked.state.offsets_to_read(plan, self.budget.records_left()));
+        let wanted_bytes = record_bytes.map_or(FIRST_READ_BYTES, |size| size.saturating_mul(wanted_offsets as usize));
         let max_bytes = wanted_bytes.min(bytes_left);
         let read = ReadRequest { from: plan.from, isolation, max_bytes };
         let batches = match queue.read(read, &self.context.host).await {
@@ -234,7 +223,9 @@ impl<'a> Fetcher<'a> {
             self.fruitless_reads += 1;
         } else {
             let delivery = self.deliveries.entry(partition).or_default();
-            self.delivered_bytes += delivery.add(acquired, &batches, self.budget.range_size());
+            self.delivered_bytes -= delivery.size();
+            delivery.add(acquired, &batches, self.budget.range_size());
+            self.delivered_bytes += delivery.size();
         }
         Ok(())
     }
@@ -258,25 +249,5 @@ impl Drop for Fetcher<'_> {
                 queue.wake_one_session();
             }
         }
-    }
-}
-
-impl Delivery {
-    /// Adds acquired records, with those of `batches` that hold any of them. Returns how many bytes that adds.
-    fn add(&mut self, acquired: Vec<AcquiredRecords>, batches: &LogBatches, range_size: i64) -> usize {
-        let size_before = self.batches.len();
-        let mut ranges = acquired.iter().map(|records| &records.offsets).peekable();
-        for (header, bytes) in batches.iter() {
-            while ranges.next_if(|range| range.end <= header.base_offset).is_some() {}
-            let holds_any = ranges.peek().is_some_and(|range| range.start < header.end_offset());
-            if holds_any && header.end_offset() > self.batches_end {
-                self.batches.extend_from_slice(bytes);
-                self.batches_end = header.end_offset();
-            }
-        }
-        for records in acquired {
-            records.append_to(&mut self.acquired, range_size);
-        }
-        self.batches.len() - size_before
     }
 }

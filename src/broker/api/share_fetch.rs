@@ -165,7 +165,7 @@ fn build_response(
             .with_acknowledge_error_code(acknowledge_code)
             .with_acknowledge_error_message(acknowledge_message)
             .with_current_leader(LeaderIdAndEpoch::default().with_leader_id(leader_id).with_leader_epoch(leader_epoch))
-            .with_records(Some(delivery.batches.freeze()))
+            .with_records(Some(delivery.batches))
             .with_acquired_records(delivery.acquired.into_iter().map(describe_acquired).collect());
         (id, data)
     });

@@ -32,6 +32,8 @@ use crate::{Acknowledgement, AcknowledgementKind};
 /// The most records that are admitted from one batch at once. With the limits of the settings, this bounds a queue's
 /// memory, and keeps its stored state within one record of the coordinator's log.
 pub const MAX_ADMITTED_AT_ONCE: i64 = 20_000;
+/// Between records that are further apart than this, a second read is cheaper than reading on.
+const MAX_SKIPPED_OFFSETS: i64 = 256;
 /// The fraction by which a back-off varies, either way.
 const BACKOFF_JITTER: f64 = 0.2;
 const ALL_OFFSETS: Range<Offset> = Offset(0)..Offset(i64::MAX);
@@ -126,6 +128,22 @@ impl QueueState {
         let admitted = self.window.spans.first_available().or_else(|| self.window.first_unscanned());
         let from = admitted.or_else(|| (self.room() > 0).then(|| self.window.end_offset()))?;
         Some(ReadPlan { from, keys_from: self.window.scanned_end() })
+    }
+
+    /// About how many offsets a read for `plan` should cover to find `wanted` records. It ends before a long stretch
+    /// that has none.
+    pub fn offsets_to_read(&self, plan: ReadPlan, mut wanted: i64) -> i64 {
+        let unread = self.window.first_unscanned().unwrap_or(self.window.end_offset())..ALL_OFFSETS.end;
+        let mut end = plan.from;
+        for offsets in self.window.spans.available_from(plan.from).chain([unread]) {
+            if wanted <= 0 || offsets.start - end > MAX_SKIPPED_OFFSETS {
+                break;
+            }
+            let len = wanted.min(offsets.end - offsets.start);
+            end = offsets.start + len;
+            wanted -= len;
+        }
+        (end - plan.from).max(1)
     }
 
     /// Admits the `batches` that were read for `plan`, and locks available records among them for `member`.

@@ -143,6 +143,11 @@ impl Spans {
         self.available.first().copied()
     }
 
+    /// The offsets of the available spans that begin at `from` or later.
+    pub fn available_from(&self, from: Offset) -> impl Iterator<Item = Range<Offset>> {
+        self.available.range(from..).filter_map(|first| Some(self.by_first_offset.get(first)?.offsets.clone()))
+    }
+
     pub fn next_deadline(&self) -> Option<Instant> {
         self.deadlines.first().map(|&(deadline, _)| deadline)
     }

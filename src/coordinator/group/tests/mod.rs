@@ -2,6 +2,7 @@
 
 mod classic;
 mod consumer;
+mod share;
 mod streams;
 mod streams_records;
 
