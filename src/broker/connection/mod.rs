@@ -25,6 +25,7 @@ use floodmark_share::SessionOwner;
 use floodmark_wire::{FrameError, FrameReader, Malformed, MemoryReservation, RequestHead};
 use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
+use kafka_protocol::messages::ApiKey;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -269,7 +270,9 @@ impl<'a> ClientConnection<'a> {
                 return Err(CloseReason::Reported(problem));
             }
         };
-        let abandoned = self.frames.closed().then(|()| sleep(HALF_CLOSED_GRACE));
+        // A share consumer that can no longer acknowledge anything must neither keep its records nor acquire more.
+        let grace = if header.api_key == ApiKey::ShareFetch as i16 { Duration::ZERO } else { HALF_CLOSED_GRACE };
+        let abandoned = self.frames.closed().then(|()| sleep(grace));
         let response = tokio::select! {
             biased;
             response = self.quotas.charge_request_time(response) => response?,

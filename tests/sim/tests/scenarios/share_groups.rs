@@ -7,7 +7,7 @@ use floodmark_bugs::Bug;
 use floodmark_client::{ConfigResource, NewTopic, TopicPartition};
 use floodmark_sim::{Acknowledge, Cluster, ShareConsumer, ShareGroup, eventually};
 use floodmark_wire::{ErrorCode, NodeId};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::helpers::*;
 use crate::{EVERY_BATCH_ROLLS, LONG_SESSIONS, on_cluster, with_and_without_bug};
@@ -170,6 +170,19 @@ fn waiting_fetches_take_turns_and_an_idle_queue_goes_on_where_it_was() {
 
         sleep(Duration::from_secs(200)).await;
         assert_eq!(take(&mut group.connect(1, "late").await.unwrap(), 9).await, [(4, 1)]);
+    });
+}
+
+#[test]
+fn a_consumer_that_dies_in_a_long_poll_releases_its_records_at_once() {
+    on_cluster(1, &[("min.insync.replicas", "1")], async |cluster| {
+        let group = group_with_records(cluster, &[1], 1, &[]).await;
+        let mut dying = group.connect(1, "dying").await.unwrap();
+        assert_eq!(take(&mut dying, 9).await, [(0, 1)]);
+        dying.max_wait_ms = 5000;
+        timeout(Duration::from_millis(100), take(&mut dying, 9)).await.unwrap_err();
+        drop(dying);
+        assert_eq!(take(&mut group.connect(1, "heir").await.unwrap(), 9).await, [(0, 2)]);
     });
 }
 
