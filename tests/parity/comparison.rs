@@ -59,8 +59,10 @@ fn parse_debug_value<'a>(head: &'a str, lines: &mut dyn Iterator<Item = &'a str>
 fn struct_to_json(fields: Vec<(&str, Value)>) -> Value {
     let mut fields = Map::from_iter(fields.into_iter().map(|(name, value)| (name.to_owned(), value)));
     // Floodmark words its error messages differently from Kafka, so only the error codes are compared.
-    if fields.get("error_code").is_some_and(|code| code != 0) {
-        fields.remove("error_message");
+    for (code, message) in [("error_code", "error_message"), ("acknowledge_error_code", "acknowledge_error_message")] {
+        if fields.get(code).is_some_and(|code| code != 0) {
+            fields.remove(message);
+        }
     }
     fields.retain(|name, value| !(name == "unknown_tagged_fields" || name == "throttle_time_ms" && value == 0));
     for (name, value) in &mut fields {

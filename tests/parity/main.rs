@@ -16,6 +16,7 @@ mod kafka;
 mod requests;
 mod scenarios;
 mod secured;
+mod share_consumer;
 mod transactional_producer;
 
 use std::collections::BTreeSet;
@@ -27,7 +28,7 @@ use harness::Cluster;
 use scenarios::Scenario;
 
 /// The settings of every node, in both Floodmark and Kafka.
-const SETTINGS: [&str; 12] = [
+const SETTINGS: [&str; 15] = [
     "default.replication.factor=3",
     "min.insync.replicas=2",
     "offsets.topic.num.partitions=1",
@@ -38,6 +39,9 @@ const SETTINGS: [&str; 12] = [
     "group.consumer.assignor.offload.enable=false",
     "group.streams.initial.rebalance.delay.ms=0",
     "group.streams.assignment.interval.ms=0",
+    "group.share.assignment.interval.ms=0",
+    "group.share.assignor.offload.enable=false",
+    "share.coordinator.state.topic.num.partitions=1",
     "log.retention.hours=240",
     "log.retention.check.interval.ms=200",
 ];

@@ -120,7 +120,7 @@ impl ParityClient {
 }
 
 /// Renders record batches as text. Keys, values and headers are shortened to eight characters.
-fn describe_batches(records: Bytes) -> String {
+pub fn describe_batches(records: Bytes) -> String {
     let field = |field: Option<&[u8]>| {
         field.map_or("null".to_owned(), |bytes| format!("'{:.8}'", String::from_utf8_lossy(bytes)))
     };

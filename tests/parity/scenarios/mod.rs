@@ -15,6 +15,14 @@ mod produce;
 pub mod reassignment;
 mod run_time_settings;
 pub mod settings;
+mod share_acknowledge;
+mod share_dead_letters;
+mod share_fetch;
+pub mod share_groups;
+mod share_offsets;
+mod share_sessions;
+mod share_settings;
+mod share_transactions;
 pub mod streams_groups;
 mod telemetry;
 mod topics;
@@ -52,6 +60,14 @@ pub const ALL: &[(&str, Scenario)] = scenarios![
     telemetry,
     run_time_settings,
     streams_groups,
+    share_groups,
+    share_settings,
+    share_sessions,
+    share_fetch,
+    share_acknowledge,
+    share_offsets,
+    share_transactions,
+    share_dead_letters,
     controllers,
     operations
 ];

@@ -70,6 +70,18 @@ pub async fn record_once_applied(
     client.record_latest(step, describe_configs(resource, keys)).await;
 }
 
+/// Sets a group's settings, and waits until every broker has them.
+pub async fn configure_group(client: &mut ParityClient, group: &str, settings: &[(&str, &str)]) {
+    let resource = (GROUP_RESOURCE, group);
+    let edits = Vec::from_iter(settings.iter().map(|&(key, value)| (SET, key, Some(value))));
+    let altered = client.call_unrecorded(1, &incremental_alter_configs(resource, &edits)).await;
+    assert_eq!(altered.responses[0].error_code, 0, "{altered:?}");
+    // The settings change together, so the first one stands for all.
+    let (key, value) = settings[0];
+    let has_value = |response: &DescribeConfigsResponse| response.results[0].configs[0].value.as_deref() == Some(value);
+    client.retry_on_all_brokers_until(4, &describe_configs(resource, &[key]), has_value).await;
+}
+
 pub async fn run(client: &mut ParityClient) {
     client.create_topic(TOPIC.1, 1, &[("max.message.bytes", "5000")]).await;
     descriptions(client).await;

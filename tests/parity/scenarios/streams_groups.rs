@@ -9,7 +9,7 @@ use kafka_protocol::messages::*;
 use super::classic_groups::ClassicGroupMember;
 use super::committed_offsets::{delete_groups, delete_offsets, describe_group};
 use super::consumer_groups::{ConsumerProtocolMember, describe_consumer_group};
-use super::settings::{GROUP_RESOURCE, SET, describe_configs, incremental_alter_configs};
+use super::settings::{GROUP_RESOURCE, SET, configure_group, describe_configs, incremental_alter_configs};
 use crate::client::ParityClient;
 use crate::requests::*;
 
@@ -94,22 +94,14 @@ fn pair(key: &str, value: &str) -> KeyValue {
     KeyValue::default().with_key(text(key)).with_value(text(value))
 }
 
-/// Sets a group's setting, and waits until its coordinator has it.
-async fn configure(client: &mut ParityClient, group: &str, key: &str, value: &str) {
-    let resource = (GROUP_RESOURCE, group);
-    client.call_unrecorded(1, &incremental_alter_configs(resource, &[(SET, key, Some(value))])).await;
-    let has_value = |response: &DescribeConfigsResponse| response.results[0].configs[0].value.as_deref() == Some(value);
-    client.retry_until(4, &describe_configs(resource, &[key]), has_value).await;
-}
-
 pub async fn run(client: &mut ParityClient) {
     let topic = client.create_topic("clicks", 1, &[]).await;
     client.create_topic("views", 3, &[]).await;
     client.create_topic("clicks-log", 1, &[]).await;
     client.connect_to_group_coordinator().await;
-    configure(client, "pair", "streams.num.standby.replicas", "1").await;
-    configure(client, "tagged", "streams.rack.aware.assignment.tags", "zone").await;
-    configure(client, "slow", "streams.initial.rebalance.delay.ms", "600000").await;
+    configure_group(client, "pair", &[("streams.num.standby.replicas", "1")]).await;
+    configure_group(client, "tagged", &[("streams.rack.aware.assignment.tags", "zone")]).await;
+    configure_group(client, "slow", &[("streams.initial.rebalance.delay.ms", "600000")]).await;
     settings(client).await;
     refusals(client).await;
     statuses(client).await;

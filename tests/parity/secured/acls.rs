@@ -23,6 +23,7 @@ const PREFIXED: i8 = 4;
 const ALL: i8 = 2;
 pub const READ: i8 = 3;
 pub const WRITE: i8 = 4;
+pub const DELETE: i8 = 6;
 const ALTER: i8 = 7;
 pub const DESCRIBE: i8 = 8;
 const ALTER_CONFIGS: i8 = 11;
@@ -79,6 +80,14 @@ pub async fn wait_for_acl_count(client: &mut ParityClient, count: usize) {
         response.resources.iter().flat_map(|resource| &resource.acls).count() == count
     };
     client.retry_on_all_brokers_until(3, &describe_all_acls(), has_count).await;
+}
+
+/// Creates ACLs that do not exist yet, and waits until every broker has them.
+pub async fn add_acls(client: &mut ParityClient, acls: &[AclCreation]) {
+    let existing = client.call_unrecorded(3, &describe_all_acls()).await;
+    let count: usize = existing.resources.iter().map(|resource| resource.acls.len()).sum();
+    client.call_unrecorded(3, &create_acls(acls)).await;
+    wait_for_acl_count(client, count + acls.len()).await;
 }
 
 pub async fn run(client: &mut ParityClient) {

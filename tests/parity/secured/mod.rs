@@ -6,13 +6,15 @@ mod logins;
 mod probes;
 mod quotas;
 mod refusals;
+mod share_topics;
 mod streams_topics;
 mod tokens;
 mod users;
 
 use crate::scenarios::{Scenario, scenarios};
 
-pub const ALL: &[(&str, Scenario)] = scenarios![logins, acls, users, quotas, refusals, tokens, streams_topics];
+pub const ALL: &[(&str, Scenario)] =
+    scenarios![logins, acls, users, quotas, refusals, tokens, streams_topics, share_topics];
 
 /// The common settings, followed by the ones that turn on SASL/PLAIN and ACLs.
 pub fn settings() -> Vec<&'static str> {

@@ -19,6 +19,7 @@ use crate::scenarios::{
     classic_groups, committed_offsets, consumer_groups, deletion, fetch, reassignment, streams_groups,
     transactional_reads,
 };
+use crate::share_consumer::*;
 use crate::transactional_producer::TransactionalProducer;
 
 /// The resources that the probes aim at: a topic, a group, a transactional id, a user, a quota and an ACL, all with the
@@ -55,6 +56,7 @@ impl ProbeTarget {
         self.probe_topics(client, who).await;
         self.probe_membership(client, who).await;
         self.probe_offsets(client, who).await;
+        self.probe_share_groups(client, who).await;
         self.probe_transactions(client, who).await;
         self.probe_cluster(client, who).await;
         self.probe_access(client, who).await;
@@ -155,6 +157,27 @@ impl ProbeTarget {
         client.record_all_versions(&step("streams group"), |_| streams_groups::describe_streams_group(name)).await;
         client.record_latest(&step("topology description"), streams_groups::update_description(name)).await;
         client.record_all_versions(&step("groups"), |_| ListGroupsRequest::default()).await;
+    }
+
+    pub async fn probe_share_groups(self, client: &mut ParityClient, who: &str) {
+        let topic @ TestTopic { name, .. } = self.topic;
+        let step = |what| format!("{who}: {what}");
+        let consumer = ShareConsumer::new(name, "m", topic);
+        client.connect_to(self.group_coordinator).await;
+        client.record_latest(&step("share"), consumer.join()).await;
+        client.record_latest(&step("share group"), describe_share_group(name)).await;
+        client.record_all_versions(&step("share offsets"), |_| describe_share_offsets(name, Some((topic, &[0])))).await;
+        client.record_latest(&step("all share offsets"), describe_share_offsets(name, None)).await;
+        client.record_latest(&step("alter share offsets"), alter_share_offsets(name, topic, &[(0, 1)])).await;
+        client.record_latest(&step("delete share offsets"), delete_share_offsets(name, &[topic])).await;
+        client.connect_to(1).await;
+        client.record_all_versions(&step("share fetch"), |_| consumer.poll()).await;
+        let acknowledge = consumer.acknowledge(&[(0, 0, &[ACCEPT])]);
+        client
+            .record_all_versions(&step("acknowledge"), |version| {
+                acknowledge.clone().with_share_session_epoch(version.into())
+            })
+            .await;
     }
 
     pub async fn probe_transactions(self, client: &mut ParityClient, who: &str) {

@@ -26,6 +26,7 @@ pub async fn run(client: &mut ParityClient) {
     target.probe_topics(client, "viewer").await;
     target.probe_membership(client, "viewer").await;
     target.probe_offsets(client, "viewer").await;
+    target.probe_share_groups(client, "viewer").await;
     target.probe_transactions(client, "viewer").await;
 
     client.log_in(Some("member")).await;

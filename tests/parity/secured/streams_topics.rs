@@ -8,12 +8,9 @@ use crate::scenarios::streams_groups::{StreamsMember, describe_streams_group, in
 pub async fn run(client: &mut ParityClient) {
     client.log_in(Some("admin")).await;
     client.create_topic("sales", 1, &[]).await;
-    let acl_count: usize =
-        client.call_unrecorded(3, &describe_all_acls()).await.resources.iter().map(|it| it.acls.len()).sum();
     let acls = [(READ, GROUP, "totals"), (DESCRIBE, TOPIC, "sales"), (DESCRIBE, TOPIC, "totals-log")]
         .map(|(operation, resource_type, name)| allow("alice", operation, resource_type, name));
-    client.call_unrecorded(3, &create_acls(&acls)).await;
-    wait_for_acl_count(client, acl_count + acls.len()).await;
+    add_acls(client, &acls).await;
     client.connect_to_group_coordinator().await;
 
     let subtopology = reading("0", &["sales"]).with_state_changelog_topics(vec![internal_topic("totals-log")]);
