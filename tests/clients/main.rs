@@ -35,6 +35,8 @@ mod secured;
 mod security;
 #[path = "../harness/session.rs"]
 mod session;
+mod share_groups;
+mod share_workers;
 mod streams;
 mod telemetry;
 mod tools;

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::harness::{Cluster, Process, eventually, floodmark, wait_until};
 use crate::http::Http;
 use crate::kafka::java;
-use crate::tools::{run_tool, tool_command};
+use crate::tools::{assert_contains, run_tool, tool_command};
 
 const CUSTOMERS: u32 = 20;
 const ORDERS_PER_STEP: u32 = 2000;
@@ -126,13 +126,6 @@ fn latest_query_answers(instance: &Process) -> Vec<String> {
     let output = instance.stdout();
     let line = output.lines().rev().find_map(|line| line.strip_prefix("queries "));
     line.unwrap_or_default().split_whitespace().map(str::to_owned).collect()
-}
-
-fn assert_contains(output: &str, expected: &[&str]) {
-    let words = Vec::from_iter(output.split_whitespace()).join(" ");
-    for part in expected {
-        assert!(words.contains(part), "{part:?} is not in {output}");
-    }
 }
 
 fn check_running_group_is_shown(cluster: &Cluster) {

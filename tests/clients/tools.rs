@@ -24,6 +24,14 @@ pub fn run_tool(cluster: &Cluster, tool: &str, arguments: &str, input: &str) -> 
     output
 }
 
+/// Requires each of `expected` to be in a tool's output, in which any run of whitespace counts as one space.
+pub fn assert_contains(output: &str, expected: &[&str]) {
+    let words = Vec::from_iter(output.split_whitespace()).join(" ");
+    for part in expected {
+        assert!(words.contains(part), "{part:?} is not in {output}");
+    }
+}
+
 #[test]
 #[ignore = "needs Java and Maven"]
 fn the_topic_tool_creates_grows_describes_and_deletes() {
