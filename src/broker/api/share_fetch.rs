@@ -21,6 +21,8 @@ use crate::service::invalid_request;
 
 const BATCH_OPTIMIZED_MODE: i8 = 0;
 const RECORD_LIMIT_MODE: i8 = 1;
+/// By how many partitions a session may exceed the cluster's count. This bounds a session's memory.
+const MAX_UNKNOWN_PARTITIONS: usize = 1000;
 
 /// The partitions that have records or an error, or that the response lists for another reason.
 type Deliveries = BTreeMap<PartitionId, Result<Delivery, ApiError>>;
@@ -51,17 +53,13 @@ async fn serve(context: &RequestContext<'_>, request: &ShareFetchRequest) -> Res
     let session = RequestSession::find(context, request.group_id.as_ref(), request.member_id.as_ref(), epoch)?;
     let mut deliveries = Deliveries::new();
     if epoch != CLOSING_EPOCH {
-        deliveries = update_partitions(&session, context, request, named).await;
+        deliveries = update_partitions(&session, context, request, named).await?;
     }
     let acknowledged = session.acknowledge(&batches, request.is_renew_ack).await;
 
     if let Some(fetch) = parse_fetch(context, request, arrived_at).filter(|_| epoch != CLOSING_EPOCH) {
-        // A client that has only named partitions in error gets that error at once.
-        let is_hopeless = session.session.partition_count() == 0 && !deliveries.is_empty();
-        if !is_hopeless {
-            let authorize = |partition| authorize_partition(context, partition);
-            deliveries.extend(context.broker.shares.fetch(&session.session, fetch, authorize).await);
-        }
+        let authorize = |partition| authorize_partition(context, partition);
+        deliveries.extend(context.broker.shares.fetch(&session.session, fetch, authorize).await);
     }
     record_usage(context, &deliveries);
     Ok(build_response(context, deliveries, acknowledged).with_acquisition_lock_timeout_ms(session.lock_duration_ms()))
@@ -81,13 +79,13 @@ fn check_request(request: &ShareFetchRequest, has_acknowledgements: bool) -> Res
 }
 
 /// Adds the `named` partitions to the session, and removes the forgotten ones. Returns the added ones, which the
-/// response lists even if they have no records, and those that do not exist.
+/// response lists even if they have no records.
 async fn update_partitions(
     RequestSession { session, .. }: &RequestSession<'_>,
     context: &RequestContext<'_>,
     request: &ShareFetchRequest,
     mut named: BTreeSet<PartitionId>,
-) -> Deliveries {
+) -> Result<Deliveries, ApiError> {
     for topic in &request.forgotten_topics_data {
         for &index in &topic.partitions {
             let partition = PartitionId::new(topic.topic_id.into(), index);
@@ -103,16 +101,19 @@ async fn update_partitions(
     {
         broker.wait_for_election(&added).await;
     }
-    let image = broker.replicas.image();
+    // A partition that this broker does not know yet stays in the session, because the client will not name it again.
+    let max_partitions = broker.replicas.image().partition_count() + MAX_UNKNOWN_PARTITIONS;
+    if !added.is_empty() && session.partition_count() + added.len() > max_partitions {
+        return Err(invalid_request(format!(
+            "A share session may have at most {MAX_UNKNOWN_PARTITIONS} partitions more than the cluster has."
+        )));
+    }
     let add = |partition| {
-        // A session takes only partitions that exist, which bounds its size.
-        if image.partition(partition).is_none() {
-            authorize_partition(context, partition)?;
-        }
         broker.shares.add_partition(session, partition);
+        authorize_partition(context, partition)?;
         Ok(Delivery::default())
     };
-    added.into_iter().map(|partition| (partition, add(partition))).collect()
+    Ok(added.into_iter().map(|partition| (partition, add(partition))).collect())
 }
 
 /// `None` if the request asks for nothing, or its client is over its quota.
