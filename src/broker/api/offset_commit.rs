@@ -98,8 +98,11 @@ impl Handler for OffsetCommitRequest {
         };
         let has_leader_epochs = validated.offsets.iter().any(|(_, committed)| committed.leader_epoch >= 0);
         let coordinator = &context.broker.group_coordinator;
+        let is_share_group = || coordinator.share_groups().peek_states(&self.group_id).is_some();
         let outcome = match coordinator.commit_offsets(&self.group_id, &requester, None, validated.offsets).await {
-            Err(ErrorCode::GroupIdNotFound) if context.header.version < 9 => Err(ErrorCode::IllegalGeneration),
+            Err(ErrorCode::GroupIdNotFound) if context.header.version < 9 && !is_share_group() => {
+                Err(ErrorCode::IllegalGeneration)
+            }
             outcome => outcome,
         };
         if let Ok(changes) = &outcome

@@ -33,6 +33,14 @@ impl DescribedSetting {
         Self { name: setting.name.to_owned(), setting, value: Some(value), synonyms: synonyms.collect(), is_read_only }
     }
 
+    /// Kafka lists the default of a group's setting among its synonyms, even if no node setting stands behind it.
+    fn list_default_as_synonym(&mut self) {
+        let is_listed = self.synonyms.iter().any(|(_, _, source)| *source == ConfigSource::Default);
+        if let Some(default) = self.setting.default.filter(|_| !is_listed) {
+            self.synonyms.push((self.name.clone(), default.to_owned(), ConfigSource::Default));
+        }
+    }
+
     /// `synonyms` are those of the node's key `key`, which may have a listener's prefix or be unknown.
     fn of_node(key: &str, synonyms: Vec<(String, String, ConfigSource)>) -> Self {
         let found = find_node_setting(key);
@@ -60,7 +68,11 @@ impl Service<'_> {
         match resource {
             ConfigResource::Topic(name) => self.describe_topic_settings(&image, name),
             ConfigResource::Group("") | ConfigResource::Subscription("") => Err(invalid_request("The name is empty.")),
-            ConfigResource::Group(id) => Ok(resolve_all(GROUP_SETTINGS, OverridesOwner::Group(id.into()))),
+            ConfigResource::Group(id) => {
+                let mut described: Vec<_> = resolve_all(GROUP_SETTINGS, OverridesOwner::Group(id.into()));
+                described.iter_mut().for_each(DescribedSetting::list_default_as_synonym);
+                Ok(described)
+            }
             ConfigResource::Subscription(name) => {
                 Ok(resolve_all(SUBSCRIPTION_SETTINGS, OverridesOwner::Subscription(name.into())))
             }
