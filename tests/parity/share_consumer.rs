@@ -1,6 +1,6 @@
 //! The requests of a share consumer, and a share session to send them in.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use floodmark_client::BrokerConnection;
 use floodmark_wire::text;
@@ -13,9 +13,11 @@ use kafka_protocol::messages::describe_share_group_offsets_request::{
 };
 use kafka_protocol::messages::share_acknowledge_request::{AcknowledgePartition, AcknowledgeTopic};
 use kafka_protocol::messages::share_fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::share_fetch_response::PartitionData;
 use kafka_protocol::messages::*;
 
 use crate::client::ParityClient;
+use crate::harness::WAIT_TIMEOUT;
 use crate::requests::{TestTopic, describe_batches};
 
 // The types of acknowledgement.
@@ -139,7 +141,38 @@ impl ShareSession {
 
     /// Sends a ShareFetch in this session, and records the response with its batches rendered as text.
     pub async fn record_fetch(&mut self, client: &mut ParityClient, step: &str, request: ShareFetchRequest) {
-        let mut response = self.fetch_unrecorded(request).await;
+        let response = self.fetch_unrecorded(request).await;
+        self.record_fetched(client, step, response);
+    }
+
+    /// Repeats a ShareFetch that is expected to get no records, and records the first response that lists a partition
+    /// which meets `condition`. A broker may have nothing to say of a partition while it loads the group's state.
+    pub async fn record_fetch_once_listed(
+        &mut self,
+        client: &mut ParityClient,
+        step: &str,
+        request: ShareFetchRequest,
+        condition: impl Fn(&PartitionData) -> bool,
+    ) {
+        let deadline = Instant::now() + WAIT_TIMEOUT;
+        loop {
+            let response = self.fetch_unrecorded(request.clone().with_max_wait_ms(20)).await;
+            if response.responses.iter().flat_map(|topic| &topic.partitions).any(&condition) {
+                return self.record_fetched(client, step, response);
+            }
+            assert!(
+                response.error_code == 0 && Instant::now() < deadline,
+                "{step}: the last response was {response:?}"
+            );
+        }
+    }
+
+    /// Records the first response to `request` in which a partition has an error.
+    pub async fn record_failed_fetch(&mut self, client: &mut ParityClient, step: &str, request: ShareFetchRequest) {
+        self.record_fetch_once_listed(client, step, request, |partition| partition.error_code != 0).await;
+    }
+
+    fn record_fetched(&self, client: &mut ParityClient, step: &str, mut response: ShareFetchResponse) {
         let partitions = response.responses.iter_mut().flat_map(|topic| &mut topic.partitions);
         for records in partitions.flat_map(|partition| &mut partition.records) {
             *records = describe_batches(records.clone()).into();

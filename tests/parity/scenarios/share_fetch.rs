@@ -26,7 +26,7 @@ pub async fn run(client: &mut ParityClient) {
 
 /// Each case has a group of its own, and so starts with four batches of three records.
 async fn request_limits(client: &mut ParityClient, topic: TestTopic) {
-    let cases: [(&str, Limits); 12] = [
+    let cases: [(&str, Limits); 10] = [
         ("everything", |fetch| fetch),
         ("4 records", |fetch| fetch.with_max_records(4)),
         ("6 records", |fetch| fetch.with_max_records(6)),
@@ -38,8 +38,6 @@ async fn request_limits(client: &mut ParityClient, topic: TestTopic) {
             fetch.with_max_records(8).with_batch_size(2).with_share_acquire_mode(RECORD_LIMIT)
         }),
         ("1 byte", |fetch| fetch.with_max_bytes(1)),
-        ("0 bytes", |fetch| fetch.with_max_bytes(0).with_max_wait_ms(500)),
-        ("0 records", |fetch| fetch.with_max_records(0).with_max_wait_ms(500)),
         ("odd mode", |fetch| fetch.with_share_acquire_mode(7)),
     ];
     for (group, limits) in cases {
@@ -58,6 +56,8 @@ async fn redelivery(client: &mut ParityClient, topic: TestTopic) {
     let mut second = ShareSession::connect(client).await;
     first.record_fetch(client, "a takes part of a batch", exactly(2)).await;
     second.record_fetch(client, "b takes the rest of it", b.fetch().with_max_records(1)).await;
+    second.record_fetch(client, "b asks for no record", b.poll().with_max_records(0)).await;
+    second.record_fetch(client, "b asks for no byte", b.poll().with_max_bytes(0)).await;
     second.record_fetch(client, "b takes the next batch", b.fetch().with_max_records(1)).await;
     first.record_acknowledge(client, "a releases one", a.acknowledge(&[(0, 1, &[RELEASE, ACCEPT])])).await;
     second.record_acknowledge(client, "b releases a batch", b.acknowledge(&[(3, 5, &[RELEASE])])).await;

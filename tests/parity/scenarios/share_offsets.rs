@@ -85,8 +85,9 @@ async fn alter(client: &mut ParityClient, topic: TestTopic) {
     for (group, offset) in [("far-desk", 100), ("unset-desk", -1), ("odd-desk", -5)] {
         client.record_latest(&format!("alter to {offset}"), alter_share_offsets(group, topic, &[(0, offset)])).await;
         client.record_latest(&format!("described at {offset}"), describe_share_offsets(group, None)).await;
-        let fetch = ShareConsumer::new(group, "a", topic).fetch().with_max_wait_ms(500);
-        ShareSession::connect(client).await.record_fetch(client, &format!("fetch from {offset}"), fetch).await;
+        let fetch = ShareConsumer::new(group, "a", topic).fetch();
+        let mut session = ShareSession::connect(client).await;
+        session.record_fetch_once_listed(client, &format!("fetch from {offset}"), fetch, |_| true).await;
     }
 }
 
@@ -105,8 +106,9 @@ async fn delete(client: &mut ParityClient, topic: TestTopic, unread: TestTopic) 
 /// The topic has a record from 1970 and one from the far future, so that each policy starts at another offset.
 async fn reset_policies(client: &mut ParityClient) {
     const YEAR_2100: i64 = 4_102_444_800_000;
-    let topic =
-        client.create_topic("dated-tickets", 1, &[("message.timestamp.after.max.ms", "9223372036854775807")]).await;
+    let unlimited = i64::MAX.to_string();
+    let settings = [("message.timestamp.after.max.ms", &*unlimited), ("segment.ms", &unlimited)];
+    let topic = client.create_topic("dated-tickets", 1, &settings).await;
     for time in [1, YEAR_2100] {
         client.produce_unrecorded(topic, batch(&[time])).await;
     }
@@ -116,10 +118,13 @@ async fn reset_policies(client: &mut ParityClient) {
         let consumer = ShareConsumer::new(policy, "a", topic);
         client.join_share_group(consumer, 1).await;
         client.record_latest(&format!("{policy}: before a fetch"), describe_share_offsets(policy, None)).await;
-        let fetch = if policy == "latest" { consumer.fetch().with_max_wait_ms(500) } else { consumer.fetch() };
         let mut session = ShareSession::connect(client).await;
-        session.record_fetch(client, &format!("{policy}: fetch"), fetch).await;
-        client.record_latest(&format!("{policy}: after a fetch"), describe_share_offsets(policy, None)).await;
+        if policy == "latest" {
+            session.record_fetch_once_listed(client, "latest: fetch", consumer.fetch(), |_| true).await;
+        } else {
+            session.record_fetch(client, &format!("{policy}: fetch"), consumer.fetch()).await;
+            client.record_latest(&format!("{policy}: after a fetch"), describe_share_offsets(policy, None)).await;
+        }
     }
 }
 
@@ -143,6 +148,6 @@ async fn added_partition(client: &mut ParityClient) {
     client.connect_to_group_coordinator().await;
     client.join_share_group(consumer, 2).await;
     client.record_latest("an added partition", describe_share_offsets(consumer.group, None)).await;
-    let fetch = consumer.fetch_from(&[1]).with_max_wait_ms(500);
+    let fetch = consumer.fetch_from(&[1]);
     ShareSession::connect(client).await.record_fetch(client, "fetch an added partition", fetch).await;
 }

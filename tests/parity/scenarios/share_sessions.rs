@@ -1,16 +1,16 @@
 //! Share sessions: their epochs, the partitions that they hold, and what their end does to acquired records.
 
-use floodmark_wire::text;
+use std::ops::Range;
+
+use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::share_fetch_request::ForgottenTopic;
 use kafka_protocol::messages::*;
 
 use super::consumer_groups::ConsumerProtocolMember;
 use crate::client::ParityClient;
+use crate::harness::Cluster;
 use crate::requests::*;
 use crate::share_consumer::*;
-
-/// The wait of a fetch that is expected to fail. Kafka reports most errors of a partition only when the wait is over.
-const ERROR_WAIT_MS: i32 = 2000;
 
 pub async fn run(client: &mut ParityClient) {
     let topic = client.create_topic("errands", 2, &[]).await;
@@ -127,15 +127,15 @@ async fn unknown_partitions(client: &mut ParityClient, topic: TestTopic, other: 
         ("consumer group", 1, ShareConsumer::new("walkers", "g", topic), 0),
     ] {
         let mut session = ShareSession::connect_to(client, node).await;
-        let fetch = consumer.fetch_from(&[partition]).with_max_wait_ms(ERROR_WAIT_MS);
-        session.record_fetch(client, &format!("{what}: fetch"), fetch.clone()).await;
-        session.record_fetch(client, &format!("{what}: fetch again"), fetch.with_topics(Vec::new())).await;
+        let fetch = consumer.fetch_from(&[partition]);
+        session.record_failed_fetch(client, &format!("{what}: fetch"), fetch.clone()).await;
+        session.record_failed_fetch(client, &format!("{what}: fetch again"), fetch.with_topics(Vec::new())).await;
         let mut acknowledge = consumer.acknowledge(&[(0, 0, &[ACCEPT])]);
         acknowledge.topics[0].partitions[0].partition_index = partition;
         session.record_acknowledge(client, &format!("{what}: acknowledge"), acknowledge).await;
-        let mut fetch = consumer.poll_acknowledging(&[(0, 0, &[ACCEPT])]).with_max_wait_ms(ERROR_WAIT_MS);
+        let mut fetch = consumer.poll_acknowledging(&[(0, 0, &[ACCEPT])]);
         fetch.topics[0].partitions[0].partition_index = partition;
-        session.record_fetch(client, &format!("{what}: acknowledge in a fetch"), fetch).await;
+        session.record_failed_fetch(client, &format!("{what}: acknowledge in a fetch"), fetch).await;
     }
 }
 
@@ -174,5 +174,17 @@ async fn deleted_topic(client: &mut ParityClient) {
     client.call_unrecorded(5, &delete).await;
     client.wait_for_partition_count(topic.name, 0).await;
     session.record_acknowledge(client, "deleted topic: acknowledge", consumer.acknowledge(&[(0, 0, &[ACCEPT])])).await;
-    session.record_fetch(client, "deleted topic: fetch", consumer.poll().with_topics(Vec::new())).await;
+    session.record_failed_fetch(client, "deleted topic: fetch", consumer.poll().with_topics(Vec::new())).await;
+}
+
+/// Kafka has no such limit, so this runs against Floodmark alone.
+#[tokio::test]
+async fn a_session_takes_only_so_many_partitions_that_do_not_exist() {
+    let cluster = Cluster::start(1, &[]);
+    let client = ParityClient::new(cluster.port).await;
+    let consumer = ShareConsumer::new("runners", "a", MISSING_TOPIC);
+    let add = |indexes: Range<i32>| consumer.fetch_from(&Vec::from_iter(indexes)).with_max_wait_ms(0);
+    let mut session = ShareSession::connect(&client).await;
+    assert_eq!(session.fetch_unrecorded(add(0..1000)).await.responses[0].partitions.len(), 1000);
+    assert_eq!(session.fetch_unrecorded(add(1000..2000)).await.error_code, ErrorCode::InvalidRequest.code());
 }

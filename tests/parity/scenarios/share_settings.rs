@@ -1,5 +1,7 @@
 //! The settings of share groups, with their defaults and bounds.
 
+use kafka_protocol::messages::DescribeConfigsRequest;
+
 use super::settings::*;
 use crate::client::ParityClient;
 use crate::requests::*;
@@ -9,10 +11,17 @@ const GROUP: (i8, &str) = (GROUP_RESOURCE, "tuned-queue");
 
 pub async fn run(client: &mut ParityClient) {
     client.connect_to(1).await;
-    client.record_latest("defaults", describe_configs(GROUP, &[])).await;
+    defaults(client).await;
     bounds(client).await;
     choices(client).await;
     in_effect(client).await;
+}
+
+async fn defaults(client: &mut ParityClient) {
+    let mut described = client.call_unrecorded(4, &describe_configs(GROUP, &[])).await;
+    let is_for_other_groups = |name: &str| name.starts_with("consumer.") || name.starts_with("streams.");
+    described.results[0].configs.retain(|config| !is_for_other_groups(&config.name));
+    client.record_response::<DescribeConfigsRequest>("defaults", 4, &described);
 }
 
 async fn record_validation(client: &mut ParityClient, key: &str, value: &str) {

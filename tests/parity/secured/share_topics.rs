@@ -33,10 +33,10 @@ pub async fn run(client: &mut ParityClient) {
         client.record_latest(&step("join"), consumer.join()).await;
         client.record_latest(&step("describe"), describe_share_group(GROUP_ID)).await;
         let mut session = ShareSession::connect(client).await;
-        session.record_fetch(client, &step("fetch"), consumer.fetch()).await;
+        session.record_failed_fetch(client, &step("fetch"), consumer.fetch()).await;
         session.record_acknowledge(client, &step("acknowledge"), consumer.acknowledge(&[(0, 0, &[ACCEPT])])).await;
         let request = consumer.fetch_acknowledging(&[(0, 0, &[ACCEPT])]);
-        session.record_fetch(client, &step("acknowledge in a fetch"), request).await;
+        session.record_failed_fetch(client, &step("acknowledge in a fetch"), request).await;
     }
     client
         .record_latest("member: leave for alice", ShareConsumer::new(GROUP_ID, "alice", topic).heartbeat(LEAVE))
