@@ -8,7 +8,7 @@ use kafka_protocol::messages::alter_share_group_offsets_response::{
 };
 use kafka_protocol::messages::{AlterShareGroupOffsetsRequest, AlterShareGroupOffsetsResponse};
 
-use super::common::groups::authorize_named_group;
+use super::common::groups::{authorize_named_group, wait_for_newest_metadata};
 use super::common::offset_changes::describe_offset_changes;
 use super::{Handler, RequestContext};
 use crate::topics::find_partition;
@@ -29,6 +29,7 @@ async fn alter_offsets(
 ) -> Result<Vec<AlteredTopic>, ApiError> {
     let group = &request.group_id;
     authorize_named_group(context, Operation::Read, group)?;
+    wait_for_newest_metadata(context).await;
     let image = context.broker.replicas.image();
     let mut start_offsets = Vec::new();
     let mut topics = Vec::new();

@@ -6,7 +6,7 @@ use floodmark_wire::{ApiError, ErrorCode, PartitionId, TopicId, error_code};
 use kafka_protocol::messages::delete_share_group_offsets_response::DeleteShareGroupOffsetsResponseTopic as DeletedTopic;
 use kafka_protocol::messages::{DeleteShareGroupOffsetsRequest, DeleteShareGroupOffsetsResponse, TopicName};
 
-use super::common::groups::authorize_named_group;
+use super::common::groups::{authorize_named_group, wait_for_newest_metadata};
 use super::common::offset_changes::describe_offset_changes;
 use super::{Handler, RequestContext};
 
@@ -26,6 +26,7 @@ async fn delete_offsets(
 ) -> Result<Vec<DeletedTopic>, ApiError> {
     let group = &request.group_id;
     authorize_named_group(context, Operation::Delete, group)?;
+    wait_for_newest_metadata(context).await;
     let image = context.broker.replicas.image();
     let find = |name: TopicName| {
         let id = context.service.authorized_topic_named(Operation::Read, &name, &image).map(|topic| topic.id);
