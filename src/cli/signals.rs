@@ -1,7 +1,47 @@
 //! Waiting for a signal that asks the process to stop.
 
+use std::pin::Pin;
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::sleep;
+
+/// After Ctrl-C, work that is in progress gets this long to finish. A consumer can then commit or accept the records that
+/// it was printing.
+const GRACE_PERIOD: Duration = Duration::from_secs(1);
+
+/// [`stop_requested`] for a command that finishes a step before it stops.
+pub struct StopSignal {
+    signal: Pin<Box<dyn Future<Output = ()>>>,
+    pub has_arrived: bool,
+}
+
+impl StopSignal {
+    pub fn listen() -> Result<Self> {
+        Ok(Self { signal: Box::pin(stop_requested()?), has_arrived: false })
+    }
+
+    /// Waits for the signal, unless it has arrived already.
+    pub async fn wait(&mut self) {
+        if !self.has_arrived {
+            self.signal.as_mut().await;
+            self.has_arrived = true;
+        }
+    }
+
+    /// Runs `work`. Returns `None` if it is still not done when the signal and the grace period have passed.
+    pub async fn run_with_grace_period<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+        let grace_period_over = async {
+            self.wait().await;
+            sleep(GRACE_PERIOD).await;
+        };
+        tokio::select! {
+            output = work => Some(output),
+            () = grace_period_over => None,
+        }
+    }
+}
 
 /// Returns a future that completes at the first SIGTERM, SIGHUP or Ctrl-C after this call, even if the signal arrives
 /// before the future is awaited.

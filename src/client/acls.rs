@@ -1,17 +1,29 @@
-//! Listing, creating and deleting ACLs.
+//! Listing, creating and deleting ACLs, and asking what they allow.
 
-use floodmark_security::{Acl, AclFilter, Named};
+use floodmark_security::{Acl, AclFilter, Named, Operation};
 use floodmark_wire::text;
 use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
-use kafka_protocol::messages::{CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest};
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::{CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest, MetadataRequest};
 
-use crate::{Client, Result, check_error_with_message};
+use crate::{Client, Result, check_error_code, check_error_with_message, single_entry};
 
 /// How many ACLs one request creates or deletes. This is well below the broker's limit.
 const ACLS_PER_REQUEST: usize = 1000;
 
 impl Client {
+    /// Whether the ACLs let this client write to `topic`, which must exist.
+    pub async fn may_write_topic(&self, topic: &str) -> Result<bool> {
+        let request = MetadataRequest::default()
+            .with_topics(Some(vec![MetadataRequestTopic::default().with_name(Some(text(topic)))]))
+            .with_allow_auto_topic_creation(false)
+            .with_include_topic_authorized_operations(true);
+        let described = single_entry(self.call_any_broker(&request, 8..=12).await?.topics)?;
+        check_error_code(described.error_code)?;
+        Ok(described.topic_authorized_operations & (1 << Operation::Write.to_wire()) != 0)
+    }
+
     /// Lists the ACLs that match `filter`, sorted by resource.
     pub async fn describe_acls(&self, filter: &AclFilter) -> Result<Vec<Acl>> {
         let [resource_type, pattern_type, operation, permission] = filter.wire_codes();

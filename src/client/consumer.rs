@@ -25,7 +25,7 @@ use crate::{
 /// The protocol's value for an unknown leader epoch.
 pub(crate) const NO_EPOCH: i32 = -1;
 const FETCH_MAX_WAIT: Duration = Duration::from_millis(500);
-const METADATA_REFRESH_INTERVAL: Duration = Duration::from_secs(3);
+pub(crate) const METADATA_REFRESH_INTERVAL: Duration = Duration::from_secs(3);
 const PARTITION_FETCH_BYTES: i32 = 1 << 20;
 const MAX_DECOMPRESSED_BYTES: usize = 512 << 20;
 
@@ -61,6 +61,15 @@ pub struct StalledPartition {
     pub since: Instant,
     /// The most recent failure.
     pub error: ClientError,
+}
+
+impl StalledPartition {
+    /// Adds a failure to `stalls`, which is by partition index. A stall that is there already keeps its start.
+    pub(crate) fn record(stalls: &mut BTreeMap<i32, Self>, topic_partition: TopicPartition, error: ClientError) {
+        let index = topic_partition.partition;
+        let since = stalls.get(&index).map_or_else(Instant::now, |stall| stall.since);
+        stalls.insert(index, Self { topic_partition, since, error });
+    }
 }
 
 /// Reads partitions of one topic. See [`Self::poll`].
@@ -354,9 +363,8 @@ impl Consumer {
     }
 
     fn record_stall(&mut self, partition: i32, error: ClientError) {
-        let since = self.stalls.get(&partition).map_or_else(Instant::now, |stall| stall.since);
-        self.stalls
-            .insert(partition, StalledPartition { topic_partition: self.topic_partition(partition), since, error });
+        let topic_partition = self.topic_partition(partition);
+        StalledPartition::record(&mut self.stalls, topic_partition, error);
     }
 
     /// Moves the position back to where the leader's log diverges from the log that was read.

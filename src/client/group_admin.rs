@@ -1,10 +1,15 @@
 //! Administering consumer groups: listing and deleting them, and reading and setting their committed offsets.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
+use floodmark_wire::guard::Guarded;
 use floodmark_wire::{ApiError, NodeId, text};
 use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
-use kafka_protocol::messages::{DeleteGroupsRequest, ListGroupsRequest, OffsetCommitRequest, OffsetFetchRequest};
+use kafka_protocol::messages::offset_delete_request::{OffsetDeleteRequestPartition, OffsetDeleteRequestTopic};
+use kafka_protocol::messages::{
+    DeleteGroupsRequest, ListGroupsRequest, OffsetCommitRequest, OffsetDeleteRequest, OffsetFetchRequest,
+};
 use serde::Serialize;
 
 use crate::group_consumer::GROUP_KEY_TYPE;
@@ -16,9 +21,15 @@ use crate::{Client, Result, TopicPartition, check_error_code, single_entry};
 pub struct GroupListing {
     pub group: String,
     pub coordinator: NodeId,
-    /// The group's type, such as `classic`, `consumer` or `streams`.
+    /// The group's type, such as `classic`, `consumer`, `share` or `streams`.
     pub protocol: String,
     pub state: String,
+}
+
+impl GroupListing {
+    pub fn is_share_group(&self) -> bool {
+        self.protocol.eq_ignore_ascii_case("share")
+    }
 }
 
 /// A group's committed offset in one partition, with the metadata string that was committed with it.
@@ -58,8 +69,7 @@ impl Client {
     /// Fetches all of a group's committed offsets with their metadata. Does not retry.
     pub async fn fetch_group_offsets_once(&self, group: &str) -> Result<BTreeMap<TopicPartition, OffsetAndMetadata>> {
         let request = OffsetFetchRequest::default().with_group_id(text(group)).with_topics(None);
-        let coordinator = self.find_coordinator(GROUP_KEY_TYPE, group).await?;
-        let response = self.call(&coordinator, &request, 2..=7).await?;
+        let response = self.call_group_coordinator(group, &request, 2..=7).await?;
         check_error_code(response.error_code)?;
         let mut commits = BTreeMap::new();
         for topic in response.topics {
@@ -101,8 +111,7 @@ impl Client {
         let topics = group_by_topic(partitions)
             .map(|(name, partitions)| OffsetCommitRequestTopic::default().with_name(name).with_partitions(partitions));
         let request = OffsetCommitRequest::default().with_group_id(text(group)).with_topics(topics.collect());
-        let coordinator = self.find_coordinator(GROUP_KEY_TYPE, group).await?;
-        let response = self.call(&coordinator, &request, 2..=8).await?;
+        let response = self.call_group_coordinator(group, &request, 2..=8).await?;
         for result in response.topics.iter().flat_map(|topic| &topic.partitions) {
             check_error_code(result.error_code)?;
         }
@@ -112,11 +121,38 @@ impl Client {
     pub async fn delete_group(&self, group: &str) -> Result<()> {
         let request = DeleteGroupsRequest::default().with_groups_names(vec![text(group)]);
         let attempt = || async {
-            let coordinator = self.find_coordinator(GROUP_KEY_TYPE, group).await?;
-            let response = self.call(&coordinator, &request, 0..=2).await?;
+            let response = self.call_group_coordinator(group, &request, 0..=2).await?;
             let result = single_entry(response.results)?;
             Ok(ApiError::check(result.error_code, Some(&format!("the group {group:?} cannot be deleted")))?)
         };
         self.backoff().retry(attempt).await
+    }
+
+    /// Deletes a group's committed offsets in these partitions of `topic`. No member may be subscribed to the topic.
+    pub async fn delete_committed_offsets(&self, group: &str, topic: &str, indexes: &[i32]) -> Result<()> {
+        let partitions =
+            indexes.iter().map(|&index| OffsetDeleteRequestPartition::default().with_partition_index(index));
+        let entry = OffsetDeleteRequestTopic::default().with_name(text(topic)).with_partitions(partitions.collect());
+        let request = OffsetDeleteRequest::default().with_group_id(text(group)).with_topics(vec![entry]);
+        let attempt = || async {
+            let response = self.call_group_coordinator(group, &request, 0..=0).await?;
+            check_error_code(response.error_code)?;
+            for result in response.topics.iter().flat_map(|topic| &topic.partitions) {
+                check_error_code(result.error_code)?;
+            }
+            Ok(())
+        };
+        self.backoff().retry(attempt).await
+    }
+
+    /// Looks up the coordinator of `group`, and sends it a request. Does not retry.
+    pub(crate) async fn call_group_coordinator<R: Guarded>(
+        &self,
+        group: &str,
+        request: &R,
+        versions: RangeInclusive<i16>,
+    ) -> Result<R::Response> {
+        let coordinator = self.find_coordinator(GROUP_KEY_TYPE, group).await?;
+        self.call(&coordinator, request, versions).await
     }
 }

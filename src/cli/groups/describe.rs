@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use floodmark_client::{Client, GroupListing};
-use floodmark_inspection::{GroupDetail, GroupMemberView, OperatorQuery, RebalanceView};
+use floodmark_client::{Client, GroupListing, ShareMemberDescription};
+use floodmark_inspection::{GroupDetail, GroupMemberView, MemberName, OperatorQuery, RebalanceView};
 use floodmark_wire::{ErrorCode, printable};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
@@ -21,6 +21,8 @@ pub struct DescribedGroup {
     pub lags: Vec<Lag>,
     /// `None` if the broker is not Floodmark.
     detail: Option<GroupDetail>,
+    /// `None` if the members are hidden from the caller, or the broker does not report them.
+    members: Option<Vec<GroupMemberView>>,
 }
 
 /// A group that has gone since it was listed is left out.
@@ -35,7 +37,7 @@ async fn fetch_group(client: &Client, listing: &GroupListing) -> Result<Option<D
     let query = OperatorQuery::Group(group.clone());
     // The coordinator is sure to have the offsets topic in its metadata, and another broker may not have it yet.
     let ask = || operator_query::ask::<GroupDetail>(client, Some(listing.coordinator), &query);
-    let detail = match client.backoff().retry(ask).await {
+    let mut detail = match client.backoff().retry(ask).await {
         Err(error) if error.code() == Some(ErrorCode::GroupIdNotFound) => return Ok(None),
         answer => answer?,
     };
@@ -45,9 +47,30 @@ async fn fetch_group(client: &Client, listing: &GroupListing) -> Result<Option<D
             listing.state.clone_from(&detail.summary.state);
             detail.positions.iter().map(|(position, owner)| Lag::new(group, position, owner.as_ref())).collect()
         }
-        None => lag::fetch_from_offsets(client, group).await?,
+        None => lag::fetch_from_offsets(client, &listing).await?,
     };
-    Ok(Some(DescribedGroup { listing, lags, detail }))
+    let members = match &mut detail {
+        Some(detail) => (!detail.are_members_hidden).then(|| std::mem::take(&mut detail.members)),
+        None if listing.is_share_group() => fetch_share_members(client, group).await?,
+        None => None,
+    };
+    Ok(Some(DescribedGroup { listing, lags, detail, members }))
+}
+
+/// Asks for a share group's members through Kafka's protocol.
+async fn fetch_share_members(client: &Client, group: &str) -> Result<Option<Vec<GroupMemberView>>> {
+    let members = match client.describe_share_members(group).await {
+        // The members read a topic that the caller may not describe.
+        Err(error) if error.code() == Some(ErrorCode::TopicAuthorizationFailed) => return Ok(None),
+        members => members?,
+    };
+    let view = |member: ShareMemberDescription| GroupMemberView {
+        name: MemberName::new(&member.id, &member.client_id, &member.client_host),
+        instance_id: None,
+        partitions: member.partitions.into_iter().map(|(topic, indexes)| (topic.into(), indexes)).collect(),
+        standby_partitions: Vec::new(),
+    };
+    Ok(Some(members.into_iter().map(view).collect()))
 }
 
 pub fn print(connection: &ConnectionArgs, groups: &[DescribedGroup]) -> Result<()> {
@@ -62,9 +85,11 @@ impl DescribedGroup {
     fn to_json(&self) -> Value {
         let mut value = json!(self.listing);
         value["partitions"] = json!(self.lags);
+        if self.detail.is_some() || self.members.is_some() {
+            value["members"] =
+                json!(self.members.as_ref().map(|members| Vec::from_iter(members.iter().map(member_to_json))));
+        }
         if let Some(detail) = &self.detail {
-            let members = Vec::from_iter(detail.members.iter().map(member_to_json));
-            value["members"] = json!((!detail.are_members_hidden).then_some(members));
             if let Some(problem) = &detail.topics_problem {
                 value["topics_problem"] = json!(problem);
             }
@@ -81,9 +106,9 @@ impl DescribedGroup {
         if let Some(problem) = self.detail.as_ref().and_then(|detail| detail.topics_problem.as_ref()) {
             sections.push(format!("No tasks can be assigned. {problem}"));
         }
-        if let Some(detail) = self.detail.as_ref().filter(|detail| !detail.members.is_empty()) {
+        if let Some(members) = self.members.as_ref().filter(|members| !members.is_empty()) {
             let header = ["MEMBER", "CLIENT ID", "HOST", "INSTANCE", "PARTITIONS"];
-            sections.push(format_table(header, detail.members.iter().map(member_row)));
+            sections.push(format_table(header, members.iter().map(member_row)));
         }
         if self.detail.as_ref().is_some_and(|detail| detail.are_members_hidden) {
             sections.push("The members read a topic that you may not see.".to_owned());
@@ -91,11 +116,13 @@ impl DescribedGroup {
         if !self.lags.is_empty() {
             sections.push(lag::format_lags(&self.lags));
         }
-        sections.push(
-            self.detail
-                .as_ref()
-                .map_or("Only Floodmark reports members and rebalances here.".to_owned(), format_rebalances),
-        );
+        sections.push(match &self.detail {
+            Some(detail) => format_rebalances(detail),
+            None if self.listing.is_share_group() => {
+                "Only Floodmark reports deliveries and rebalances here.".to_owned()
+            }
+            None => "Only Floodmark reports members and rebalances here.".to_owned(),
+        });
         sections.join("\n\n")
     }
 }

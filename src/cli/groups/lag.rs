@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use floodmark_client::{Client, StartAt, TopicPartition};
+use floodmark_client::{Client, GroupListing, ShareOffset, StartAt, TopicPartition};
 use floodmark_inspection::time::format_span;
 use floodmark_inspection::{GroupPosition, MemberName};
 use floodmark_wire::printable;
@@ -17,7 +17,7 @@ pub struct Lag {
     group: String,
     #[serde(flatten)]
     topic_partition: TopicPartition,
-    /// `None` in an assigned partition with no commit yet.
+    /// `None` in an assigned partition with no commit yet. For a share group, this is its start offset.
     committed: Option<i64>,
     /// The partition's end offset. This and the lags are `None` while the partition has no leader.
     end: Option<i64>,
@@ -49,30 +49,43 @@ impl Lag {
     }
 }
 
-/// Works out the lag in records from the committed offsets alone, which is all that Apache Kafka allows.
-pub async fn fetch_from_offsets(client: &Client, group: &str) -> Result<Vec<Lag>> {
+/// Works out the lag in records through Kafka's protocol alone, which is all that Apache Kafka allows.
+pub async fn fetch_from_offsets(client: &Client, listing: &GroupListing) -> Result<Vec<Lag>> {
+    let group = &listing.group;
+    let entry = |topic_partition, committed, lag| Lag {
+        group: group.clone(),
+        topic_partition,
+        committed,
+        end: None,
+        lag,
+        lag_seconds: None,
+        member: None,
+        missed: 0,
+        client_id: None,
+    };
     let mut lags = Vec::new();
-    let offsets = Vec::from_iter(client.committed_offsets(group).await?);
-    for same_topic in offsets.chunk_by(|(one, _), (other, _)| one.topic == other.topic) {
-        let topic = client.fetch_topic_metadata(&same_topic[0].0.topic).await?;
+    if listing.is_share_group() {
+        for (topic_partition, ShareOffset { start, lag }) in client.describe_share_offsets(group).await? {
+            lags.push(entry(topic_partition, start, lag));
+        }
+    } else {
+        for (topic_partition, committed) in client.committed_offsets(group).await? {
+            lags.push(entry(topic_partition, Some(committed), None));
+        }
+    }
+    for same_topic in lags.chunk_by_mut(|one, other| one.topic_partition.topic == other.topic_partition.topic) {
+        let topic = client.fetch_topic_metadata(&same_topic[0].topic_partition.topic).await?;
         let has_leader = |index: &i32| topic.partitions.get(index).is_some_and(|info| info.leader.is_some());
         let with_leader =
-            Vec::from_iter(same_topic.iter().map(|(topic_partition, _)| topic_partition.partition).filter(has_leader));
+            Vec::from_iter(same_topic.iter().map(|entry| entry.topic_partition.partition).filter(has_leader));
         let ends = client.resolve_offsets(&topic.name, &with_leader, StartAt::Latest).await?;
-        lags.extend(same_topic.iter().cloned().map(|(topic_partition, committed)| {
-            let end = ends.get(&topic_partition.partition).copied();
-            Lag {
-                group: group.to_owned(),
-                topic_partition,
-                committed: Some(committed),
-                end,
-                lag: end.map(|end| (end - committed).max(0)),
-                lag_seconds: None,
-                member: None,
-                missed: 0,
-                client_id: None,
+        for entry in same_topic {
+            entry.end = ends.get(&entry.topic_partition.partition).copied();
+            // A share group may have finished records past its start offset, so only the broker knows its lag.
+            if !listing.is_share_group() {
+                entry.lag = entry.end.zip(entry.committed).map(|(end, committed)| (end - committed).max(0));
             }
-        }));
+        }
     }
     Ok(lags)
 }

@@ -1,22 +1,27 @@
-//! `floodmark groups`: lists and describes consumer groups, shows their lag, resets their offsets, and deletes them.
+//! `floodmark groups`: lists and describes groups, shows their lag, resets their offsets, deletes them, and redrives the
+//! dead letters of a share group.
 
+mod delete;
 mod describe;
 mod lag;
+mod redrive;
 mod reset;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use floodmark_client::GroupListing;
 use floodmark_metadata::OFFSETS_TOPIC;
-use serde_json::json;
 
+use delete::DeleteArgs;
+use redrive::RedriveArgs;
 use reset::ResetArgs;
 
 use super::connect::ConnectionArgs;
 use super::output::format_table;
-use super::{Confirmation, coordinators, print_stderr};
+use super::{coordinators, print_stderr};
 
-/// List and describe consumer groups, show their lag, reset their offsets, and delete them.
+/// List and describe consumer groups and share groups, show their lag, reset their offsets, delete them, and redrive
+/// dead letters.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark groups lag billing")]
 pub struct GroupsCommand {
@@ -49,12 +54,11 @@ enum GroupsAction {
     Reset(ResetArgs),
     /// Delete a group that has no members, with its offsets
     #[command(after_help = "Example:\n  floodmark groups delete billing --yes")]
-    Delete {
-        /// The group's id
-        group: String,
-        #[command(flatten)]
-        confirmation: Confirmation,
-    },
+    Delete(DeleteArgs),
+    /// Send a share group's dead letters that carry their record back to their topic and partition. Every other group
+    /// sees those records again. A redrive goes on from where the last one ended
+    #[command(after_help = "Example:\n  floodmark groups redrive workers --dry-run")]
+    Redrive(RedriveArgs),
 }
 
 impl GroupsCommand {
@@ -97,21 +101,31 @@ impl GroupsCommand {
             }
             GroupsAction::Reset(reset) => {
                 ensure!(!reset.group.is_empty(), "the group's name is empty");
-                match find(&reset.group) {
-                    Ok(group) => require_empty(group)?,
-                    Err(not_found) => print_stderr(format_args!("note: {not_found} yet, so a reset creates it")),
-                }
-                reset.run(connection, &client).await
+                let is_share_group = match find(&reset.group) {
+                    Ok(listing) => {
+                        require_empty(listing)?;
+                        let GroupListing { group, protocol, .. } = listing;
+                        let is_share_group = listing.is_share_group();
+                        ensure!(
+                            is_share_group || !reset.share,
+                            "{group:?} is a {protocol} group, and not a share group"
+                        );
+                        is_share_group
+                    }
+                    Err(not_found) => {
+                        let kind = if reset.share { "a share group" } else { "a consumer group" };
+                        print_stderr(format_args!("note: {not_found} yet, so a reset creates it as {kind}"));
+                        reset.share
+                    }
+                };
+                reset.run(connection, &client, is_share_group).await
             }
-            GroupsAction::Delete { group, confirmation } => {
-                require_empty(find(&group)?)?;
-                confirmation.require(&format!("Delete the group {group:?} and its offsets?"))?;
-                client.delete_group(&group).await?;
-                connection.print_result(
-                    &json!({ "group": group, "deleted": true }),
-                    format!("Deleted group {}.", group.escape_debug()),
-                )
+            GroupsAction::Delete(delete) => {
+                let listing = find(&delete.group)?;
+                require_empty(listing)?;
+                delete.run(connection, &client, listing).await
             }
+            GroupsAction::Redrive(redrive) => redrive.run(connection, &client).await,
         }
     }
 }

@@ -1,4 +1,5 @@
-//! `floodmark groups reset`: moves the committed offsets of a group that has no members.
+//! `floodmark groups reset`: moves the offsets of a group that has no members. Those of a share group are its start
+//! offsets.
 
 use std::collections::BTreeMap;
 
@@ -24,6 +25,9 @@ pub struct ResetArgs {
     partitions: Vec<i32>,
     #[command(flatten)]
     target: ResetTarget,
+    /// If the group does not exist, create it as a share group
+    #[arg(long)]
+    pub share: bool,
     /// Show the new offsets, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -54,9 +58,13 @@ struct ResetTarget {
 }
 
 impl ResetArgs {
-    pub async fn run(self, connection: &ConnectionArgs, client: &Client) -> Result<()> {
+    pub async fn run(self, connection: &ConnectionArgs, client: &Client, is_share_group: bool) -> Result<()> {
         let Self { group, topic, partitions, .. } = &self;
-        let old_offsets = client.committed_offsets(group).await?;
+        let old_offsets = if is_share_group {
+            client.share_start_offsets(group).await?
+        } else {
+            client.committed_offsets(group).await?
+        };
         let topic_partitions = match topic {
             None => Vec::from_iter(old_offsets.keys().cloned()),
             Some(topic) if partitions.is_empty() => {
@@ -77,10 +85,17 @@ impl ResetArgs {
         if let Some(time) = self.target.to_time {
             plan += &format!("\nThese are the first records from {}.", time::describe(time));
         }
+        if is_share_group && !old_offsets.is_empty() {
+            plan += "\nThe group forgets which later records it has finished, and how often it has delivered each.";
+        }
         connection.print_preview(&plan)?;
         if !self.dry_run {
             self.confirmation.require(&format!("Reset the offsets of {group:?}?"))?;
-            client.commit_offsets(group, &new_offsets).await?;
+            if is_share_group {
+                client.set_share_start_offsets(group, &new_offsets).await?;
+            } else {
+                client.commit_offsets(group, &new_offsets).await?;
+            }
         }
         let offsets = new_offsets.iter().map(|(topic_partition, to)| {
             let TopicPartition { topic, partition } = topic_partition;

@@ -4,6 +4,8 @@ pub mod json;
 mod last;
 mod reader;
 mod selection;
+mod stalls;
 
 pub use reader::TopicReader;
 pub use selection::{ReadEnd, RecordSelection};
+pub use stalls::StallReporter;

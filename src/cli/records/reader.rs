@@ -2,19 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use floodmark_client::{Client, Consumer, ConsumerGap, ConsumerRecord, GroupConsumer, StalledPartition};
 use floodmark_wire::records::RecordMatcher;
-use tokio::time::Instant;
 
 use super::last::LastRecordsSearch;
-use super::{ReadEnd, RecordSelection};
+use super::{ReadEnd, RecordSelection, StallReporter};
 use crate::cli::{is_closed_output, print_stderr};
-
-/// A partition that has been unreadable for less than this is assumed to be in a leader election, and is not reported.
-const LONG_STALL: Duration = Duration::from_secs(5);
 
 pub struct TopicReader<'a> {
     client: &'a Client,
@@ -27,8 +22,7 @@ pub struct TopicReader<'a> {
     end_offsets: Option<BTreeMap<i32, i64>>,
     /// How many gaps have been reported. Any gap makes the command fail in the end.
     gap_count: usize,
-    /// When the last reported stall began, so that each stall is reported once.
-    reported_stall_start: Option<Instant>,
+    stall_reporter: StallReporter,
 }
 
 /// A consumer with or without a group.
@@ -73,7 +67,7 @@ impl<'a> TopicReader<'a> {
             end,
             end_offsets: None,
             gap_count: 0,
-            reported_stall_start: None,
+            stall_reporter: StallReporter::default(),
         };
         if let Some(ends) = end_offsets {
             reader.set_end_offsets(ends);
@@ -90,7 +84,7 @@ impl<'a> TopicReader<'a> {
             // The log was truncated or re-created, so the previous ends may never be reached.
             self.set_end_offsets(self.selection.fetch_end_offsets(self.client, end).await?);
         }
-        self.report_stall();
+        self.stall_reporter.report(self.consumer.longest_stall());
         records.retain(|record| self.is_before_end(record.partition, record.offset));
         Ok(records)
     }
@@ -112,16 +106,9 @@ impl<'a> TopicReader<'a> {
         Some(self.consumer.positions()?.iter().map(remaining).sum())
     }
 
-    /// Whether every partition can be read. Fails if one has been unreadable for [`LONG_STALL`].
+    /// See [`StallReporter::is_reading_everything`].
     pub fn is_reading_everything(&self) -> Result<bool> {
-        let Some(StalledPartition { topic_partition, since, error }) = self.consumer.longest_stall() else {
-            return Ok(true);
-        };
-        ensure!(
-            since.elapsed() < LONG_STALL,
-            "--timeout-ms has run out while {topic_partition} cannot be read: {error}"
-        );
-        Ok(false)
+        StallReporter::is_reading_everything(self.consumer.longest_stall())
     }
 
     /// Lets a group commit past these records.
@@ -185,17 +172,6 @@ impl<'a> TopicReader<'a> {
             self.gap_count += 1;
         }
         has_replaced_records
-    }
-
-    /// Warns, once per stall, about a partition that has been unreadable for [`LONG_STALL`].
-    fn report_stall(&mut self) {
-        if let Some(StalledPartition { topic_partition, since, error }) = self.consumer.longest_stall()
-            && since.elapsed() >= LONG_STALL
-            && self.reported_stall_start != Some(*since)
-        {
-            self.reported_stall_start = Some(*since);
-            print_stderr(format_args!("warning: {topic_partition} cannot be read, and is being tried again: {error}"));
-        }
     }
 }
 

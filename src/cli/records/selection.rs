@@ -103,7 +103,7 @@ impl RecordSelection {
     }
 
     /// Refuses a range whose ends are swapped, and says how the times were understood.
-    pub(super) fn check_range(&self) -> Result<()> {
+    pub fn check_range(&self) -> Result<()> {
         time::require_in_order(self.from_time, self.to_time)?;
         if let Some((from, to)) = self.from_offset.zip(self.to_offset) {
             ensure!(from <= to, "--from-offset is {from}, which is after --to-offset, {to}");
@@ -117,7 +117,7 @@ impl RecordSelection {
         Ok(())
     }
 
-    pub(super) fn start_position(&self, stops_at_end: bool) -> StartAt {
+    pub fn start_position(&self, stops_at_end: bool) -> StartAt {
         let given = self.from_offset.map(StartAt::Offset).or(self.from_time.map(StartAt::Time));
         given.unwrap_or(if self.from_beginning || stops_at_end { StartAt::Earliest } else { StartAt::Latest })
     }

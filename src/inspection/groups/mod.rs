@@ -166,7 +166,7 @@ impl GroupLag {
 }
 
 impl MemberName {
-    fn new(id: &str, client_id: &str, client_host: &str) -> Self {
+    pub fn new(id: &str, client_id: &str, client_host: &str) -> Self {
         // Kafka's protocol has a slash before the address.
         Self {
             id: id.to_owned(),

@@ -1,36 +1,41 @@
-//! `floodmark consume`: prints a topic's records, alone or as a member of a consumer group.
+//! `floodmark consume`: prints a topic's records, alone or as a member of a consumer group or a share group.
+
+mod quiet_timer;
+mod share;
 
 use std::io::{self, IsTerminal, Write};
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use clap::Args;
 use floodmark_client::ConsumerRecord;
 use tokio::io::AsyncWriteExt;
-use tokio::time::{Instant, sleep};
+
+use quiet_timer::QuietTimer;
 
 use super::connect::{ConnectionArgs, READ_COMMITTED, READ_UNCOMMITTED, set_isolation_level};
 use super::output::format_json;
 use super::records::json::record_to_json;
 use super::records::{ReadEnd, RecordSelection, TopicReader};
-use super::signals::stop_requested;
+use super::signals::StopSignal;
 use super::{print_stderr, time};
-
-/// After Ctrl-C, a write that is in progress gets this long to finish, so that the records it prints are also
-/// committed.
-const OUTPUT_GRACE_PERIOD: Duration = Duration::from_secs(1);
 
 /// Print a topic's records until Ctrl-C, by default starting at its end. Exits with 1 if any records were missed.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark consume orders --from-beginning --print-key --until-end\n  \
-    floodmark consume orders --key ann --until-end --print-offset\n  floodmark consume orders --last 10")]
+    floodmark consume orders --key ann --until-end --print-offset\n  floodmark consume orders --last 10\n  \
+    floodmark consume jobs --share --group workers --max-messages 1")]
 pub struct ConsumeCommand {
     #[command(flatten)]
     selection: RecordSelection,
     /// Consume as a member of this group, resuming from its offsets. The --from flags apply where it has none
     #[arg(long, short, conflicts_with_all = RecordSelection::SKIPPING_ARGUMENTS)]
     group: Option<String>,
+    /// Take records from --group as a share group, and accept each one once it is printed. The group's settings choose
+    /// the isolation level
+    #[arg(long, requires = "group", conflicts_with_all = RecordSelection::SKIPPING_ARGUMENTS)]
+    #[arg(conflicts_with_all = ["until_end", "to_offset", "isolation_level"])]
+    share: bool,
     /// With read_committed, skip aborted transactions and stop at open ones [default: read_uncommitted]
     #[arg(long, value_name = "LEVEL", value_parser = [READ_UNCOMMITTED, READ_COMMITTED])]
     isolation_level: Option<String>,
@@ -66,6 +71,9 @@ impl ConsumeCommand {
             .connection
             .connect_with(|options| set_isolation_level(options, self.isolation_level.as_deref()))
             .await?;
+        if let Some(group) = self.group.as_ref().filter(|_| self.share) {
+            return self.run_in_share_group(&client, group).await;
+        }
         let end = self.stops_at_end().then_some(ReadEnd::LastStableOffset);
         let mut reader = TopicReader::open(&client, &self.selection, self.group.as_deref(), end).await?;
         if !self.selection.filter().is_empty() && !self.selection.has_start() && !self.stops_at_end() {
@@ -84,56 +92,50 @@ impl ConsumeCommand {
     /// Polls and prints until a limit is reached or a signal arrives. Records are marked for commit only after they are
     /// written.
     async fn print_records(&self, reader: &mut TopicReader<'_>) -> Result<()> {
-        let mut stdout = tokio::io::stdout();
-        let is_terminal = io::stdout().is_terminal();
-        let mut stop = std::pin::pin!(stop_requested()?);
-        let mut is_stopping = false;
+        let mut stop = StopSignal::listen()?;
         let mut remaining = self.max_messages.unwrap_or(u64::MAX);
-        let mut quiet_since = None;
+        let mut quiet_timer = QuietTimer::new(self.timeout_ms);
         while remaining > 0 && !reader.has_reached_end() {
-            if is_stopping {
+            if stop.has_arrived {
                 return self.result_after_signal();
             }
             let mut records = tokio::select! {
-                () = &mut stop => return self.result_after_signal(),
+                () = stop.wait() => return self.result_after_signal(),
                 records = reader.poll() => records?,
             };
             let is_quiet = records.is_empty();
             records.retain(|record| reader.matches(record));
             records.truncate(remaining.try_into().unwrap_or(usize::MAX));
-            let mut output = Vec::new();
-            for record in &records {
-                if self.connection.json {
-                    writeln!(output, "{}", format_json(&record_to_json(record))?)?;
-                } else {
-                    self.write_text(&mut output, record, is_terminal)?;
-                }
-            }
+            let output = self.format_records(&records)?;
             // The write can block on a slow reader. Meanwhile, keep the group session alive and keep reacting to
             // signals.
-            let grace_period_over = async {
-                stop.as_mut().await;
-                is_stopping = true;
-                sleep(OUTPUT_GRACE_PERIOD).await;
-            };
-            tokio::select! {
-                written = async { stdout.write_all(&output).await.and(stdout.flush().await) } => written?,
-                () = grace_period_over => return self.result_after_signal(),
+            let written = tokio::select! {
+                written = stop.run_with_grace_period(write_to_stdout(&output)) => written,
                 never = reader.keep_session_alive() => match never {},
-            }
+            };
+            let Some(written) = written else { return self.result_after_signal() };
+            written?;
             reader.mark_processed(&records);
             remaining -= records.len() as u64;
-            if !is_quiet {
-                quiet_since = None;
-            }
-            let quiet_for = quiet_since.get_or_insert_with(Instant::now).elapsed();
-            let has_timed_out = self.timeout_ms.is_some_and(|ms| quiet_for >= Duration::from_millis(ms.into()));
             // A partition that cannot be read may still have records.
-            if is_quiet && has_timed_out && reader.is_reading_everything()? {
+            if quiet_timer.has_expired(is_quiet) && reader.is_reading_everything()? {
                 break;
             }
         }
         Ok(())
+    }
+
+    fn format_records(&self, records: &[ConsumerRecord]) -> Result<Vec<u8>> {
+        let is_terminal = io::stdout().is_terminal();
+        let mut output = Vec::new();
+        for record in records {
+            if self.connection.json {
+                writeln!(output, "{}", format_json(&record_to_json(record))?)?;
+            } else {
+                self.write_text(&mut output, record, is_terminal)?;
+            }
+        }
+        Ok(output)
     }
 
     /// A signal is the normal way to end an endless read. Otherwise it means that the output is incomplete.
@@ -178,4 +180,10 @@ impl ConsumeCommand {
         }
         write_field(output, record.value.as_ref(), "\n")
     }
+}
+
+async fn write_to_stdout(output: &[u8]) -> io::Result<()> {
+    let mut stdout = tokio::io::stdout();
+    stdout.write_all(output).await?;
+    stdout.flush().await
 }
