@@ -27,6 +27,7 @@ mod monitoring;
 mod operator_commands;
 #[cfg(target_os = "linux")]
 mod process_environment;
+mod queues;
 mod raw_frames;
 mod reassignment_commands;
 mod records;
