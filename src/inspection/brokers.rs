@@ -8,6 +8,7 @@ use floodmark_controller::QuorumReport;
 use floodmark_host::Address;
 use floodmark_metadata::{BrokerRegistration, BrokerState};
 use floodmark_security::{Operation, Resource};
+use floodmark_share::DeadLetterProblem;
 use floodmark_wire::{ApiError, ErrorCode, NodeId, RELEASE};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
@@ -42,9 +43,11 @@ pub struct BrokerReport {
     /// The version of Floodmark that it runs.
     pub release: String,
     pub console_url: Option<String>,
-    /// `None` if its disks do not respond. This and `storage_problems` are empty unless they were asked for.
+    /// `None` if its disks do not respond. This and both lists of problems are empty unless they were asked for.
     pub directories: Option<Vec<DirectoryView>>,
     pub storage_problems: Vec<HealthProblem>,
+    /// No ACLs have been applied to these.
+    pub(crate) dead_letter_problems: Vec<DeadLetterProblem>,
     /// Whether it is moving a replica between its log directories.
     pub is_moving_logs: bool,
 }
@@ -77,6 +80,7 @@ impl InspectionRequest for BrokerReportRequest {
             console_url: inspector.console_url.get().cloned(),
             directories,
             storage_problems,
+            dead_letter_problems: if self.with_storage { inspector.dead_letter_problems() } else { Vec::new() },
             is_moving_logs: inspector.broker.get().is_some_and(|broker| broker.replicas.has_directory_moves()),
         })
     }

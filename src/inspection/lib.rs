@@ -31,8 +31,10 @@ pub use clients::{
     ClientGrouping, ClientMeter, ClientQuery, ClientReport, ClientRow, ClientSoftware, ClientTable, ConnectedClient,
     MAX_CLIENT_ROWS, Usage, UsageMeasure,
 };
+pub use floodmark_coordinator::GroupKind;
 pub use floodmark_metrics::Exposition;
 pub use groups::log_bounds::LogBounds;
+pub use groups::queues::{QueueView, RecordHolder};
 pub use groups::{
     GroupDetail, GroupList, GroupMemberView, GroupPosition, GroupSelection, GroupSummary, ListOrder, MemberName,
     RebalanceView,

@@ -10,7 +10,7 @@ use floodmark_wire::{ApiError, ErrorCode, RELEASE};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-use crate::{AuthorizedView, ClientQuery, EventCursor, EventFilter, GroupSelection};
+use crate::{AuthorizedView, ClientQuery, EventCursor, EventFilter, GroupSelection, HealthProblem};
 
 /// How long a query for events waits until this node has all the metadata that the controller has.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(1);
@@ -18,7 +18,8 @@ const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(1);
 /// The answer is a `Result` of an [`ApiError`] and the type that each variant names.
 #[derive(Serialize, Deserialize)]
 pub enum OperatorQuery {
-    /// A list of [`HealthProblem`](crate::HealthProblem)s, for the broker that is asked.
+    /// A list of [`HealthProblem`]s, for the broker that is asked: those of its stored data, and
+    /// the dead letters that it cannot write.
     StorageProblems,
     /// A map from node ids to the versions of Floodmark that they run.
     Releases,
@@ -41,7 +42,7 @@ impl AuthorizedView {
         };
         match query {
             OperatorQuery::StorageProblems => match self.require_permission(Operation::Describe, Resource::Cluster) {
-                Ok(()) => encode(Ok(self.inspector.storage_problems().await)),
+                Ok(()) => encode(Ok(self.own_problems().await)),
                 refused => encode(refused),
             },
             OperatorQuery::Releases => encode(self.releases().await),
@@ -52,6 +53,14 @@ impl AuthorizedView {
             OperatorQuery::Clients(query) => self.encode_large(self.clients(query).await).await,
             OperatorQuery::Group(id) => self.encode_large(self.group(&id, GroupSelection::ALL).await).await,
         }
+    }
+
+    async fn own_problems(&self) -> Vec<HealthProblem> {
+        let mut problems = self.inspector.storage_problems().await;
+        if let Some(broker) = self.inspector.node_id() {
+            problems.extend(self.dead_letter_findings(broker, &self.inspector.dead_letter_problems()));
+        }
+        problems
     }
 
     /// A view that has every change which was committed before this call, if a controller says soon which those are.

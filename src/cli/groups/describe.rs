@@ -10,6 +10,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
 use super::lag::{self, Lag};
+use super::queues::format_holders;
 use crate::cli::connect::ConnectionArgs;
 use crate::cli::output::{format_count, format_list, format_table};
 use crate::cli::{operator_query, time};
@@ -116,6 +117,7 @@ impl DescribedGroup {
         if !self.lags.is_empty() {
             sections.push(lag::format_lags(&self.lags));
         }
+        sections.extend(format_holders(&self.lags));
         sections.push(match &self.detail {
             Some(detail) => format_rebalances(detail),
             None if self.listing.is_share_group() => {

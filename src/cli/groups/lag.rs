@@ -5,27 +5,31 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use floodmark_client::{Client, GroupListing, ShareOffset, StartAt, TopicPartition};
 use floodmark_inspection::time::format_span;
-use floodmark_inspection::{GroupPosition, MemberName};
+use floodmark_inspection::{GroupPosition, MemberName, QueueView};
 use floodmark_wire::printable;
 use serde::Serialize;
 
+use super::queues::format_queues;
 use crate::cli::output::{format_list, format_table, print_stderr};
 
 /// One group's lag in one partition. `--json` prints it in its serialized form.
 #[derive(Serialize)]
 pub struct Lag {
-    group: String,
+    pub group: String,
     #[serde(flatten)]
-    topic_partition: TopicPartition,
+    pub topic_partition: TopicPartition,
     /// `None` in an assigned partition with no commit yet. For a share group, this is its start offset.
-    committed: Option<i64>,
+    pub committed: Option<i64>,
     /// The partition's end offset. This and the lags are `None` while the partition has no leader.
-    end: Option<i64>,
+    pub end: Option<i64>,
     lag: Option<i64>,
     /// The age of the oldest unread record.
     lag_seconds: Option<f64>,
     /// The id of the member that is assigned the partition.
     member: Option<String>,
+    /// Only a share group on Floodmark has this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<Box<QueueView>>,
     /// How many offsets were deleted before the group read them.
     #[serde(skip)]
     missed: i64,
@@ -43,9 +47,14 @@ impl Lag {
             lag: position.lag(),
             lag_seconds: position.lag_ms.map(|ms| ms as f64 / 1000.0),
             member: owner.map(|owner| owner.id.clone()),
+            queue: position.queue.clone(),
             missed: position.missed(),
             client_id: owner.map(|owner| owner.client_id.clone()),
         }
+    }
+
+    pub fn format_age(&self) -> String {
+        format_list(self.lag_seconds.map(|seconds| format_span((seconds * 1000.0) as i64)))
     }
 }
 
@@ -60,6 +69,7 @@ pub async fn fetch_from_offsets(client: &Client, listing: &GroupListing) -> Resu
         lag,
         lag_seconds: None,
         member: None,
+        queue: None,
         missed: 0,
         client_id: None,
     };
@@ -96,7 +106,10 @@ pub fn print_warnings(lags: &[Lag]) {
     for topic_partition in BTreeSet::from_iter(unmeasured) {
         print_stderr(format_args!("warning: {topic_partition} has no leader that answers, so its lag is not known"));
     }
-    for Lag { group, topic_partition, committed, end, missed, .. } in lags {
+    for Lag { group, topic_partition, committed, end, queue, missed, .. } in lags {
+        if let Some(problem) = queue.as_ref().and_then(|queue| queue.dead_letter_problem.as_ref()) {
+            print_stderr(format_args!("warning: dead letters of {group:?} from {topic_partition} wait {problem}"));
+        }
         if *missed > 0 {
             print_stderr(format_args!(
                 "warning: {missed} offsets of {topic_partition} were deleted before {group:?} read them"
@@ -109,6 +122,7 @@ pub fn print_warnings(lags: &[Lag]) {
     }
 }
 
+/// A table of the consumer groups' partitions, and one of the share groups' queues.
 pub fn format_lags(lags: &[Lag]) -> String {
     let row = |entry: &Lag| {
         [
@@ -117,9 +131,16 @@ pub fn format_lags(lags: &[Lag]) -> String {
             format_list(entry.committed),
             format_list(entry.end),
             format_list(entry.lag),
-            format_list(entry.lag_seconds.map(|seconds| format_span((seconds * 1000.0) as i64))),
+            entry.format_age(),
             format_list(entry.client_id.as_deref().map(printable)),
         ]
     };
-    format_table(["GROUP", "PARTITION", "COMMITTED", "END", "LAG", "BEHIND", "CLIENT ID"], lags.iter().map(row))
+    let rows = Vec::from_iter(lags.iter().filter(|entry| entry.queue.is_none()).map(row));
+    let queues = format_queues(lags);
+    let mut tables = Vec::new();
+    if !rows.is_empty() || queues.is_none() {
+        tables.push(format_table(["GROUP", "PARTITION", "COMMITTED", "END", "LAG", "BEHIND", "CLIENT ID"], rows));
+    }
+    tables.extend(queues);
+    tables.join("\n\n")
 }

@@ -4,6 +4,7 @@
 mod delete;
 mod describe;
 mod lag;
+mod queues;
 mod redrive;
 mod reset;
 
@@ -36,13 +37,15 @@ enum GroupsAction {
     /// List the groups, with their states
     #[command(after_help = "Example:\n  floodmark groups list")]
     List,
-    /// Show each group's state, its members with their hosts and partitions, its lag, and why it last rebalanced
+    /// Show each group's state, its members with their hosts and partitions, its lag, and why it last rebalanced. For a
+    /// share group, show its queues, and who holds their records
     #[command(after_help = "Example:\n  floodmark groups describe billing")]
     Describe {
         /// The groups [default: all]
         groups: Vec<String>,
     },
-    /// Show how far each group is behind in each partition, in records and in time
+    /// Show how far each group is behind in each partition, in records and in time. For a share group, show what
+    /// is waiting, in flight, redelivered and dead
     #[command(after_help = "Example:\n  floodmark groups lag billing")]
     Lag {
         /// The groups [default: all]

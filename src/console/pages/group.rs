@@ -1,8 +1,8 @@
-//! The page of one group: its lag, its members and its last rebalances.
+//! The page of one group: its lag or its queues, its members and its last rebalances.
 
 use floodmark_inspection::time::format_span;
 use floodmark_inspection::{
-    AuthorizedView, GroupDetail, GroupMemberView, GroupPosition, GroupSelection, MemberName, PAGE_SIZE, Paged,
+    AuthorizedView, GroupDetail, GroupKind, GroupMemberView, GroupPosition, GroupSelection, MemberName, PAGE_SIZE, Paged,
     RebalanceView,
 };
 use floodmark_wire::{ApiError, printable};
@@ -13,6 +13,7 @@ use super::components::{
 };
 use super::formatting::{format_count, format_list, format_number};
 use super::groups::{ORDERS, lag_in_records, lag_in_time, state_chips};
+use super::queues::queue_table;
 use super::{Page, timeline};
 use crate::query::Query;
 
@@ -31,6 +32,8 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
     let members =
         Paged { items: members, skipped: skipped_members.min(summary.member_count), total: summary.member_count };
     let when_empty = |total, otherwise| if total > 0 { "This page is past the end of the list." } else { otherwise };
+    let is_share_group = summary.kind == GroupKind::Share;
+    let no_positions = when_empty(positions.total, "The group has no offsets, and is assigned no partitions.");
     let body = html! {
         h1 {
             (chosen_name(&summary.id)) " " (state_chips(&summary))
@@ -45,17 +48,21 @@ pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiErr
             (key_figure("Coordinator", Tone::Plain, format!("Broker {}", summary.coordinator)))
         }
         section.card #offsets {
-            h2 { "Offsets" }
+            h2 { (if is_share_group { "Queues" } else { "Offsets" }) }
             form {
                 input type="hidden" name="id" value=(summary.id);
                 (menu(query, "sort", "Order", &ORDERS))
                 button { "Sort" }
             }
-            (table(
-                ["~Partition", "~Owner", "#Committed", "#High watermark", "#Lag", "#Behind"],
-                positions.items.iter().map(position_row),
-                when_empty(positions.total, "The group has no offsets, and is assigned no partitions."),
-            ))
+            @if is_share_group {
+                (queue_table(&positions.items, no_positions))
+            } @else {
+                (table(
+                    ["~Partition", "~Owner", "#Committed", "#High watermark", "#Lag", "#Behind"],
+                    positions.items.iter().map(position_row),
+                    no_positions,
+                ))
+            }
             (pager(query, "skip", &positions))
         }
         section.card #members {
@@ -102,7 +109,7 @@ fn position_row((position, owner): &(GroupPosition, Option<MemberName>)) -> [Mar
     ]
 }
 
-fn committed_offset(position: &GroupPosition) -> Markup {
+pub fn committed_offset(position: &GroupPosition) -> Markup {
     let Some(committed) = position.committed else { return chip(Tone::Warn, "no commit yet") };
     let records =
         partition_query("/records", &position.topic, position.partition.index).with("from", format_number(committed));

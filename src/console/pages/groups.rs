@@ -56,7 +56,11 @@ pub fn state_chips(group: &GroupSummary) -> Markup {
         "Empty" => Tone::Plain,
         _ => Tone::Warn,
     };
-    html! { (chip(tone, &group.state)) @if group.out_of_range > 0 { " " (chip(Tone::Bad, "offsets out of range")) } }
+    html! {
+        (chip(tone, &group.state))
+        @if group.out_of_range > 0 { " " (chip(Tone::Bad, "offsets out of range")) }
+        @if group.blocked_queues > 0 { " " (chip(Tone::Bad, "dead letters wait")) }
+    }
 }
 
 pub fn lag_in_records(group: &GroupSummary) -> String {

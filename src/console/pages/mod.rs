@@ -9,6 +9,7 @@ mod log_bars;
 mod overview;
 mod partition;
 mod plots;
+mod queues;
 mod reassignments;
 mod record_article;
 mod record_format;

@@ -5,13 +5,14 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use floodmark_coordinator::{AssignedMember, GroupDescription, GroupListing, GroupSnapshot, RebalanceHistory};
+use floodmark_coordinator::{AssignedMember, GroupDescription, GroupKind, GroupListing, GroupSnapshot, RebalanceHistory};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{NodeId, Offset, PartitionId};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
 use super::log_bounds::LogBounds;
+use super::queues::QueueView;
 use super::record_ages::{NextRecord, NextRecordsRequest};
 use crate::AuthorizedView;
 
@@ -23,6 +24,7 @@ const MAX_AGES_PER_LEADER: usize = 20_000;
 pub struct GroupPosition {
     pub topic: Arc<str>,
     pub partition: PartitionId,
+    /// For a share group, this is its start offset.
     pub committed: Option<Offset>,
     /// `None` if the partition's leader has not reported them.
     pub log: Option<LogBounds>,
@@ -30,6 +32,8 @@ pub struct GroupPosition {
     pub lag_ms: Option<i64>,
     /// The position of the partition's owner among the group's members.
     pub owner: Option<usize>,
+    /// Only a share group has this. Its partitions have no owner.
+    pub queue: Option<Box<QueueView>>,
 }
 
 /// A group with its positions in the topics that the caller may describe.
@@ -45,8 +49,11 @@ pub(crate) struct GroupLag {
 }
 
 impl GroupPosition {
-    /// How many offsets there are to read. Those that have been deleted do not count.
+    /// How many offsets there are to read, or for a share group to finish. Those that have been deleted do not count.
     pub fn lag(&self) -> Option<i64> {
+        if let Some(queue) = &self.queue {
+            return queue.lag();
+        }
         Some((self.log?.high_watermark - self.first_unread()?).max(0))
     }
 
@@ -74,6 +81,14 @@ impl GroupLag {
     pub fn known_lag(&self) -> i64 {
         self.positions.iter().filter_map(GroupPosition::lag).fold(0, i64::saturating_add)
     }
+
+    pub fn is_share_group(&self) -> bool {
+        self.listing.kind == GroupKind::Share
+    }
+
+    pub fn sort_positions(&mut self) {
+        self.positions.sort_by(|one, other| (&one.topic, one.partition.index).cmp(&(&other.topic, other.partition.index)));
+    }
 }
 
 impl AuthorizedView {
@@ -89,10 +104,17 @@ impl AuthorizedView {
             (groups, topics)
         };
         let (mut groups, topics) = self.run_blocking(look_up).await;
-        let bounds = self.fetch_log_bounds(topics).await;
-        self.run_blocking(move |_| {
+        let share_groups = groups.iter().filter(|group| group.is_share_group());
+        let reports = join_all(share_groups.map(|group| self.fetch_queue_reports(&group.listing.id)));
+        let (bounds, reports) = tokio::join!(biased; self.fetch_log_bounds(topics), reports);
+        self.run_blocking(move |view| {
             for position in groups.iter_mut().flat_map(|group| &mut group.positions) {
                 position.log = bounds.get(position.partition);
+            }
+            for (group, reports) in groups.iter_mut().filter(|group| group.is_share_group()).zip(reports) {
+                view.set_queue_positions(group, reports);
+            }
+            for position in groups.iter_mut().flat_map(|group| &mut group.positions) {
                 position.lag_ms = position.lag().filter(|&lag| lag == 0);
             }
             groups
@@ -146,7 +168,8 @@ impl AuthorizedView {
         requests
     }
 
-    /// The positions are sorted by topic and partition, and lack what only the leaders know.
+    /// The positions are sorted by topic and partition, and lack what only the leaders know. A share group gets
+    /// none here, because its positions are its queues.
     fn find_positions(&self, GroupSnapshot { description, offsets, rebalances }: GroupSnapshot) -> GroupLag {
         let mut assigned_topics = description.assigned_topics().into_iter().filter_map(|id| self.image.topic(id));
         let mut are_members_hidden = assigned_topics.any(|topic| !self.may_describe_topic(topic));
@@ -158,7 +181,7 @@ impl AuthorizedView {
         }
         let (listing, members) = description.into_assigned_members(&self.image);
         let mut owners = BTreeMap::new();
-        for (index, member) in members.iter().enumerate() {
+        for (index, member) in members.iter().enumerate().filter(|_| listing.kind != GroupKind::Share) {
             owners.extend(member.partitions.iter().map(|&id| (id, index)));
         }
         let committed = offsets.into_iter().filter(|(_, offset)| offset.0 >= 0);
@@ -178,9 +201,11 @@ impl AuthorizedView {
                 log: None,
                 lag_ms: None,
                 owner,
+                queue: None,
             }));
         }
-        positions.sort_by(|one, other| (&one.topic, one.partition.index).cmp(&(&other.topic, other.partition.index)));
-        GroupLag { listing, members, are_members_hidden, topics_problem, positions, rebalances }
+        let mut group = GroupLag { listing, members, are_members_hidden, topics_problem, positions, rebalances };
+        group.sort_positions();
+        group
     }
 }

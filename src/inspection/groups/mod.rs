@@ -2,6 +2,7 @@
 
 pub(crate) mod lag;
 pub(crate) mod log_bounds;
+pub(crate) mod queues;
 pub(crate) mod record_ages;
 
 use std::cmp::Reverse;
@@ -43,6 +44,10 @@ pub struct GroupSummary {
     pub unknown_lag_times: usize,
     /// How many committed offsets lie outside their logs.
     pub out_of_range: usize,
+    /// How many queues of a share group have failed to write their dead letters. A release without share groups does not
+    /// send this.
+    #[serde(default)]
+    pub blocked_queues: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -157,10 +162,11 @@ impl GroupLag {
             member_count: self.members.len(),
             partitions: self.positions.len(),
             lag: self.known_lag(),
-            unknown_lags: count(|position| position.log.is_none()),
+            unknown_lags: count(|position| position.lag().is_none()),
             lag_ms: self.positions.iter().filter_map(|position| position.lag_ms).max().unwrap_or(0),
             unknown_lag_times: count(|position| position.lag_ms.is_none()),
             out_of_range: count(GroupPosition::is_out_of_range),
+            blocked_queues: count(|position| position.queue.as_ref().is_some_and(|queue| queue.dead_letter_problem.is_some())),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The one judgement of a cluster's health. `floodmark health`, the console and the metrics each gather the same facts,
 //! and pass them to [`ClusterFacts::find_problems`].
 
+mod dead_letters;
 mod observe;
 mod partition_counts;
 mod storage_findings;
@@ -44,7 +45,7 @@ pub enum BrokerFacts {
     NotAsked,
     Answered {
         directories: Vec<DirectoryView>,
-        /// What it has found wrong with its stored data, or why it has not said.
+        /// What it has found wrong with its stored data and its dead letters, or why it has not said.
         storage_problems: Result<Vec<HealthProblem>, String>,
     },
 }

@@ -73,7 +73,10 @@ impl AuthorizedView {
             Some(report) => BrokerFacts::Answered {
                 directories: report.directories.clone().unwrap_or_default(),
                 storage_problems: match report.directories {
-                    Some(_) => Ok(report.storage_problems.clone()),
+                    Some(_) => {
+                        let dead_letters = self.dead_letter_findings(broker.id, &report.dead_letter_problems);
+                        Ok([&report.storage_problems[..], &dead_letters].concat())
+                    }
                     None => Err("its disks do not answer".to_owned()),
                 },
             },

@@ -57,7 +57,7 @@ fn findings_from_report(broker: NodeId, report: &StorageReport, image: &Metadata
 }
 
 /// Keeps the first [`MAX_FINDINGS_PER_KIND`] findings, and replaces the rest with one that counts them.
-fn limit_findings(broker: NodeId, mut findings: impl Iterator<Item = HealthProblem>) -> Vec<HealthProblem> {
+pub(super) fn limit_findings(broker: NodeId, mut findings: impl Iterator<Item = HealthProblem>) -> Vec<HealthProblem> {
     let mut first = Vec::from_iter(findings.by_ref().take(MAX_FINDINGS_PER_KIND));
     if let Some(next) = findings.next() {
         let message = format!("Broker {broker} has {} more findings of this kind.", 1 + findings.count());

@@ -2,6 +2,7 @@
 
 use floodmark_metrics::Exposition;
 
+use super::queues;
 use crate::GroupPosition;
 use crate::groups::lag::GroupLag;
 
@@ -13,11 +14,7 @@ const LINE_BYTES: usize = 64;
 
 pub(super) fn expose_groups(out: &mut Exposition, groups: &[GroupLag]) {
     let mut bytes_left = MAX_LAG_BYTES;
-    let fits = |group: &GroupLag| {
-        let line_bytes = |position: &GroupPosition| LINE_BYTES + group.listing.id.len() + position.topic.len();
-        let lines = group.positions.iter().chain(by_topic(group).map(|positions| &positions[0]));
-        bytes_left.checked_sub(lines.map(line_bytes).sum()).map(|left| bytes_left = left).is_some()
-    };
+    let fits = |group: &GroupLag| bytes_left.checked_sub(estimate_bytes(group)).map(|left| bytes_left = left).is_some();
     let fitting = Vec::from_iter(groups.iter().map(fits));
     let shown = || groups.iter().zip(&fitting).filter_map(|(group, fits)| fits.then_some(group));
 
@@ -43,6 +40,8 @@ pub(super) fn expose_groups(out: &mut Exposition, groups: &[GroupLag]) {
         }
     }
 
+    queues::expose_queues(out, &Vec::from_iter(shown().filter(|group| group.is_share_group())));
+
     let mut count_partitions = |name, help, is_counted: fn(&GroupPosition, bool) -> bool| {
         let mut family = out.gauge(name, help);
         for (group, &fits) in groups.iter().zip(&fitting) {
@@ -52,8 +51,9 @@ pub(super) fn expose_groups(out: &mut Exposition, groups: &[GroupLag]) {
     };
     count_partitions(
         "floodmark_group_unknown_lag_partitions",
-        "The partitions whose lag is missing, because no leader has responded or the group does not fit in the scrape.",
-        |position, fits| !fits || position.log.is_none(),
+        "The partitions whose lag is missing: no leader has responded, the group does not fit in the scrape, or a share \
+         group has not started there.",
+        |position, fits| !fits || position.lag().is_none(),
     );
     count_partitions(
         "floodmark_group_unknown_lag_seconds_partitions",
@@ -78,7 +78,17 @@ pub(super) fn expose_groups(out: &mut Exposition, groups: &[GroupLag]) {
     }
 }
 
-fn by_topic(group: &GroupLag) -> impl Iterator<Item = &[GroupPosition]> {
+/// The size of the group's series for single partitions, topics and clients.
+fn estimate_bytes(group: &GroupLag) -> usize {
+    let line_bytes = |label: &str| LINE_BYTES + group.listing.id.len() + label.len();
+    let lines_per_topic = if group.is_share_group() { 1 + queues::SERIES_PER_TOPIC } else { 1 };
+    let of_partitions: usize = group.positions.iter().map(|position| line_bytes(&position.topic)).sum();
+    let of_topics: usize = by_topic(group).map(|positions| lines_per_topic * line_bytes(&positions[0].topic)).sum();
+    let of_clients: usize = queues::count_by_client(group).keys().map(|(client_id, _)| line_bytes(client_id)).sum();
+    of_partitions + of_topics + of_clients
+}
+
+pub(super) fn by_topic(group: &GroupLag) -> impl Iterator<Item = &[GroupPosition]> {
     group.positions.chunk_by(|one, next| one.partition.topic == next.partition.topic)
 }
 
@@ -105,6 +115,7 @@ mod tests {
                 log: Some(LogBounds { start: Offset(0), high_watermark: Offset(3) }),
                 lag_ms: None,
                 owner: None,
+                queue: None,
             })),
         };
         let mut out = Exposition::default();

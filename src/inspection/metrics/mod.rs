@@ -4,6 +4,7 @@
 mod clients;
 mod groups;
 mod process;
+mod queues;
 mod telemetry;
 
 use std::collections::BTreeMap;
@@ -52,6 +53,7 @@ impl AuthorizedView {
             view.expose_clients(&mut out);
             view.expose_telemetry(&mut out);
             groups::expose_groups(&mut out, &group_lags);
+            view.expose_dead_letter_problems(&mut out);
             out.finish()
         };
         Ok(self.run_blocking(expose).await)
