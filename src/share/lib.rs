@@ -31,7 +31,7 @@ mod state;
 
 pub use acknowledgement::{Acknowledgement, AcknowledgementKind, parse_acknowledgements};
 pub use context::TopicCreator;
-pub use dead_letters::{DeadLetterProblem, format_owner};
+pub use dead_letters::{DeadLetterObstacle, DeadLetterProblem, format_owner};
 pub use delivery::Delivery;
 pub use fetch::ShareFetch;
 pub use manager::{SessionOwner, ShareManager};

@@ -46,8 +46,37 @@ pub struct DeadLetterProblem {
     pub count: i64,
     /// When the first of the attempts failed, by the wall clock.
     pub since_ms: i64,
+    pub obstacle: DeadLetterObstacle,
     /// A clause that completes "because …".
     pub reason: String,
+}
+
+/// The kind of a [`DeadLetterProblem`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum DeadLetterObstacle {
+    InvalidSettings,
+    NotAuthorized,
+    TopicMissing,
+    TopicNotEnabled,
+    ReadFailed,
+    WriteFailed,
+}
+
+/// What has stopped a write, with the reason in words.
+type WriteFailure = (DeadLetterObstacle, String);
+
+impl DeadLetterObstacle {
+    /// A stable name for metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::InvalidSettings => "invalid_settings",
+            Self::NotAuthorized => "not_authorized",
+            Self::TopicMissing => "topic_missing",
+            Self::TopicNotEnabled => "topic_not_enabled",
+            Self::ReadFailed => "read_failed",
+            Self::WriteFailed => "write_failed",
+        }
+    }
 }
 
 /// The oldest of a queue's dead letters.
@@ -90,8 +119,8 @@ pub async fn write_dead_letters(context: &ShareContext, queue: &Queue) {
                 });
                 backoff = INITIAL_BACKOFF;
             }
-            Err(reason) => {
-                record_problem(context, queue, settings.topic, reason);
+            Err(failure) => {
+                record_problem(context, queue, settings.topic, failure);
                 // Most causes are mended by a change of the metadata, which therefore ends the backoff early.
                 let _ = timeout(backoff, images.wait_until(|image| image.version > version)).await;
                 backoff = MAX_BACKOFF.min(2 * backoff);
@@ -118,21 +147,27 @@ async fn write(
     queue: &Queue,
     settings: &DeadLetterSettings,
     letters: VecDeque<DeadLetter>,
-) -> Result<Vec<Offset>, String> {
+) -> Result<Vec<Offset>, WriteFailure> {
     let group = queue.id.group.clone();
     let origin = Origin { group, topic: queue.replica.name().topic.clone(), partition: queue.id.partition.index };
     let target = find_target(context, settings, &origin).await?;
     let max_bytes = target.max_batch_bytes.min(MAX_BATCH_BYTES);
     let mut batch = DeadLetterBatch::new(origin, letters, max_bytes, context.host.wall_clock_ms());
     if settings.copies_record {
-        batch =
-            add_records(context, queue, batch).await.map_err(|error| format!("a record cannot be read: {error:?}"))?;
+        batch = add_records(context, queue, batch)
+            .await
+            .map_err(|error| (DeadLetterObstacle::ReadFailed, format!("a record cannot be read: {error:?}")))?;
     } else {
         batch.add_without_records(Offset(i64::MAX));
     }
     let (bytes, offsets) = context.host.blocking(move || batch.finish()).await;
     let appended = context.send(ShareRequest::AppendDeadLetters(target.partition, bytes)).await;
-    appended.map_err(|error| format!("the write to its partition {} has failed: {error}", target.partition.index))?;
+    appended.map_err(|error| {
+        (
+            DeadLetterObstacle::WriteFailed,
+            format!("the write to its partition {} has failed: {error}", target.partition.index),
+        )
+    })?;
     Ok(offsets)
 }
 
@@ -158,7 +193,7 @@ async fn add_records(
     Ok(batch)
 }
 
-fn record_problem(context: &ShareContext, queue: &Queue, dead_letter_topic: String, reason: String) {
+fn record_problem(context: &ShareContext, queue: &Queue, dead_letter_topic: String, (obstacle, reason): WriteFailure) {
     let name = queue.replica.name();
     let group = queue.id.group.clone();
     warn_rate_limited!(
@@ -174,6 +209,7 @@ fn record_problem(context: &ShareContext, queue: &Queue, dead_letter_topic: Stri
             dead_letter_topic,
             count: locked.state.counts().dead_letters,
             since_ms: earlier.map_or_else(|| context.host.wall_clock_ms(), |earlier| earlier.since_ms),
+            obstacle,
             reason,
         });
     });

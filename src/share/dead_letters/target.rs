@@ -8,6 +8,8 @@ use floodmark_config::table::{DEAD_LETTER_TOPIC, DEAD_LETTERS_ENABLE, MAX_MESSAG
 use floodmark_security::{Caller, Named, Operation, Permissions, Principal, Resource};
 use floodmark_wire::PartitionId;
 
+use super::DeadLetterObstacle::{InvalidSettings, NotAuthorized, TopicMissing, TopicNotEnabled};
+use super::WriteFailure;
 use super::batch::Origin;
 use crate::context::ShareContext;
 
@@ -31,28 +33,31 @@ pub async fn find_target(
     context: &ShareContext,
     settings: &DeadLetterSettings,
     origin: &Origin,
-) -> Result<Target, String> {
+) -> Result<Target, WriteFailure> {
     let name = &settings.topic;
-    settings.check_topic_name().map_err(|error| error.0)?;
+    settings.check_topic_name().map_err(|error| (InvalidSettings, error.0))?;
     if *name == *origin.topic {
-        return Err("the group reads that topic itself, so they would go round for ever".to_owned());
+        return Err((InvalidSettings, "the group reads that topic itself, so they would go round for ever".to_owned()));
     }
     let owner = parse_owner(&settings.owner);
-    let owner = owner.ok_or_else(|| format!("nobody is recorded as having set {}", DEAD_LETTER_TOPIC.setting.name))?;
-    require_permission(context, &owner, Operation::Write, name)?;
+    let owner = owner.ok_or_else(|| {
+        (InvalidSettings, format!("nobody is recorded as having set {}", DEAD_LETTER_TOPIC.setting.name))
+    })?;
+    require_permission(context, &owner, Operation::Write, name).map_err(|reason| (NotAuthorized, reason))?;
     if settings.copies_record {
-        require_permission(context, &owner, Operation::Read, &origin.topic)?;
+        require_permission(context, &owner, Operation::Read, &origin.topic)
+            .map_err(|reason| (NotAuthorized, reason))?;
     }
     if settings.creates_topic && context.replicas.image().topic_named(name).is_none() {
         let creation = (context.create_topic)(owner, name.clone());
-        creation.await.map_err(|error| format!("the topic cannot be created: {error}"))?;
+        creation.await.map_err(|error| (TopicMissing, format!("the topic cannot be created: {error}")))?;
     }
 
     let image = context.replicas.image();
-    let topic = image.topic_named(name).ok_or("the topic does not exist")?;
+    let topic = image.topic_named(name).ok_or_else(|| (TopicMissing, "the topic does not exist".to_owned()))?;
     let sources = image.setting_sources(&topic.overrides, context.replicas.broker_id(), &context.config.values);
     if !sources.parse::<bool>(&DEAD_LETTERS_ENABLE) {
-        return Err(format!("the topic does not have {}=true", DEAD_LETTERS_ENABLE.setting.name));
+        return Err((TopicNotEnabled, format!("the topic does not have {}=true", DEAD_LETTERS_ENABLE.setting.name)));
     }
     let partition = PartitionId::new(topic.id, origin.partition % topic.partition_count);
     Ok(Target { partition, max_batch_bytes: sources.parse(&MAX_MESSAGE_BYTES) })
