@@ -2,8 +2,8 @@
 
 use floodmark_inspection::time::format_span;
 use floodmark_inspection::{
-    AuthorizedView, GroupDetail, GroupKind, GroupMemberView, GroupPosition, GroupSelection, MemberName, PAGE_SIZE, Paged,
-    RebalanceView,
+    AuthorizedView, GroupDetail, GroupKind, GroupMemberView, GroupPosition, GroupSelection, MemberName, PAGE_SIZE,
+    Paged, RebalanceView,
 };
 use floodmark_wire::{ApiError, printable};
 use maud::{Markup, html};

@@ -11,6 +11,7 @@ use floodmark_security::{Caller, Operation, Principal, Resource};
 use floodmark_wire::{ApiError, NodeId};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use table::shorten;
 pub use table::{ClientMeter, ClientSoftware, ClientTable, ConnectedClient};
 pub use usage::Usage;
 

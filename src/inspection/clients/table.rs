@@ -223,7 +223,8 @@ impl Drop for ConnectedClient {
     }
 }
 
-fn shorten(text: &str) -> &str {
+/// Cuts off a name that a client has chosen, so that it cannot take much room.
+pub(crate) fn shorten(text: &str) -> &str {
     &text[..text.floor_char_boundary(MAX_CLIENT_ID_BYTES)]
 }
 

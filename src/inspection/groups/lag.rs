@@ -5,7 +5,9 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use floodmark_coordinator::{AssignedMember, GroupDescription, GroupKind, GroupListing, GroupSnapshot, RebalanceHistory};
+use floodmark_coordinator::{
+    AssignedMember, GroupDescription, GroupKind, GroupListing, GroupSnapshot, RebalanceHistory,
+};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{NodeId, Offset, PartitionId};
 use futures_util::future::join_all;
@@ -87,7 +89,8 @@ impl GroupLag {
     }
 
     pub fn sort_positions(&mut self) {
-        self.positions.sort_by(|one, other| (&one.topic, one.partition.index).cmp(&(&other.topic, other.partition.index)));
+        self.positions
+            .sort_by(|one, other| (&one.topic, one.partition.index).cmp(&(&other.topic, other.partition.index)));
     }
 }
 

@@ -166,7 +166,9 @@ impl GroupLag {
             lag_ms: self.positions.iter().filter_map(|position| position.lag_ms).max().unwrap_or(0),
             unknown_lag_times: count(|position| position.lag_ms.is_none()),
             out_of_range: count(GroupPosition::is_out_of_range),
-            blocked_queues: count(|position| position.queue.as_ref().is_some_and(|queue| queue.dead_letter_problem.is_some())),
+            blocked_queues: count(|position| {
+                position.queue.as_ref().is_some_and(|queue| queue.dead_letter_problem.is_some())
+            }),
         }
     }
 }

@@ -73,9 +73,8 @@ impl AuthorizedView {
 
     /// Gives a share group a position for each queue in a topic that the caller may describe.
     pub(super) fn set_queue_positions(&self, group: &mut GroupLag, reports: Vec<QueueReport>) {
-        let visible_members = (!group.are_members_hidden).then(|| {
-            BTreeMap::from_iter(group.members.iter().map(|member| (&*member.identity.member_id, member)))
-        });
+        let visible_members = (!group.are_members_hidden)
+            .then(|| BTreeMap::from_iter(group.members.iter().map(|member| (&*member.identity.member_id, member))));
         let to_position = |report: QueueReport| {
             let topic = self.image.topic(report.partition.topic).filter(|topic| self.may_describe_topic(topic))?;
             let leader = report.leader.as_ref();
@@ -98,7 +97,8 @@ impl AuthorizedView {
         let mut holders = Vec::new();
         if let Some((leader, members)) = leader.zip(visible_members) {
             for (id, &records) in &leader.in_flight {
-                let member = members.get(&**id).map_or_else(|| MemberName::new(id, "", ""), |member| MemberName::of(member));
+                let member =
+                    members.get(&**id).map_or_else(|| MemberName::new(id, "", ""), |member| MemberName::of(member));
                 holders.push(RecordHolder { member, records });
             }
         }

@@ -24,14 +24,16 @@ impl AuthorizedView {
     pub(crate) fn dead_letter_findings(&self, broker: NodeId, problems: &[DeadLetterProblem]) -> Vec<HealthProblem> {
         let mut by_reason = BTreeMap::<_, Vec<_>>::new();
         for problem in problems {
-            let visible = self.may_see_queue_of(problem).then(|| (&problem.group, self.explain_dead_letter_problem(problem)));
+            let visible =
+                self.may_see_queue_of(problem).then(|| (&problem.group, self.explain_dead_letter_problem(problem)));
             by_reason.entry(visible).or_default().push(problem);
         }
         let findings = by_reason.into_iter().map(|(visible, problems)| {
             let count: i64 = problems.iter().map(|problem| problem.count).sum();
             let (letters, have) = if count == 1 { ("dead letter", "has") } else { ("dead letters", "have") };
             let since_ms = problems.iter().map(|problem| problem.since_ms).min().unwrap_or_default();
-            let waited = format!("{have} waited on broker {broker} for {}", format_span((self.now_ms() - since_ms).max(0)));
+            let waited =
+                format!("{have} waited on broker {broker} for {}", format_span((self.now_ms() - since_ms).max(0)));
             let Some((group, explanation)) = visible else {
                 let message = format!("{count} {letters} of groups or topics that you may not describe {waited}.");
                 return HealthProblem::new(KIND, Some(broker), message);

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use floodmark_metrics::{Exposition, MetricFamily};
 
 use super::groups::by_topic;
-use crate::clients::truncate_client_id;
+use crate::clients::shorten;
 use crate::groups::lag::GroupLag;
 use crate::{AuthorizedView, QueueView};
 
@@ -33,7 +33,9 @@ pub(super) fn expose_queues(out: &mut Exposition, groups: &[&GroupLag]) {
             "The waiting records that the leaders have read, and hold back behind an earlier record of their key.",
             |queue| queue.behind_key,
         ),
-        ("floodmark_share_in_flight_records", "The records that a share group's consumers hold.", |queue| queue.in_flight),
+        ("floodmark_share_in_flight_records", "The records that a share group's consumers hold.", |queue| {
+            queue.in_flight
+        }),
         (
             "floodmark_share_unwritten_dead_letters",
             "The dead records that are not yet in their dead-letter topic.",
@@ -62,8 +64,9 @@ pub(super) fn expose_queues(out: &mut Exposition, groups: &[&GroupLag]) {
 /// Member ids are no labels, because each start of a consumer has a new one.
 pub(super) fn count_by_client(group: &GroupLag) -> BTreeMap<(&str, &str), i64> {
     let mut counts = BTreeMap::new();
-    for holder in group.positions.iter().filter_map(|position| position.queue.as_ref()).flat_map(|queue| &queue.holders) {
-        *counts.entry((truncate_client_id(&holder.member.client_id), &*holder.member.host)).or_default() += holder.records;
+    for holder in group.positions.iter().filter_map(|position| position.queue.as_ref()).flat_map(|queue| &queue.holders)
+    {
+        *counts.entry((shorten(&holder.member.client_id), &*holder.member.host)).or_default() += holder.records;
     }
     counts
 }
@@ -85,7 +88,8 @@ impl AuthorizedView {
         let mut earliest = BTreeMap::new();
         for problem in self.inspector.dead_letter_problems() {
             if self.may_see_queue_of(&problem) {
-                let since_ms = earliest.entry((problem.group, problem.topic, problem.obstacle.name())).or_insert(i64::MAX);
+                let since_ms =
+                    earliest.entry((problem.group, problem.topic, problem.obstacle.name())).or_insert(i64::MAX);
                 *since_ms = problem.since_ms.min(*since_ms);
             }
         }

@@ -11,7 +11,8 @@ const HOUR_MS: i64 = 3_600_000;
 pub fn every_view_shows_who_holds_what(cluster: &Cluster) {
     cluster.create_topic("jobs", "--partitions 1");
     let two_hours_ago = jiff::Timestamp::now().as_millisecond() - 2 * HOUR_MS;
-    let lines = ["ann", "bob", "ann", "cy", "bob"].map(|key| json!({ "key": key, "value": key, "timestamp": two_hours_ago }));
+    let lines =
+        ["ann", "bob", "ann", "cy", "bob"].map(|key| json!({ "key": key, "value": key, "timestamp": two_hours_ago }));
     cluster.command("topics import jobs --input -", &lines.map(|line| line.to_string()).join("\n")).output();
     let settings = "floodmark.share.ordering=key share.auto.offset.reset=earliest share.record.lock.duration.ms=60000";
     configure_group(cluster, "crew", settings);

@@ -11,6 +11,8 @@ use floodmark_host::{Address, os};
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
+pub use redrive::dead_letter_settings;
+
 use crate::harness::{Cluster, eventually, wait_until};
 
 #[test]
@@ -28,13 +30,13 @@ fn a_queue_is_consumed_watched_administered_and_redriven() {
 }
 
 /// A member of a share group that acquires records, and never accepts them.
-struct Worker {
+pub struct Worker {
     consumer: ShareConsumer,
     runtime: Runtime,
 }
 
 impl Worker {
-    fn join(cluster: &Cluster, group: &str, topic: &str) -> Self {
+    pub fn join(cluster: &Cluster, group: &str, topic: &str) -> Self {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let options = ClientOptions::new(vec![Address::new("127.0.0.1", cluster.port)]);
         let options = ClientOptions { client_id: "<worker>".to_owned(), ..options };
@@ -43,7 +45,7 @@ impl Worker {
     }
 
     /// Releases the records that the worker holds, and returns the offsets of the next ones.
-    fn acquire(&mut self, limit: u64) -> Vec<i64> {
+    pub fn acquire(&mut self, limit: u64) -> Vec<i64> {
         eventually("the worker gets records", || {
             let records = self.runtime.block_on(self.consumer.poll(Some(limit))).unwrap();
             (!records.is_empty()).then(|| records.iter().map(|record| record.offset).collect())

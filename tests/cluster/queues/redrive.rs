@@ -19,7 +19,8 @@ pub fn find_health_problem(cluster: &Cluster, group: &str) -> Option<String> {
     let mut health = cluster.command("health --json", "");
     health.wait();
     let report: Value = serde_json::from_str(&health.stdout()).unwrap();
-    let waiting = report["problems"].as_array().unwrap().iter().filter(|problem| problem["kind"] == "dead_letters_waiting");
+    let waiting =
+        report["problems"].as_array().unwrap().iter().filter(|problem| problem["kind"] == "dead_letters_waiting");
     waiting.map(|problem| problem["message"].as_str().unwrap().to_owned()).find(|message| message.contains(group))
 }
 
@@ -39,6 +40,9 @@ pub fn dead_letters_wait_for_their_topic_and_are_sent_back_once(cluster: &Cluste
     for console in &consoles {
         console.wait_for_metric("cluster_problems{kind=\"dead_letters_waiting\"}", 1.0);
     }
+    let leader = cluster.partitions("bills")[0]["leader"].as_u64().unwrap();
+    let blocked = r#"share_dead_letters_blocked_seconds{group="payers",topic="bills",reason="topic_missing"}"#;
+    assert!(consoles[leader as usize - 1].metric(blocked).is_some());
     assert_contains(&consoles[0].wait_for_text("/", "payers"), "dlq.bills");
     consoles[0].wait_for_text("/group?id=payers", "dlq.bills");
 
@@ -101,7 +105,10 @@ pub fn keys_keep_their_order_and_nothing_is_left_out_silently(cluster: &Cluster)
         json!({ "duplicates": 1, "without_record": 1, "malformed": 1, "of_skipped_topics": 2, "of_other_groups": 1 });
     assert_eq!(report["left_out"], left_out);
     assert_eq!(report["destinations"], json!([{ "topic": "orders", "partition": 0, "records": 4 }]));
-    assert_eq!(cluster.run("consume orders --until-end --print-headers"), "trace=7\tfirst\n\tsecond\n\tthird\n\tnull\n");
+    assert_eq!(
+        cluster.run("consume orders --until-end --print-headers"),
+        "trace=7\tfirst\n\tsecond\n\tthird\n\tnull\n"
+    );
 
     // Each group has its own progress in a topic that they share.
     let other = cluster.json("groups redrive others --dead-letter-topic dlq.shared --allow-topic orders --yes");

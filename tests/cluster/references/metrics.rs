@@ -10,6 +10,7 @@ use super::{assert_page_is_current, escape_markdown, inline_code, markdown_table
 use crate::harness::{Cluster, eventually};
 use crate::http::Http;
 use crate::librdkafka::{flush_and_list_offsets, idempotent_producer};
+use crate::queues::{Worker, dead_letter_settings};
 use crate::session::Socket;
 
 /// OpenTelemetry's `MetricsData` with the gauge `g` and the sum `s`, each of one point without a value.
@@ -34,20 +35,32 @@ fn push_telemetry(cluster: &Cluster) {
     assert_eq!(socket.call(&push, 0, 3).error_code, 0);
 }
 
+/// The worker holds its record until it is dropped.
+fn block_a_dead_letter_and_hold_a_record(cluster: &Cluster) -> Worker {
+    cluster.run("produce t b");
+    let settings = "share.auto.offset.reset=earliest share.record.lock.duration.ms=60000";
+    cluster.run(&format!("configs set --group q {settings} {}", dead_letter_settings("dlq.missing")));
+    let mut worker = Worker::join(cluster, "q", "t");
+    assert_eq!([worker.acquire(1), worker.acquire(1), worker.acquire(1)], [[0], [0], [1]]);
+    worker
+}
+
 #[test]
 fn the_manual_has_every_metric_and_the_alerts_use_no_other() {
-    // Produce, consume in a group, cause an error, push telemetry and lose a broker, so that every metric has at least
-    // one series to take its labels from.
+    // Produce, consume in a group and from a queue, cause an error, push telemetry and lose a broker, so that every
+    // metric has at least one series to take its labels from.
     let cluster = Cluster::start(1, &["offsets.topic.num.partitions=1"]);
     let producer = idempotent_producer(&cluster, &[]);
     producer.send(BaseRecord::<(), _, _>::with_opaque_to("t", 0).payload("a")).unwrap();
     flush_and_list_offsets(&producer);
     cluster.run("consume t --group g --from-beginning --until-end");
+    let _worker = block_a_dead_letter_and_hold_a_record(&cluster);
     cluster.command("topics create t", "").error_line();
     push_telemetry(&cluster);
     let console = Http::new(cluster.console_url(1));
     drop(cluster.add_node(2, "broker", &["data"]));
     console.wait_for_metric("cluster_problems{kind=\"broker_down\"}", 1.0);
+    console.wait_for_metric("cluster_problems{kind=\"dead_letters_waiting\"}", 1.0);
     let scrape = console.get("/metrics").1;
 
     let family = Regex::new(r"# HELP (\S+) (.*)\n# TYPE \S+ (\S+)\n([^#].*)?").unwrap();
