@@ -39,11 +39,13 @@ fn dead_letters_and_redrives_give_nobody_a_permission_that_they_lack() {
     assert_eq!(secured.as_user("alice", "consume dlq.alice --until-end").output(), "");
 
     // No view tells her of the topic that she may not describe.
-    allow_alice("describe --cluster");
+    allow_alice("describe,describe-configs --cluster");
+    allow_alice("describe-configs --topic dlq.alice");
     let lags: Value = serde_json::from_str(&secured.as_user("alice", "groups lag spies --json").output()).unwrap();
     assert_eq!(lags, json!([]));
     let mut health = secured.as_user("alice", "health");
     assert_eq!(health.wait().code(), Some(3));
+    assert_contains(&health.stdout(), "1 dead letter of groups or topics that you may not describe");
     assert!(!health.stdout().contains("secrets"), "{}", health.stdout());
     let console = Http::new(cluster.console_url(1)).as_user("alice", "alice-password");
     for path in ["/", "/groups", "/group?id=spies", "/metrics"] {

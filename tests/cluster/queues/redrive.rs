@@ -46,6 +46,10 @@ pub fn dead_letters_wait_for_their_topic_and_are_sent_back_once(cluster: &Cluste
     assert_contains(&consoles[0].wait_for_text("/", "payers"), "dlq.bills");
     consoles[0].wait_for_text("/group?id=payers", "dlq.bills");
 
+    let mut unconfirmed_deletion = cluster.command("groups delete payers", "");
+    assert!(!unconfirmed_deletion.wait().success());
+    assert_contains(&unconfirmed_deletion.stderr(), "bills-0 has 1 unwritten dead letter");
+
     cluster.create_topic("dlq.bills", &format!("--partitions 1 {DEAD_LETTER_TOPIC_FLAGS}"));
     wait_until("the dead letter is written", || find_health_problem(cluster, "payers").is_none());
     assert_eq!(wait_for_queue(cluster, "payers", "dead", 1)["lag"], 0);

@@ -140,7 +140,7 @@ impl RedriveArgs {
     /// Finds what would stop the redrive halfway, and refuses a topic that the dead letters cannot have come from.
     async fn check_destinations(&self, client: &Client, destinations: &BTreeMap<TopicPartition, usize>) -> Result<()> {
         let group = &self.group;
-        let mut unvouched_topics = BTreeSet::new();
+        let mut topics_to_verify = BTreeSet::new();
         let destinations = Vec::from_iter(destinations.keys());
         for same_topic in destinations.chunk_by(|one, next| one.topic == next.topic) {
             let topic = &same_topic[0].topic;
@@ -150,16 +150,16 @@ impl RedriveArgs {
                 )
             })?;
             if !self.allowed_topics.contains(topic) {
-                unvouched_topics.insert(topic);
+                topics_to_verify.insert(topic);
             }
         }
-        if unvouched_topics.is_empty() {
+        if topics_to_verify.is_empty() {
             return Ok(());
         }
         // Whoever may write to the dead-letter topic can put any topic's name into a header, and would then write to that
         // topic with the caller's permissions.
         let offsets = client.describe_share_offsets(group).await?;
-        for topic in unvouched_topics {
+        for topic in topics_to_verify {
             ensure!(
                 offsets.keys().any(|topic_partition| topic_partition.topic == *topic),
                 "nothing was sent, because dead letters name the topic {topic}, in which {group:?} has no offsets; give \

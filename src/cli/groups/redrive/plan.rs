@@ -2,15 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use floodmark_client::{Client, Consumer, ConsumerRecord, TopicPartition};
 use serde::Serialize;
+use tokio::time::Instant;
 
 use super::dead_letter::{Classification, Origin, classify};
 use crate::cli::output::format_count;
 use crate::cli::progress_line::ProgressLine;
 use crate::cli::records::StallReporter;
+
+/// A scan that ends within this time shows no progress.
+const QUIET_SCAN_TIME: Duration = Duration::from_secs(5);
 
 /// What a redrive will do.
 pub struct RedrivePlan {
@@ -48,9 +53,9 @@ impl RedrivePlan {
         let mut reader = RangeReader::open(client, topic, &ranges).await?;
         let mut plan = Self { ranges, origins: BTreeSet::new(), left_out: LeftOut::default() };
         let mut progress_line = ProgressLine::new();
-        let mut is_first_read = true;
+        let started = Instant::now();
         while let Some(records) = reader.read().await? {
-            if !std::mem::take(&mut is_first_read) {
+            if started.elapsed() >= QUIET_SCAN_TIME {
                 progress_line.update(format_args!("{} found", format_count(plan.origins.len(), "dead letter")));
             }
             for record in &records {
