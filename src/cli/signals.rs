@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::sleep;
 
-/// After Ctrl-C, work that is in progress gets this long to finish. A consumer can then commit or accept the records that
-/// it was printing.
+/// After Ctrl-C, work that is in progress gets this long to finish. A consumer can then commit or accept the records
+/// that it was printing.
 const GRACE_PERIOD: Duration = Duration::from_secs(1);
 
 /// [`stop_requested`] for a command that finishes a step before it stops.

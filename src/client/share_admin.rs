@@ -76,8 +76,8 @@ impl Client {
         Ok(offsets.filter_map(|(topic_partition, offset)| Some((topic_partition, offset.start?))).collect())
     }
 
-    /// Sets start offsets, and forgets the deliveries in those partitions. The group must have no members, and is created
-    /// if it does not exist.
+    /// Sets start offsets, and forgets the deliveries in those partitions. The group must have no members, and is
+    /// created if it does not exist.
     pub async fn set_share_start_offsets(&self, group: &str, offsets: &BTreeMap<TopicPartition, i64>) -> Result<()> {
         let partitions = offsets.iter().map(|(TopicPartition { topic, partition }, &offset)| {
             let entry = AlterShareGroupOffsetsRequestPartition::default().with_partition_index(*partition);

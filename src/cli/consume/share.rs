@@ -38,7 +38,7 @@ impl ConsumeCommand {
         let mut quiet_timer = QuietTimer::new(self.timeout_ms);
         let mut stall_reporter = StallReporter::default();
         while remaining != Some(0) && !stop.has_arrived {
-            // A signal lets the fetch finish, because a record that is acquired and released uses up a delivery attempt.
+            // A signal lets the fetch finish, because releasing what it has acquired would use up a delivery attempt.
             let Some(records) = stop.run_with_grace_period(consumer.poll(remaining)).await else { break };
             let records = records?;
             stall_reporter.report(consumer.longest_stall());
@@ -49,7 +49,8 @@ impl ConsumeCommand {
             for UnconfirmedAcceptance { topic_partition, records, error } in consumer.accept().await {
                 let records = format_count(records, "printed record");
                 print_stderr(format_args!(
-                    "warning: the group may deliver {records} of {topic_partition} again, because accepting failed: {error}"
+                    "warning: the group may deliver {records} of {topic_partition} again, \
+                     because accepting failed: {error}"
                 ));
             }
             remaining = remaining.map(|count| count.saturating_sub(records.len() as u64));

@@ -1,5 +1,5 @@
-//! `floodmark groups`: lists and describes groups, shows their lag, resets their offsets, deletes them, and redrives the
-//! dead letters of a share group.
+//! `floodmark groups`: lists and describes groups, shows their lag, resets their offsets, deletes them, and redrives
+//! the dead letters of a share group.
 
 mod delete;
 mod describe;

@@ -50,7 +50,8 @@ pub async fn warn_of_unwritten_dead_letters(client: &Client, listing: &GroupList
         for (entry, queue) in with_queues(&group.lags).filter(|(_, queue)| queue.unwritten_dead_letters > 0) {
             let letters = format_count(queue.unwritten_dead_letters as usize, "unwritten dead letter");
             print_stderr(format_args!(
-                "warning: {} has {letters}, which resetting or deleting its offset discards; `floodmark health` says why",
+                "warning: {} has {letters}, which resetting or deleting its offset discards; `floodmark health` \
+                 says why they wait",
                 entry.topic_partition
             ));
         }

@@ -20,7 +20,8 @@ pub fn queue_table(positions: &[(GroupPosition, Option<MemberName>)], when_empty
             @for (position, queue) in queues() {
                 @if let Some(problem) = &queue.dead_letter_problem {
                     p.notice.bad {
-                        "Dead letters of " (partition_link(&position.topic, position.partition.index)) " wait " (problem) "."
+                        "Dead letters of " (partition_link(&position.topic, position.partition.index))
+                        " wait " (problem) "."
                     }
                 }
             }
@@ -60,7 +61,7 @@ fn holder_list(holders: &[RecordHolder]) -> Markup {
             }
         }
         @if holders.len() > MAX_HOLDERS_SHOWN {
-            small { "and " (format_number(holders.len() - MAX_HOLDERS_SHOWN)) " more, which `floodmark groups describe` lists" }
+            small { "and " (format_number(holders.len() - MAX_HOLDERS_SHOWN)) " more" }
         }
     }
 }

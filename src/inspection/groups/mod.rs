@@ -44,8 +44,8 @@ pub struct GroupSummary {
     pub unknown_lag_times: usize,
     /// How many committed offsets lie outside their logs.
     pub out_of_range: usize,
-    /// How many queues of a share group have failed to write their dead letters. A release without share groups does not
-    /// send this.
+    /// How many queues of a share group have failed to write their dead letters. A release without share groups does
+    /// not send this.
     #[serde(default)]
     pub blocked_queues: usize,
 }

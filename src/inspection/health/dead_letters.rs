@@ -50,8 +50,8 @@ impl AuthorizedView {
             && self.is_allowed(Operation::Describe, Resource::Topic(&problem.topic))
     }
 
-    /// A clause that follows "dead letters wait". The full reason names the dead-letter topic and who has chosen it, which
-    /// are settings of the group.
+    /// A clause that follows "dead letters wait". The full reason names the dead-letter topic and who has chosen it,
+    /// which are settings of the group.
     pub(crate) fn explain_dead_letter_problem(&self, problem: &DeadLetterProblem) -> String {
         if self.is_allowed(Operation::DescribeConfigs, Resource::Group(&problem.group)) {
             printable(&format!("to go to {}, because {}", problem.dead_letter_topic, problem.reason))

@@ -12,7 +12,7 @@ pub fn every_view_shows_who_holds_what(cluster: &Cluster) {
     cluster.create_topic("jobs", "--partitions 1");
     let two_hours_ago = jiff::Timestamp::now().as_millisecond() - 2 * HOUR_MS;
     let lines =
-        ["ann", "bob", "ann", "cy", "bob"].map(|key| json!({ "key": key, "value": key, "timestamp": two_hours_ago }));
+        ["ann", "bob", "ann", "bob", "cy"].map(|key| json!({ "key": key, "value": key, "timestamp": two_hours_ago }));
     cluster.command("topics import jobs --input -", &lines.map(|line| line.to_string()).join("\n")).output();
     let settings = "floodmark.share.ordering=key share.auto.offset.reset=earliest share.record.lock.duration.ms=60000";
     configure_group(cluster, "crew", settings);
@@ -21,7 +21,7 @@ pub fn every_view_shows_who_holds_what(cluster: &Cluster) {
     // the record of cy is finished, so the lag is less than the distance from the start offset to the end.
     let mut worker = Worker::join(cluster, "crew", "jobs");
     assert_eq!([worker.acquire(2), worker.acquire(2)], [[0, 1], [0, 1]]);
-    assert_eq!(cluster.run("consume jobs --share --group crew --timeout-ms 500"), "cy\n");
+    assert_eq!(cluster.run("consume jobs --share --group crew -n 1"), "cy\n");
 
     let partition = wait_for_queue(cluster, "crew", "redelivered", 2);
     assert_eq!(["committed", "end", "lag"].map(|field| &partition[field]), [0, 5, 4]);

@@ -1,5 +1,5 @@
-//! Tests of the tools for share groups: `consume --share`, `groups`, the console, the metrics and health. Each step uses
-//! topics and groups of its own, so that the steps can share a cluster.
+//! Tests of the tools for share groups: `consume --share`, `groups`, the console, the metrics and health. Each step
+//! uses topics and groups of its own, so that the steps can share a cluster.
 
 mod consuming;
 mod figures;

@@ -156,14 +156,14 @@ impl RedriveArgs {
         if topics_to_verify.is_empty() {
             return Ok(());
         }
-        // Whoever may write to the dead-letter topic can put any topic's name into a header, and would then write to that
-        // topic with the caller's permissions.
+        // Whoever may write to the dead-letter topic can put any topic's name into a header, and would then write to
+        // that topic with the caller's permissions.
         let offsets = client.describe_share_offsets(group).await?;
         for topic in topics_to_verify {
             ensure!(
                 offsets.keys().any(|topic_partition| topic_partition.topic == *topic),
-                "nothing was sent, because dead letters name the topic {topic}, in which {group:?} has no offsets; give \
-                 --allow-topic {topic} or --skip-topic {topic}"
+                "nothing was sent, because dead letters name the topic {topic}, in which {group:?} has no offsets; \
+                 give --allow-topic {topic} or --skip-topic {topic}"
             );
         }
         Ok(())

@@ -44,8 +44,8 @@ impl<'a> RedriveProgress<'a> {
             let end = ends[&index];
             ensure!(
                 saved <= end,
-                "the last redrive got to offset {saved} of {topic_partition}, which now ends at {end}; choose where to go \
-                 on with `floodmark groups reset` for the group {:?}",
+                "the last redrive got to offset {saved} of {topic_partition}, which now ends at {end}; choose where \
+                 to go on with `floodmark groups reset` for the group {:?}",
                 self.group
             );
             if saved < log_start {
