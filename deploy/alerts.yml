@@ -70,6 +70,10 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.path }} on {{ $labels.instance }} has under 10% free." }
+      - alert: FloodmarkDeadLettersWait
+        expr: floodmark_share_dead_letters_blocked_seconds > 300
+        labels: { severity: warning }
+        annotations: { summary: "Dead letters of group {{ $labels.group }} cannot be written. Run floodmark health." }
       - alert: FloodmarkGroupFallsBehind
         expr: |
           sum by (job, group) (floodmark_group_lag) > 10000

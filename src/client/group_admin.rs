@@ -121,9 +121,10 @@ impl Client {
     pub async fn delete_group(&self, group: &str) -> Result<()> {
         let request = DeleteGroupsRequest::default().with_groups_names(vec![text(group)]);
         let attempt = || async {
-            let response = self.call_group_coordinator(group, &request, 0..=2).await?;
+            let response = self.call_group_coordinator(group, &request, 0..=3).await?;
             let result = single_entry(response.results)?;
-            Ok(ApiError::check(result.error_code, Some(&format!("the group {group:?} cannot be deleted")))?)
+            let cause = result.error_message.map(|message| format!(": {message}")).unwrap_or_default();
+            Ok(ApiError::check(result.error_code, Some(&format!("the group {group:?} cannot be deleted{cause}")))?)
         };
         self.backoff().retry(attempt).await
     }

@@ -213,8 +213,9 @@ impl GroupCoordinator {
     }
 
     /// Deletes a group that has no members, and returns the offsets that are deleted with it.
-    pub async fn delete(&self, group_id: &str) -> Result<Vec<OffsetChange>, ErrorCode> {
+    pub async fn delete(&self, group_id: &str) -> Result<Vec<OffsetChange>, ApiError> {
         self.run_group_operation(group_id, |group, step| {
+            group.check_no_dead_letters(step.image)?;
             let partitions = group.all_offsets().committed().keys().cloned().collect();
             let ((), deleted) = group.track_offset_changes(partitions, |group| group.delete(step))?;
             Ok(deleted)

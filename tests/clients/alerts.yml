@@ -26,6 +26,7 @@ tests:
       - { series: 'floodmark_disks_unresponsive{job="floodmark", instance="1"}', values: 0x8 1 0 1x50 }
       - { series: 'floodmark_directory_size_bytes{job="floodmark", instance="1", path="b"}', values: 100x60 }
       - { series: 'floodmark_directory_usable_bytes{job="floodmark", instance="1", path="b"}', values: 11x10 9x50 }
+      - { series: 'floodmark_share_dead_letters_blocked_seconds{job="floodmark", group="g"}', values: 2x10 60+60x50 }
       - { series: 'floodmark_group_lag{job="floodmark", group="slow", partition="0"}', values: 0+1000x60 }
       - { series: 'floodmark_group_lag{job="floodmark", group="gaining", partition="0"}', values: 90000-1000x60 }
     promql_expr_test:
@@ -48,4 +49,5 @@ tests:
           - { labels: '{alertname="FloodmarkSyncOverdue"}', value: 1 }
           - { labels: '{alertname="FloodmarkDiskHangs"}', value: 1 }
           - { labels: '{alertname="FloodmarkDiskNearlyFull"}', value: 1 }
+          - { labels: '{alertname="FloodmarkDeadLettersWait"}', value: 1 }
           - { labels: '{alertname="FloodmarkGroupFallsBehind"}', value: 1 }

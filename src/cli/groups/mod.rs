@@ -107,7 +107,6 @@ impl GroupsCommand {
                 let is_share_group = match find(&reset.group) {
                     Ok(listing) => {
                         require_empty(listing)?;
-                        queues::warn_of_unwritten_dead_letters(&client, listing).await?;
                         let GroupListing { group, protocol, .. } = listing;
                         let is_share_group = listing.is_share_group();
                         ensure!(
@@ -127,7 +126,6 @@ impl GroupsCommand {
             GroupsAction::Delete(delete) => {
                 let listing = find(&delete.group)?;
                 require_empty(listing)?;
-                queues::warn_of_unwritten_dead_letters(&client, listing).await?;
                 delete.run(connection, &client, listing).await
             }
             GroupsAction::Redrive(redrive) => redrive.run(connection, &client).await,

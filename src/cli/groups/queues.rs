@@ -1,13 +1,10 @@
 //! The queues of share groups as text: what waits in each partition, who holds what, and what has failed.
 
-use anyhow::Result;
-use floodmark_client::{Client, GroupListing};
 use floodmark_inspection::{QueueView, RecordHolder};
 use floodmark_wire::printable;
 
-use super::describe::fetch_groups;
 use super::lag::Lag;
-use crate::cli::output::{format_count, format_list, format_table, print_stderr};
+use crate::cli::output::{format_list, format_table};
 
 /// Returns `None` if none of `lags` is of a share group on Floodmark.
 pub fn format_queues(lags: &[Lag]) -> Option<String> {
@@ -39,24 +36,6 @@ pub fn format_holders(lags: &[Lag]) -> Option<String> {
         }
     }
     (!rows.is_empty()).then(|| format_table(["PARTITION", "IN FLIGHT", "WITH MEMBER", "CLIENT ID", "HOST"], rows))
-}
-
-/// Says what would be lost with the offsets of a share group.
-pub async fn warn_of_unwritten_dead_letters(client: &Client, listing: &GroupListing) -> Result<()> {
-    if !listing.is_share_group() {
-        return Ok(());
-    }
-    for group in fetch_groups(client, &[listing]).await? {
-        for (entry, queue) in with_queues(&group.lags).filter(|(_, queue)| queue.unwritten_dead_letters > 0) {
-            let letters = format_count(queue.unwritten_dead_letters as usize, "unwritten dead letter");
-            print_stderr(format_args!(
-                "warning: {} has {letters}, which resetting or deleting its offset discards; `floodmark health` \
-                 says why they wait",
-                entry.topic_partition
-            ));
-        }
-    }
-    Ok(())
 }
 
 fn with_queues(lags: &[Lag]) -> impl Iterator<Item = (&Lag, &QueueView)> {

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use floodmark_metadata::{MetadataImage, Topic};
+use floodmark_config::table::DEAD_LETTER_TOPIC;
+use floodmark_metadata::{MetadataImage, OverridesOwner, Topic};
 use floodmark_wire::{ApiError, ErrorCode, Offset, PartitionId, TopicId};
 
 use super::Group;
@@ -56,6 +57,8 @@ impl Group {
             let by_id =
                 start_offsets.iter().map(|(topic, index, offset)| (PartitionId::new(topic.id, *index), *offset));
             let by_id = Vec::from_iter(by_id);
+            let reset = BTreeSet::from_iter(by_id.iter().map(|&(id, _)| id));
+            require_no_dead_letters(group, |id| reset.contains(&id), step.image)?;
             let changes = by_id.iter().filter_map(|&(id, offset)| describe_change(group, id, Some(offset), step.image));
             let changes = changes.collect();
             let topics = start_offsets.chunk_by(|(one, ..), (next, ..)| one.id == next.id).map(|same| &same[0].0);
@@ -74,11 +77,17 @@ impl Group {
     ) -> Result<(BTreeSet<TopicId>, Vec<OffsetChange>), ApiError> {
         let group = self.share_group()?;
         require_empty(group)?;
+        require_no_dead_letters(group, |id| topics.contains(&id.topic), step.image)?;
         let known = group.states.topics().filter(|id| topics.contains(id)).collect();
         let partitions = group.delivery_states(step.image).into_iter().filter(|(id, _)| topics.contains(&id.topic));
         let changes = partitions.filter_map(|(id, _)| describe_change(group, id, None, step.image)).collect();
         group.states.remove_topics(|id| topics.contains(&id), step.journal)?;
         Ok((known, changes))
+    }
+
+    /// Fails if this is a share group whose deletion would drop dead letters.
+    pub fn check_no_dead_letters(&self, image: &MetadataImage) -> Result<(), ApiError> {
+        self.as_share_group().map_or(Ok(()), |group| require_no_dead_letters(group, |_| true, image))
     }
 
     /// Runs `work` on this share group. With `may_create`, a group that does not exist becomes one, provided that
@@ -105,6 +114,26 @@ fn require_empty(group: &ShareGroup) -> Result<(), ApiError> {
         0 => Ok(()),
         count => Err(ApiError::new(ErrorCode::NonEmptyGroup, format!("The group still has members ({count})."))),
     }
+}
+
+/// Fails if a partition that passes `is_affected` has dead letters that are not written yet. They would be lost with its
+/// state. An operator who wants that removes the group's dead-letter topic first.
+fn require_no_dead_letters(
+    group: &ShareGroup,
+    is_affected: impl Fn(PartitionId) -> bool,
+    image: &MetadataImage,
+) -> Result<(), ApiError> {
+    let setting = DEAD_LETTER_TOPIC.setting.name;
+    let overrides = image.overrides(&OverridesOwner::Group(group.reconciler.group_id().clone()));
+    let Some(dead_letter_topic) = overrides.get(setting).filter(|name| !name.is_empty()) else { return Ok(()) };
+    let mut affected = group.states.partitions_with_dead_letters().filter(|&id| is_affected(id));
+    let Some((topic, index)) = affected.find_map(|id| Some((image.topic(id.topic)?, id.index))) else { return Ok(()) };
+    let problem = format!(
+        "Dead letters from {}-{index} have yet to be written to {dead_letter_topic}. Wait for that, or give them up by \
+         deleting the group's {setting}.",
+        topic.name
+    );
+    Err(ApiError::new(ErrorCode::NonEmptyGroup, problem))
 }
 
 /// Describes a partition's start offset becoming `new`. `None` if it is that already.

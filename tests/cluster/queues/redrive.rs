@@ -46,9 +46,11 @@ pub fn dead_letters_wait_for_their_topic_and_are_sent_back_once(cluster: &Cluste
     assert_contains(&consoles[0].wait_for_text("/", "payers"), "dlq.bills");
     consoles[0].wait_for_text("/group?id=payers", "dlq.bills");
 
-    let mut unconfirmed_deletion = cluster.command("groups delete payers", "");
-    assert!(!unconfirmed_deletion.wait().success());
-    assert_contains(&unconfirmed_deletion.stderr(), "bills-0 has 1 unwritten dead letter");
+    for command in ["delete payers", "delete payers --topic bills", "reset payers --topic bills --to-latest"] {
+        let mut refused = cluster.command(&format!("groups {command} --yes"), "");
+        assert!(!refused.wait().success(), "{command}");
+        assert_contains(&refused.stderr(), "Dead letters from bills-0 have yet to be written to dlq.bills");
+    }
 
     cluster.create_topic("dlq.bills", &format!("--partitions 1 {DEAD_LETTER_TOPIC_FLAGS}"));
     wait_until("the dead letter is written", || find_health_problem(cluster, "payers").is_none());
