@@ -11,7 +11,7 @@ use crate::clients::Sent;
 use crate::history::{HistoryEntry, HistoryEvent, Micros, seconds};
 use crate::nemesis::InjectedFault;
 use crate::setup::{Acks, System, join};
-use crate::workloads::is_transactional;
+use crate::workloads::holds_transactions;
 
 /// The age of the oldest write that may be unflushed with write caching. Floodmark flushes every five seconds, and the
 /// flush is allowed another five. Kafka leaves flushing to the kernel, so it has no such limit.
@@ -41,8 +41,8 @@ enum ExemptionScope {
     StaleResponses,
     /// Every anomaly that a loss of committed records can cause.
     Loss,
-    /// Every anomaly in a transactional partition. Losing a marker or the coordinator's decision leaves a transaction
-    /// open for ever, or commits or aborts it together with the next.
+    /// Every anomaly in a partition that holds transactions. Losing a marker or the coordinator's decision leaves a
+    /// transaction open for ever, or commits or aborts it together with the next.
     Transactions,
     Everything,
 }
@@ -93,7 +93,7 @@ impl<'a> Exemptions<'a> {
             ExemptionScope::StaleResponses => anomaly.cause == AnomalyCause::StaleLeader,
             ExemptionScope::Loss => anomaly.cause != AnomalyCause::Bug,
             ExemptionScope::Transactions => {
-                instance.lines.iter().filter_map(|line| history.partition(*line)).any(is_transactional)
+                instance.lines.iter().filter_map(|line| history.partition(*line)).any(holds_transactions)
             }
             ExemptionScope::Everything => true,
         };

@@ -94,7 +94,7 @@ impl<'a> RecordingConsumer<'a> {
             }
             match event {
                 Some(Ok(record)) => {
-                    let value = record.payload_view::<str>().and_then(|payload| payload.ok()?.parse().ok());
+                    let value = record.payload().and_then(super::parse_number);
                     polled.entry(record.partition()).or_default().push((record.offset(), value.unwrap_or(0)));
                     if value > Some(self.last_old_value) {
                         self.finished_partitions.insert(record.partition());

@@ -1,15 +1,22 @@
 //! The clients that workloads are made of, and the lines that they write to the history.
 //!
 //! The load comes from librdkafka. In addition, a bare [`socket`] sends requests to one particular node, which no
-//! client library would keep doing once that node has been deposed.
+//! client library would keep doing once that node has been deposed. The rdkafka crate has no share
+//! consumer, so [`share_session`] and [`share_member`] are built on that socket too.
 
 pub mod admin;
 pub mod consumer;
+pub mod dead_letters;
 pub mod probe;
 pub mod producer;
 pub mod retrier;
+pub mod share_member;
+pub mod share_session;
 pub mod socket;
 pub mod threads;
+pub mod transactor;
+
+use std::str::FromStr;
 
 use rdkafka::ClientConfig;
 use serde::{Deserialize, Serialize};
@@ -24,6 +31,8 @@ pub struct Sent {
     pub client: String,
     pub partition: String,
     pub value: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<u8>,
     pub began_us: Micros,
     pub outcome: OperationOutcome,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -102,4 +111,9 @@ fn config(run: &Run, client: &str) -> ClientConfig {
     config.set("topic.metadata.refresh.interval.ms", "1000").set("metadata.max.age.ms", "900000");
     config.set("reconnect.backoff.max.ms", "250").set("retry.backoff.max.ms", "250");
     config
+}
+
+/// Parses a record's value or header that holds a number as text.
+fn parse_number<T: FromStr>(bytes: &[u8]) -> Option<T> {
+    str::from_utf8(bytes).ok()?.parse().ok()
 }

@@ -55,12 +55,8 @@ impl<'a> Probe<'a> {
     /// Until the load ends, keeps calling `step` with a random partition that the node claims to lead.
     pub fn repeat(mut self, step: fn(&mut Self, i32) -> Result<()>) -> Result<()> {
         while self.run.is_under_load() {
-            let claims = |index: &i32| {
-                let observed = self.run.observed.lock();
-                observed
-                    .partition(self.node, &self.topic.partition_name(*index))
-                    .is_some_and(|partition| partition.leader == Some(self.node))
-            };
+            let claims =
+                |index: &i32| self.run.observed.lock().claims_to_lead(self.node, &self.topic.partition_name(*index));
             let claimed: Vec<_> = (0..self.topic.partitions).filter(claims).collect();
             if let Some(index) = fastrand::choice(claimed)
                 && self.socket.try_connect()

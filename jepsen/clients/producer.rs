@@ -52,6 +52,7 @@ pub fn begin_send(run: &Run, client: &str, partition: String) -> Sent {
         client: client.to_owned(),
         partition,
         value: run.next_value(),
+        key: None,
         began_us: run.history.now(),
         outcome: OperationOutcome::Unknown,
         offset: None,
@@ -61,8 +62,13 @@ pub fn begin_send(run: &Run, client: &str, partition: String) -> Sent {
     }
 }
 
-/// Writes for as long as the run is under load. After a fatal error a new producer takes over.
+/// Writes records without keys for as long as the run is under load.
 pub fn write(run: &Arc<Run>, name: &str, topic: &WorkloadTopic) -> Result<()> {
+    write_with_keys(run, name, topic, || None)
+}
+
+/// Writes for as long as the run is under load. After a fatal error a new producer takes over.
+pub fn write_with_keys(run: &Arc<Run>, name: &str, topic: &WorkloadTopic, pick_key: fn() -> Option<u8>) -> Result<()> {
     for incarnation in (1..).take_while(|_| run.is_under_load()) {
         let client = format!("{name}.{incarnation}");
         let began_us = run.history.now();
@@ -70,7 +76,7 @@ pub fn write(run: &Arc<Run>, name: &str, topic: &WorkloadTopic) -> Result<()> {
         while run.is_under_load() && producer.client().fatal_error().is_none() {
             for index in 0..topic.partitions {
                 let sent = begin_send(run, &client, topic.partition_name(index));
-                send(&producer, sent, topic, index);
+                send(&producer, Sent { key: pick_key(), ..sent }, topic, index);
             }
             producer.poll(INTERVAL);
         }
@@ -111,9 +117,11 @@ pub fn abandon<C: ProducerContext>(run: &Run, producer: &BaseProducer<C>) -> Res
 pub fn send(producer: &BaseProducer<SendRecorder>, sent: Sent, topic: &WorkloadTopic, index: i32) {
     let run = &producer.context().0;
     let payload = sent.value.to_string();
+    let key = sent.key.map(|key| key.to_string());
     run.history.begin(sent.value, &sent);
     let sent = Box::new(sent);
-    let record = BaseRecord::<(), _, _>::with_opaque_to(topic.name, sent).partition(index).payload(&payload);
+    let mut record = BaseRecord::with_opaque_to(topic.name, sent).partition(index).payload(&payload);
+    record.key = key.as_ref();
     if let Err((error, record)) = producer.send(record) {
         record_send(
             run,

@@ -10,13 +10,14 @@ use crate::setup::Setup;
 
 const PER_NODE_KEYS: [&str; 4] = ["node.id", "listeners", "controller.quorum.voters", "log.dirs"];
 const WRITE_CACHING: &str = "log.write.caching";
-/// Settings that make segments small and groups quick to form. `--set` may override them.
+/// Settings that make segments small, groups quick to form, and short record locks possible. `--set` may override them.
 const TUNING: &str = "log.roll.ms=5000
 log.index.size.max.bytes=65536
 log.segment.delete.delay.ms=1000
 log.cleaner.backoff.ms=1000
 group.initial.rebalance.delay.ms=0
 group.min.session.timeout.ms=1000
+group.share.min.record.lock.duration.ms=1000
 ";
 
 /// The settings that the harness or the checker relies on, which `--set` may not override.

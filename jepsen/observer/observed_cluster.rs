@@ -131,6 +131,11 @@ impl ObservedCluster {
         self.metadata_by_node.get(&node)?.topics.get(topic)?.partitions.get(index.parse::<usize>().ok()?)
     }
 
+    /// Whether `node` last reported itself as the leader of a partition. It may have been deposed since.
+    pub fn claims_to_lead(&self, node: Node, name: &str) -> bool {
+        self.partition(node, name).is_some_and(|partition| partition.leader == Some(node))
+    }
+
     /// The replicas of every workload partition. `None` until all the workloads' topics have been seen.
     pub fn placements(&self, setup: &Setup) -> Option<Vec<Placement>> {
         let mut placements = Vec::new();

@@ -4,6 +4,7 @@
 mod compaction;
 mod groups;
 mod queue;
+mod shares;
 mod topics;
 mod transactions;
 
@@ -14,8 +15,14 @@ use anyhow::Result;
 use crate::checker::{Findings, ParsedHistory};
 use crate::run::Run;
 
-pub static WORKLOADS: [&Workload; 5] =
-    [&queue::WORKLOAD, &groups::WORKLOAD, &topics::WORKLOAD, &compaction::WORKLOAD, &transactions::WORKLOAD];
+pub static WORKLOADS: [&Workload; 6] = [
+    &queue::WORKLOAD,
+    &groups::WORKLOAD,
+    &topics::WORKLOAD,
+    &compaction::WORKLOAD,
+    &transactions::WORKLOAD,
+    &shares::WORKLOAD,
+];
 
 /// One workload: its topics, and the functions that the harness calls at each stage of a run.
 pub struct Workload {
@@ -49,4 +56,9 @@ impl WorkloadTopic {
 /// Whether a write to `partition` also needs a transaction coordinator, which a majority of the nodes may lack.
 pub(crate) fn is_transactional(partition: &str) -> bool {
     partition.starts_with(transactions::TOPIC.name)
+}
+
+/// Whether any of the writes to `partition` belong to transactions.
+pub(crate) fn holds_transactions(partition: &str) -> bool {
+    is_transactional(partition) || partition.starts_with(shares::TOPIC.name)
 }

@@ -1,30 +1,26 @@
 //! The `transactions` workload: transactions read and write three partitions, and then commit, abort, or are abandoned
 //! by their producer.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 use rdkafka::Offset;
-use rdkafka::error::{KafkaError, KafkaResult};
-use rdkafka::producer::{BaseProducer, Producer};
 use serde::{Deserialize, Serialize};
 
-use super::{Workload, WorkloadTopic};
+use super::{Workload, WorkloadTopic, is_transactional};
 use crate::checker::{Anomaly, AnomalyCause, Findings, ParsedHistory};
 use crate::clients::consumer::RecordingConsumer;
 use crate::clients::probe::Probe;
-use crate::clients::producer::{self, SendRecorder};
-use crate::clients::{ReadMode, Sent, TransactionEnd};
+use crate::clients::transactor::{run_transactions, wait_for_open_transactions};
+use crate::clients::{ReadMode, TransactionEnd};
 use crate::history::{HistoryEvent, OperationOutcome};
-use crate::run::{Run, wait_until};
+use crate::run::Run;
 
 pub const WORKLOAD: Workload =
     Workload { name: "transactions", topics: &[TOPIC], start, settle, finish: |_| Ok(()), check };
 pub(super) const TOPIC: WorkloadTopic = WorkloadTopic { name: "transactions", partitions: 3, settings: &[] };
 
-const TIMEOUT_MS: &str = "4000";
-const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(2);
 const MIN_COMMITS: usize = 10;
 
 const STUCK_PARTITION: Anomaly = Anomaly {
@@ -47,7 +43,7 @@ impl HistoryEvent for FinalStableOffset {
 
 fn start(run: &Arc<Run>) {
     for name in ["transactor-1", "transactor-2"] {
-        run.spawn_client(name, move |run| run_transactions(run, name));
+        run.spawn_client(name, move |run| read_and_write(run, name));
     }
     for node in run.setup.node_ids() {
         run.spawn_client(&format!("transaction-probe-{node}"), move |run| {
@@ -58,90 +54,30 @@ fn start(run: &Arc<Run>) {
 
 fn settle(run: &Run) {
     for index in 0..TOPIC.partitions {
-        wait_for_open_transactions(run, index);
+        if let Some((last_stable_offset, high_watermark)) = wait_for_open_transactions(run, &TOPIC, index) {
+            let partition = TOPIC.partition_name(index);
+            run.history.record(&FinalStableOffset { partition, last_stable_offset, high_watermark });
+        }
     }
 }
 
-/// Runs transactions until the load ends, replacing the producer after any failure. Three times in four the new
-/// producer keeps the transactional id and so fences the old one. Otherwise the old transaction must time out.
-fn run_transactions(run: &Arc<Run>, name: &str) -> Result<()> {
+/// Runs transactions that each poll once before they end.
+fn read_and_write(run: &Arc<Run>, name: &str) -> Result<()> {
     let mut reader = RecordingConsumer::new(run, name, &TOPIC, ReadMode::Assigned)?;
     reader.assign(0..TOPIC.partitions, Offset::Beginning)?;
-    for incarnation in (1..).take_while(|_| run.is_under_load()) {
-        let client = format!("{name}.{incarnation}");
-        let mut config = producer::config(run, &client);
-        config.set("acks", "all").set("enable.idempotence", "true").set("transaction.timeout.ms", TIMEOUT_MS);
-        config.set("transactional.id", format!("{name}.{}", incarnation / 4));
-        let producer: BaseProducer<_> = config.create_with_context(SendRecorder(run.clone()))?;
-        let mut is_usable = with_retries(run, || producer.init_transactions(ATTEMPT_TIMEOUT)).is_ok();
-        while is_usable && run.is_under_load() && producer.begin_transaction().is_ok() {
-            let id = run.next_value();
-            reader.transaction = Some(id);
-            // Write to every partition, and twice to one, so that the order within a transaction is tested too.
-            for index in (0..TOPIC.partitions).chain(fastrand::choice(0..TOPIC.partitions)) {
-                let sent = producer::begin_send(run, &client, TOPIC.partition_name(index));
-                producer::send(&producer, Sent { transaction: Some(id), ..sent }, &TOPIC, index);
-            }
-            reader.poll();
-            let outcome;
-            (outcome, is_usable) = end_transaction(run, &producer);
-            run.history.record(&TransactionEnd { id, outcome });
-        }
-        producer::abandon(run, &producer)?;
-    }
-    Ok(())
-}
-
-/// Commits, aborts or abandons the open transaction, at random. Returns its outcome, and whether the producer can be
-/// used for another.
-fn end_transaction(run: &Run, producer: &BaseProducer<SendRecorder>) -> (OperationOutcome, bool) {
-    let is_written = with_retries(run, || producer.flush(ATTEMPT_TIMEOUT)).is_ok();
-    // Of 40 transactions, 32 are committed, 7 are aborted, and 1 is abandoned.
-    let roll = fastrand::u8(0..40);
-    if !is_written || roll == 0 {
-        return (OperationOutcome::Failed, false);
-    }
-    if roll < 8 {
-        let is_aborted = with_retries(run, || producer.abort_transaction(ATTEMPT_TIMEOUT)).is_ok();
-        return (OperationOutcome::Failed, is_aborted);
-    }
-    match with_retries(run, || producer.commit_transaction(ATTEMPT_TIMEOUT)) {
-        Ok(()) => (OperationOutcome::Ok, true),
-        Err(_) => (OperationOutcome::Unknown, false),
-    }
-}
-
-/// Calls `attempt` up to six times while it fails with a retriable error. Retries stop when the load ends.
-fn with_retries(run: &Run, attempt: impl Fn() -> KafkaResult<()>) -> KafkaResult<()> {
-    for _ in (0..5).take_while(|_| run.is_under_load()) {
-        match attempt() {
-            Err(KafkaError::Transaction(error)) if error.is_retriable() => {}
-            Err(KafkaError::Flush(_)) => {}
-            outcome => return outcome,
-        }
-    }
-    attempt()
-}
-
-/// Waits for a partition's last stable offset to reach its high watermark, and records the last pair that was seen.
-fn wait_for_open_transactions(run: &Run, index: i32) {
-    let partition = TOPIC.partition_name(index);
-    let mut last = None;
-    wait_until(run.setup.recovery_timeout(), || {
-        let Some(leader) = run.observed.lock().leader(&partition) else { return false };
-        let mut probe = Probe::new(run, leader, &TOPIC);
-        let stable_offset = probe.list_end_offset(index, true);
-        let high_watermark = probe.list_end_offset(index, false);
-        last = stable_offset.zip(high_watermark).or(last);
-        last.is_some_and(|(stable, end)| stable == end)
-    });
-    if let Some((last_stable_offset, high_watermark)) = last {
-        run.history.record(&FinalStableOffset { partition, last_stable_offset, high_watermark });
-    }
+    let poll_within = |transaction| {
+        reader.transaction = Some(transaction);
+        reader.poll();
+    };
+    run_transactions(run, name, &TOPIC, || None, poll_within)
 }
 
 fn check(parsed: &ParsedHistory, findings: &mut Findings) -> Result<()> {
-    let ended = parsed.history.entries::<TransactionEnd>()?;
+    // Another workload has transactions too, and they say nothing about how much this one has tested.
+    let own_sends = parsed.sends.iter().filter(|sent| is_transactional(&sent.partition));
+    let own_transactions = BTreeSet::from_iter(own_sends.filter_map(|sent| sent.transaction));
+    let mut ended = parsed.history.entries::<TransactionEnd>()?;
+    ended.retain(|transaction| own_transactions.contains(&transaction.id));
     let stable = parsed.history.entries::<FinalStableOffset>()?;
     let count = |outcome| ended.iter().filter(|transaction| transaction.outcome == outcome).count();
     findings.require("committed transactions", count(OperationOutcome::Ok), MIN_COMMITS);

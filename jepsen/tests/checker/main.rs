@@ -9,5 +9,6 @@ mod groups;
 mod records;
 mod reports;
 mod script;
+mod shares;
 mod topics;
 mod transactions;

@@ -5,11 +5,11 @@ use serde_json::json;
 use crate::script::{Script, script};
 
 impl Script {
-    fn within(self, transaction: u64) -> Self {
+    pub fn within(self, transaction: u64) -> Self {
         self.with(json!({"transaction": transaction, "client": format!("client-{transaction}")}))
     }
 
-    fn transaction(self, id: u64, outcome: &str) -> Self {
+    pub fn transaction(self, id: u64, outcome: &str) -> Self {
         self.add("transaction", json!({"id": id, "outcome": outcome}))
     }
 }
