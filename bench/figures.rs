@@ -18,7 +18,7 @@ pub enum Better {
 pub struct Figures(Vec<Figure>);
 
 #[derive(Serialize)]
-struct Figure {
+pub struct Figure {
     name: String,
     better: Better,
     samples: Samples,
@@ -32,14 +32,14 @@ impl Figures {
         }
     }
 
-    fn get(&self, name: &str) -> Option<&Figure> {
+    pub fn get(&self, name: &str) -> Option<&Figure> {
         self.0.iter().find(|figure| figure.name == name)
     }
 }
 
 impl Figure {
     /// Compares the medians. Returns `None` if that would divide by zero.
-    fn times_better_than(&self, baseline: &Self) -> Option<f64> {
+    pub fn times_better_than(&self, baseline: &Self) -> Option<f64> {
         let times = match self.better {
             Better::Higher => self.samples.median() / baseline.samples.median(),
             Better::Lower => baseline.samples.median() / self.samples.median(),
@@ -48,7 +48,7 @@ impl Figure {
     }
 
     /// The median, followed by the range if there is more than one sample.
-    fn describe(&self) -> String {
+    pub fn describe(&self) -> String {
         let number = |value: f64| format!("{value:.*}", if value < 20.0 { 2 } else { 0 });
         let median = number(self.samples.median());
         match self.samples.count() {

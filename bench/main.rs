@@ -15,6 +15,7 @@ mod network;
 mod performance;
 mod process;
 mod programs;
+mod queues;
 mod samples;
 mod system;
 mod throughput;
@@ -45,6 +46,8 @@ struct BenchOptions {
 enum Benchmark {
     /// Speed, cost, latency and scale, as tables, JSON and plots. Needs Go, and for Kafka Java 17 and Maven
     Performance(performance::PerformanceOptions),
+    /// Share groups: speed, cost and latency, each beside its target. Needs Go, and for Kafka Java 17 and Maven
+    Queues(queues::QueuesOptions),
     /// Speed, CPU time and memory under Kafka's own performance tools. Needs Java 17 and Maven
     Throughput(throughput::ThroughputOptions),
     /// How long writes stall when a node fails. Needs a JDK 17, Maven, Go, iproute2 and util-linux
@@ -64,6 +67,7 @@ async fn main() -> Result<()> {
         Benchmark::Performance(options) => {
             unless_interrupted(performance::run(&floodmark(binary.as_deref())?, &options)).await
         }
+        Benchmark::Queues(options) => unless_interrupted(queues::run(&floodmark(binary.as_deref())?, &options)).await,
         Benchmark::Failover(options) => {
             unless_interrupted(failover::run(&floodmark(binary.as_deref())?, &options)).await
         }

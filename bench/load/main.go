@@ -1,9 +1,9 @@
-// The performance benchmark's load generator, on franz-go.
+// The load generator of the performance and queues benchmarks, on franz-go.
 //
-// Usage: load [FLAGS] stream|fill|blank|wait|transact|pace|steady
+// Usage: load [FLAGS] stream|fill|blank|wait|transact|pace|steady|enqueue|drain|dispatch
 //
-// It prints its measurements as JSON. Every mode except fill, blank and steady fails unless a consumer gets each record
-// once.
+// It prints its measurements as JSON. Every mode except fill, blank, steady and enqueue fails unless a consumer gets
+// each record once.
 package main
 
 import (
@@ -25,13 +25,17 @@ var (
 	isRandom   = flag.Bool("random", false, "for wait and transact: whether to pick each record's partition at random")
 	duration   = flag.Duration("duration", 0, "how long to write for")
 	producers  = flag.Int("producers", 1, "for wait and transact")
-	records    = flag.Int("records", 0, "for stream, fill and blank: the most to write")
+	records    = flag.Int("records", 0, "for stream, fill and blank: the most to write; for enqueue and drain: the backlog")
 	batch      = flag.Int("batch", 0, "for stream, fill and blank: the bytes in a batch, before compression")
 	zstd       = flag.Bool("zstd", false, "for stream, fill and blank: whether to compress")
-	rate       = flag.Int("rate", 0, "for pace and steady: records a second")
-	keys       = flag.Int("keys", 0, "for fill: how many keys to pick from at random, or 0 for records without keys")
+	rate       = flag.Int("rate", 0, "for pace, steady and dispatch: records a second")
+	keys       = flag.Int("keys", 0, "how many keys to pick from at random; fill also takes 0, for records without keys")
 	existing   = flag.Int("existing", 0, "for wait and transact: how many records the topic already holds")
 	isUnread   = flag.Bool("unread", false, "for wait and transact: whether to skip reading the records back")
+	groups     = flag.String("groups", "", "for drain and dispatch: the share groups, separated by commas")
+	workers    = flag.Int("workers", 1, "for drain and dispatch: the members of each group")
+	isSingly   = flag.Bool("singly", false, "for drain and dispatch: whether to fetch and accept one record at a time")
+	isOrdered  = flag.Bool("ordered", false, "for drain and dispatch: whether to fail if a key's records are out of order")
 )
 
 // report is the program's output. Fastest, Median and P99 are latencies in milliseconds.
@@ -46,7 +50,8 @@ type report struct {
 func main() {
 	flag.Parse()
 	loads := map[string]func() report{"stream": stream, "fill": fill, "blank": blank,
-		"wait": wait, "transact": transact, "pace": pace, "steady": steady}
+		"wait": wait, "transact": transact, "pace": pace, "steady": steady,
+		"enqueue": enqueue, "drain": drain, "dispatch": dispatch}
 	load, isKnown := loads[flag.Arg(0)]
 	if !isKnown {
 		log.Fatalf("there is no load named %q", flag.Arg(0))

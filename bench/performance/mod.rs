@@ -31,6 +31,7 @@ use crate::java::Java;
 use crate::system::System;
 use durability::Durability;
 use load::LoadGenerator;
+pub use load::LoadResult;
 use report::PerformanceReport;
 
 #[derive(Args)]
