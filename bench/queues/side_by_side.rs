@@ -18,7 +18,7 @@ use crate::wait::{MAX_COOL_DOWN, wait_until_quiet};
 /// The backlog of the cases that acknowledge in batches.
 pub const BATCHED_RECORDS: u64 = 500_000;
 /// The backlog of the cases that acknowledge one record at a time.
-const SINGLE_RECORDS: u64 = 10_000;
+const SINGLE_RECORDS: u64 = 8_000;
 
 const TARGETS_AGAINST_KAFKA: [Target; 4] = [
     (Metric::Rate, Some(2.0)),

@@ -143,6 +143,13 @@ fn slow_disks_and_lost_files_are_valid() {
 
 #[test]
 #[ignore = "needs namespaces"]
+fn share_groups_are_valid_when_their_leaders_and_their_coordinator_fail() {
+    let faults = "--faults kill,isolate,pause,power-loss-all --targets leader,coordinator";
+    TestDirectory::new().run(&format!("--workloads shares {faults} --seconds 20 --seed 11"), VALID);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
 fn five_nodes_are_valid() {
     TestDirectory::new().run("--nodes 5 --seconds 40 --seed 2", VALID);
 }

@@ -24,12 +24,15 @@ pub fn finish(run: &Run) -> Result<()> {
     let mut unfinished = unfinished_records(run)?;
     let dead_letters = DeadLetterReader::new(run, &DEAD_LETTER_TOPIC)?;
     let mut last_progress = Instant::now();
+    let mut last_error = "none".to_owned();
     while !unfinished.is_empty() && last_progress.elapsed() < 2 * run.setup.recovery_timeout() {
         let count_before = unfinished.len();
         for group in groups(&run.setup) {
             for index in 0..TOPIC.partitions {
                 // After an error, the next pass opens a new session.
-                let _ = accept_available(run, group.name, index, &mut unfinished);
+                if let Err(error) = accept_available(run, group.name, index, &mut unfinished) {
+                    last_error = format!("{error}, in the group {}", group.name);
+                }
             }
         }
         for dead_letter in dead_letters.poll() {
@@ -38,6 +41,9 @@ pub fn finish(run: &Run) -> Result<()> {
         if unfinished.len() < count_before {
             last_progress = Instant::now();
         }
+    }
+    if !unfinished.is_empty() {
+        run.print_progress(&format!("the share groups do not drain; the last error was {last_error}"));
     }
     dead_letters.close_in_background();
     Ok(())
