@@ -33,8 +33,7 @@ type queue struct {
 // joinQueues creates the workers of every group, and waits until all have their final assignments. They fetch nothing
 // until they are started.
 func joinQueues(jobs int) []*queue {
-	// A worker must not fetch ahead. Its acknowledgements would wait behind that fetch, which in turn waits for them
-	// once the partition has reached its limit of locks.
+	// A worker fetches only while it polls, and so holds no more records than it has asked for.
 	options := []kgo.Opt{kgo.ConsumeTopics(*topic), kgo.MaxConcurrentFetches(0),
 		kgo.ShareAckCallback(func(_ *kgo.Client, results kgo.ShareAckResults) { check(results.Error()) })}
 	if *isSingly {
@@ -45,7 +44,7 @@ func joinQueues(jobs int) []*queue {
 		q := &queue{group: group, isDelivered: make([]atomic.Bool, jobs), latestByKey: make([]atomic.Int64, *keys),
 			allAccepted: make(chan struct{})}
 		for range *workers {
-			q.workers = append(q.workers, newClient(append(options, kgo.ShareGroup(group))...))
+			q.workers = append(q.workers, newClient(append(options, kgo.ShareGroup(group), kgo.WithHooks(q))...))
 		}
 		queues = append(queues, q)
 	}
@@ -94,16 +93,22 @@ func (q *queue) start(visit func(*kgo.Record)) {
 	}
 }
 
-// work polls, accepts what it got, and waits for the broker's confirmation before it polls again.
+// OnFetchRecordBuffered verifies a job and marks it as accepted, just before a poll returns it.
+//
+// Marking it after the poll would be too late. The client sometimes sends its next fetch while the poll is returning,
+// and acknowledgements that miss that fetch wait for its response. If the partition is at its limit of locks, the fetch
+// in turn waits for them, and every worker is idle for half a second.
+func (q *queue) OnFetchRecordBuffered(job *kgo.Record) {
+	q.verify(job)
+	job.Ack(kgo.AckAccept)
+}
+
+// work polls, sends its acceptances, and waits for the broker's confirmation before it polls again.
 func (q *queue) work(worker *kgo.Client, visit func(*kgo.Record)) {
 	for {
 		fetches := worker.PollFetches(context.Background())
 		check(fetches.Err())
-		fetches.EachRecord(func(job *kgo.Record) {
-			visit(job)
-			q.verify(job)
-		})
-		worker.MarkAcks(kgo.AckAccept)
+		fetches.EachRecord(visit)
 		// The callback has seen the broker's answer by the time that this returns.
 		check(worker.FlushAcks(context.Background()))
 		count := int64(fetches.NumRecords())
