@@ -100,6 +100,14 @@ fn expect_exit_code(command: &mut Command, code: i32) -> String {
     printed
 }
 
+/// Runs nodes that have the planted `bug`, and asserts that the run is invalid and shows `anomaly`.
+fn assert_bug_is_blamed(bug: &str, anomaly: &str, flags: &str) {
+    let test_directory = TestDirectory::new();
+    let mut command = test_directory.command(&format!("{flags} --binary"));
+    let printed = expect_exit_code(command.arg(floodmark().with_file_name("planted-node")).env("BUG", bug), INVALID);
+    assert!(printed.contains(anomaly), "{bug}: {printed}");
+}
+
 #[test]
 #[ignore = "needs namespaces"]
 fn the_usual_run_is_valid_leaves_only_its_folder_and_checks_the_same_again() {
@@ -178,12 +186,19 @@ fn each_planted_bug_in_transactions_is_blamed() {
     let bugs =
         [("SkipsVerification", "stuck-partition"), ("MissesLaterAborts", "G1a"), ("DropsMarkers", "torn-transaction")];
     for (bug, anomaly) in bugs {
-        let test_directory = TestDirectory::new();
-        let program = floodmark().with_file_name("planted-node");
-        let mut command =
-            test_directory.command("--workloads transactions --faults kill --seconds 20 --seed 8 --binary");
-        let printed = expect_exit_code(command.arg(program).env("BUG", bug), INVALID);
-        assert!(printed.contains(anomaly), "{bug}: {printed}");
+        assert_bug_is_blamed(bug, anomaly, "--workloads transactions --faults kill --seconds 20 --seed 8");
+    }
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn each_planted_bug_in_share_groups_is_blamed() {
+    for (bug, anomaly, flags) in [
+        ("DeliversAbortedRecords", "aborted-delivery", "--faults kill --seconds 5"),
+        ("IgnoresRenewals", "double-lock", "--faults kill --seconds 20"),
+        ("ConfirmsBeforeStoring", "delivery-after-acceptance", "--faults isolate --seconds 25"),
+    ] {
+        assert_bug_is_blamed(bug, anomaly, &format!("--workloads shares {flags} --seed 8"));
     }
 }
 

@@ -13,7 +13,14 @@ use floodmark_host::PlantedBugs;
 use floodmark_host::os::Runtimes;
 use floodmark_raft::SledStore;
 
-const BUGS: [Bug; 3] = [Bug::SkipsVerification, Bug::MissesLaterAborts, Bug::DropsMarkers];
+const BUGS: [Bug; 6] = [
+    Bug::SkipsVerification,
+    Bug::MissesLaterAborts,
+    Bug::DropsMarkers,
+    Bug::DeliversAbortedRecords,
+    Bug::IgnoresRenewals,
+    Bug::ConfirmsBeforeStoring,
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     let name = std::env::var("BUG").unwrap_or_default();
