@@ -1,7 +1,7 @@
 //! What all of a broker's queues have in common.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use floodmark_config::{NodeConfig, ShareGroupSettings};
 use floodmark_coordinator::GroupCoordinator;
@@ -28,6 +28,8 @@ pub struct ShareContext {
     pub create_topic: TopicCreator,
     /// Counts the attempts to load a delivery state, for their fencing tokens.
     pub load_count: AtomicU64,
+    /// The size of all the queues' cached batches.
+    pub cached_bytes: Arc<AtomicUsize>,
     pub rate_limited_log: RateLimitedLog,
 }
 

@@ -1,13 +1,14 @@
 //! The records that a fetch returns from one partition.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 use floodmark_wire::Offset;
-use floodmark_wire::records::{Batch, BatchHeader, Codec, CompressionLevels};
+use floodmark_wire::records::{Batch, BatchHeader};
 
 use crate::AcquiredRecords;
-use crate::batches::LogBatches;
+use crate::batches::LogBatch;
 
 /// A smaller batch is always sent whole.
 const MIN_TRIMMED_BYTES: usize = 1 << 10;
@@ -26,7 +27,7 @@ pub struct DeliveryBuilder {
     acquired: Vec<AcquiredRecords>,
     batches: BytesMut,
     /// The newest batch, which is not in `batches` yet because the next read may acquire more of it.
-    open_batch: Option<(BatchHeader, Bytes)>,
+    open_batch: Option<Arc<LogBatch>>,
 }
 
 impl DeliveryBuilder {
@@ -37,19 +38,22 @@ impl DeliveryBuilder {
 
     /// An upper bound on the size of the batches.
     pub fn size(&self) -> usize {
-        self.batches.len() + self.open_batch.as_ref().map_or(0, |(header, _)| header.size)
+        self.batches.len() + self.open_batch.as_ref().map_or(0, |batch| batch.header.size)
     }
 
     /// Adds acquired records, with those of `batches` that hold any of them.
-    pub fn add(&mut self, acquired: Vec<AcquiredRecords>, batches: &LogBatches, range_size: i64) {
-        for records in acquired {
-            records.append_to(&mut self.acquired, range_size);
+    pub fn add(&mut self, acquired: Vec<AcquiredRecords>, batches: &[Arc<LogBatch>], range_size: i64) {
+        let mut acquired = acquired.into_iter();
+        if let Some(first) = acquired.next() {
+            first.append_to(&mut self.acquired, range_size);
         }
-        for (header, bytes) in batches.iter() {
-            let is_new = self.open_batch.as_ref().is_none_or(|(open, _)| open.end_offset() <= header.base_offset);
-            if is_new && self.acquired_in(header).next().is_some() {
+        self.acquired.extend(acquired);
+        for batch in batches {
+            let is_new =
+                self.open_batch.as_ref().is_none_or(|open| open.header.end_offset() <= batch.header.base_offset);
+            if is_new && self.acquired_in(&batch.header).next().is_some() {
                 self.close_batch();
-                self.open_batch = Some((*header, batches.share(bytes)));
+                self.open_batch = Some(batch.clone());
             }
         }
     }
@@ -60,28 +64,23 @@ impl DeliveryBuilder {
     }
 
     fn close_batch(&mut self) {
-        let Some((header, bytes)) = self.open_batch.take() else { return };
-        match self.trim(&header, bytes.clone()) {
+        let Some(batch) = self.open_batch.take() else { return };
+        match self.trim(&batch) {
             Some(trimmed) => self.batches.extend(trimmed.parts().map(Bytes::clone)),
-            None => self.batches.extend_from_slice(&bytes),
+            None => self.batches.extend_from_slice(&batch.bytes),
         }
     }
 
-    /// Removes other members' records from a batch, as compaction would, if that at least halves it. Otherwise a batch
-    /// that many members share would be sent to, and decoded by, every one of them. A compressed batch is left whole,
-    /// since trimming it would cost the broker more than it saves.
-    fn trim(&self, header: &BatchHeader, mut bytes: Bytes) -> Option<Batch> {
+    /// Removes other members' records from a batch, as compaction would, if that about halves it at least. Otherwise a
+    /// batch that many members share would be sent to, and decoded by, every one of them.
+    fn trim(&self, batch: &LogBatch) -> Option<Batch> {
+        let header = &batch.header;
         let acquired_count: i64 = self.acquired_in(header).map(|range| range.end - range.start).sum();
-        let is_worthwhile = header.size >= MIN_TRIMMED_BYTES && 2 * acquired_count <= header.record_count.into();
-        if !is_worthwhile || header.codec() != Ok(Codec::None) {
+        if header.size < MIN_TRIMMED_BYTES || 2 * acquired_count > header.record_count.into() {
             return None;
         }
-        let mut ranges = self.acquired_in(header).peekable();
-        let trimmed = Batch::take(&mut bytes).ok()?.retain(header.size, CompressionLevels::default(), |record| {
-            while ranges.next_if(|range| range.end <= record.offset).is_some() {}
-            ranges.peek().is_some_and(|range| range.start <= record.offset)
-        });
-        trimmed.ok()
+        // The trimmed batch is uncompressed, and so can be the larger.
+        Some(batch.index()?.subset(self.acquired_in(header))).filter(|trimmed| trimmed.header().size < header.size)
     }
 
     /// The parts of the acquired ranges that lie within a batch.
@@ -97,12 +96,12 @@ impl DeliveryBuilder {
 #[cfg(test)]
 mod tests {
     use floodmark_wire::LeaderEpoch;
-    use floodmark_wire::records::{BatchBuilder, Batches};
+    use floodmark_wire::records::{BatchBuilder, Batches, Codec};
 
     use super::*;
 
     /// Batches of ten records of 200 bytes each, with these base offsets.
-    fn read(base_offsets: &[i64]) -> LogBatches {
+    fn read(base_offsets: &[i64]) -> Vec<Arc<LogBatch>> {
         let mut bytes = Vec::new();
         for &base_offset in base_offsets {
             let mut builder = BatchBuilder::default();
@@ -113,7 +112,7 @@ mod tests {
             batch.assign_offset_and_epoch(Offset(base_offset), LeaderEpoch(0));
             bytes.extend(batch.to_bytes());
         }
-        LogBatches::new(bytes.into(), Vec::new()).unwrap()
+        LogBatch::split(bytes.into(), Vec::new()).unwrap()
     }
 
     #[test]

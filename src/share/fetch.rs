@@ -7,20 +7,21 @@ use std::time::Duration;
 use floodmark_bugs::Bug;
 use floodmark_replication::IsolationLevel;
 use floodmark_wire::{ApiError, ErrorCode, PartitionId};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
+use crate::batches::summarize;
 use crate::context::ShareContext;
 use crate::delivery::DeliveryBuilder;
-use crate::queue::{FetchStep, Queue, ReadRequest};
+use crate::queue::{FetchStep, LockedQueue, Queue};
+use crate::reader::QueueReader;
 use crate::state::{ReadPlan, RecordBudget};
 use crate::{Delivery, RecordLimits, ShareSession};
 
 /// How long a request waits for its queues to load. The load goes on after that.
 const LOAD_WAIT: Duration = Duration::from_secs(1);
+const LEADERSHIP_CHECK_WAIT: Duration = Duration::from_secs(3);
 /// The most record bytes in a response, unless its first batch is larger. They are held in memory.
 const MAX_RESPONSE_BYTES: usize = 8 << 20;
-/// The size of a queue's first read. Later ones are sized by the records that it has found.
-const FIRST_READ_BYTES: usize = 16 << 10;
 /// A fetch responds after this many reads that gave it nothing, as when it skips a large aborted transaction.
 const MAX_FRUITLESS_READS: usize = 64;
 /// A fetch that waits for `min_bytes` uses up at most one part in this many of the locks that it has taken.
@@ -126,14 +127,14 @@ impl<'a> Fetcher<'a> {
     /// fetch has yet to look at, whose leadership checks can share a round trip.
     async fn acquire_from(&mut self, queue: &Arc<Queue>, remaining: &[Arc<Queue>]) -> Result<(), ErrorCode> {
         while self.budget.records_left() > 0 {
-            let mut record_bytes = queue.reading.lock().await;
+            let mut reader = queue.reader.lock().await;
             match queue.next_step(self.session, self.request.arrived_at) {
-                FetchStep::Read(plan, isolation) => {
-                    self.read_and_acquire(queue, plan, isolation, &mut record_bytes).await?
-                }
+                FetchStep::Read(plan, isolation) => self.read_and_acquire(queue, plan, isolation, &mut reader).await?,
                 FetchStep::CheckLeadership => {
-                    drop(record_bytes);
-                    self.check_leadership(queue, remaining).await?;
+                    drop(reader);
+                    // A check that cannot succeed takes seconds, and the fetches in line must not each wait for their own.
+                    let check = timeout(LEADERSHIP_CHECK_WAIT, self.check_leadership(queue, remaining));
+                    check.await.unwrap_or(Err(ErrorCode::NotLeaderOrFollower))?;
                 }
                 FetchStep::Wait => break,
                 FetchStep::Reload => {
@@ -147,10 +148,14 @@ impl<'a> Fetcher<'a> {
 
     /// Fails unless this broker is confirmed as the leader of `queue`.
     async fn check_leadership(&self, queue: &Queue, remaining: &[Arc<Queue>]) -> Result<(), ErrorCode> {
+        let _turn = queue.checking_leadership.lock().await;
+        let is_stale = |locked: &LockedQueue| locked.confirmed_at < self.request.arrived_at;
+        if !queue.inspect(is_stale) {
+            return Ok(());
+        }
         let began_at = Instant::now();
         let needs_check = |other: &&Arc<Queue>| {
-            other.id == queue.id
-                || other.inspect(|locked| locked.confirmed_at < self.request.arrived_at && locked.plan_read().is_some())
+            other.id == queue.id || other.inspect(|locked| is_stale(locked) && locked.plan_read().is_some())
         };
         let checked = Vec::from_iter(remaining.iter().filter(needs_check));
         let is_skipped = self.context.host.planted_bugs().has(Bug::DeliversWithoutLeadershipCheck);
@@ -169,13 +174,13 @@ impl<'a> Fetcher<'a> {
         outcome
     }
 
-    /// Reads once. `record_bytes` is the average size of the queue's records, if it is known.
+    /// Reads once, and acquires what it may of that.
     async fn read_and_acquire(
         &mut self,
         queue: &Queue,
         plan: ReadPlan,
         isolation: IsolationLevel,
-        record_bytes: &mut Option<usize>,
+        reader: &mut QueueReader,
     ) -> Result<(), ErrorCode> {
         let partition = queue.id.partition;
         // A response has each partition's records in order, so an earlier one is left for the next fetch.
@@ -185,11 +190,8 @@ impl<'a> Fetcher<'a> {
             return Ok(());
         }
         let bytes_left = self.request.max_bytes.saturating_sub(self.delivered_bytes);
-        let wanted_offsets = queue.inspect(|locked| locked.state.offsets_to_read(plan, self.budget.records_left()));
-        let wanted_bytes = record_bytes.map_or(FIRST_READ_BYTES, |size| size.saturating_mul(wanted_offsets as usize));
-        let max_bytes = wanted_bytes.min(bytes_left);
-        let read = ReadRequest { from: plan.from, isolation, max_bytes };
-        let batches = match queue.read(read, &self.context.host).await {
+        let read_end = queue.inspect(|locked| locked.state.read_end(plan, self.budget.records_left()));
+        let batches = match reader.read(queue, plan.from..read_end, isolation, bytes_left, &self.context.host).await {
             // Retention has overtaken the queue, which skips the deleted records once it knows.
             Err(ErrorCode::OffsetOutOfRange) if plan.from < queue.replica.reader().log_start() => {
                 return queue.refresh_readable();
@@ -198,22 +200,21 @@ impl<'a> Fetcher<'a> {
             read => read?,
         };
         // Only the first batch of a response may exceed the limit. Otherwise a large batch could never be delivered.
-        let Some(offsets) = batches.offsets().filter(|_| self.delivered_bytes == 0 || batches.size() <= bytes_left)
-        else {
+        if batches.first().is_none_or(|first| self.delivered_bytes > 0 && first.header.size > bytes_left) {
             self.budget.spend_all();
             return Ok(());
-        };
-        *record_bytes = Some(batches.size().div_ceil((offsets.end - offsets.start) as usize));
+        }
 
         let key_seed = queue.key_seed;
-        let (summaries, batches) = if batches.summary_decompresses(plan) {
-            self.context.host.blocking(move || (batches.summarize(plan, key_seed), batches)).await
+        let (summaries, mut batches) = if batches.iter().any(|batch| batch.summary_decompresses(plan)) {
+            self.context.host.blocking(move || (summarize(&batches, plan, key_seed), batches)).await
         } else {
-            (batches.summarize(plan, key_seed), batches)
+            (summarize(&batches, plan, key_seed), batches)
         };
         let summaries = summaries.map_err(|_| ErrorCode::CorruptMessage)?;
         let acquired = queue.update_within_fetch(|locked, now| {
             let acquired = locked.state.acquire(&self.session.member, plan, &summaries, &mut self.budget, now);
+            reader.cache.update(&mut batches, &locked.state);
             if !acquired.is_empty() {
                 self.deadline = self.deadline.min(now + locked.settings.delivery.lock_duration / LOCK_WAIT_DIVISOR);
             }

@@ -15,6 +15,7 @@
 //!    record of the same key may go out.
 
 mod acknowledgement;
+mod batch_cache;
 mod batches;
 mod context;
 mod dead_letters;
@@ -25,6 +26,7 @@ mod manager;
 mod queue;
 mod queue_table;
 mod queue_task;
+mod reader;
 mod report;
 mod session;
 mod state;

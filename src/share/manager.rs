@@ -64,6 +64,7 @@ impl ShareManager {
             queues,
             create_topic,
             load_count: AtomicU64::new(0),
+            cached_bytes: Arc::default(),
             rate_limited_log: RateLimitedLog::default(),
         });
         let manager = Self { context: context.clone(), sessions: Mutex::default(), owner_count: AtomicU64::new(0) };

@@ -14,8 +14,10 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use crate::batches::LogBatches;
+use crate::batch_cache::BatchCache;
+use crate::batches::LogBatch;
 use crate::context::ShareContext;
+use crate::reader::QueueReader;
 use crate::state::{QueueState, ReadPlan};
 use crate::{DeadLetterProblem, ShareSession};
 
@@ -34,9 +36,10 @@ pub struct Queue {
     pub key_seed: u64,
     /// Is told when the replica has more to read, or changes its role.
     pub log_waker: Arc<FetchWaker>,
-    /// Lets one fetch read at a time, since concurrent ones would all read the same records. It holds the average size
-    /// of the records that were last read.
-    pub reading: tokio::sync::Mutex<Option<usize>>,
+    /// Lets one fetch read at a time, since concurrent ones would all read the same records.
+    pub reader: tokio::sync::Mutex<QueueReader>,
+    /// Lets one leadership check run at a time. All the fetches that arrive meanwhile share the next.
+    pub checking_leadership: tokio::sync::Mutex<()>,
     pub revision_raised: Notify,
     pub deadline_moved: Notify,
     /// The newest revision that the coordinator has committed. `None` once the queue has closed.
@@ -82,7 +85,7 @@ impl Queue {
         state: QueueState,
         settings: ShareGroupSettings,
         loaded_at: Instant,
-        key_seed: u64,
+        context: &ShareContext,
     ) -> Self {
         let locked = LockedQueue {
             state,
@@ -100,9 +103,10 @@ impl Queue {
             id,
             replica,
             leader_epoch,
-            key_seed,
+            key_seed: context.host.random(),
             log_waker: Arc::default(),
-            reading: tokio::sync::Mutex::default(),
+            reader: tokio::sync::Mutex::new(QueueReader::new(BatchCache::new(context.cached_bytes.clone()))),
+            checking_leadership: tokio::sync::Mutex::default(),
             revision_raised: Notify::new(),
             deadline_moved: Notify::new(),
             stored_revision: watch::Sender::new(Some(0)),
@@ -161,7 +165,7 @@ impl Queue {
     }
 
     /// Reads committed batches into memory.
-    pub async fn read(&self, request: ReadRequest, host: &Host) -> Result<LogBatches, ErrorCode> {
+    pub async fn read(&self, request: ReadRequest, host: &Host) -> Result<Vec<Arc<LogBatch>>, ErrorCode> {
         let fetch = ConsumerFetch {
             offset: request.from,
             isolation: request.isolation,
@@ -177,7 +181,7 @@ impl Queue {
             result.aborts.clear();
         }
         let bytes = result.fetched.records.to_bytes().map_err(|_| ErrorCode::KafkaStorageError)?;
-        LogBatches::new(bytes, result.aborts).map_err(|_| ErrorCode::CorruptMessage)
+        LogBatch::split(bytes, result.aborts).map_err(|_| ErrorCode::CorruptMessage)
     }
 
     /// Brings the queue up to date with what its replica has. Fails once the leader epoch has ended.

@@ -54,7 +54,7 @@ async fn load(context: &ShareContext, request: &LoadRequest) -> Result<(Arc<Queu
         Some(stored) => without_lost_offsets(stored, replica, *leader_epoch)?,
         None => {
             let start_offset = choose_start_offset(context, replica, *leader_epoch, &settings).await?;
-            let state = DeliveryState { leader_epoch: Some(*leader_epoch), ..DeliveryState::starting_at(start_offset) };
+            let state = DeliveryState::starting_at(start_offset).written_in(*leader_epoch);
             // Nothing is delivered until the choice is stored. A later leader would otherwise choose a later offset.
             let write = StateWrite { token, revision: 0, state: state.clone() };
             store(context, &ShareRequest::WriteState(id.clone(), write)).await?;
@@ -63,7 +63,7 @@ async fn load(context: &ShareContext, request: &LoadRequest) -> Result<(Arc<Queu
     };
     let host = &context.host;
     let state = QueueState::new(&stored, settings.delivery, host.random(), host.planted_bugs(), Instant::now());
-    let queue = Queue::new(id.clone(), replica.clone(), *leader_epoch, state, settings, began_at, host.random());
+    let queue = Queue::new(id.clone(), replica.clone(), *leader_epoch, state, settings, began_at, context);
     queue.refresh_readable()?;
     Ok((Arc::new(queue), token))
 }
@@ -131,7 +131,7 @@ async fn store_changes(context: &ShareContext, queue: &Queue, token: FencingToke
             continue;
         };
         let began_at = Instant::now();
-        let state = DeliveryState { leader_epoch: Some(queue.leader_epoch), ..snapshot };
+        let state = snapshot.written_in(queue.leader_epoch);
         let request = ShareRequest::WriteState(queue.id.clone(), StateWrite { token, revision, state });
         if store(context, &request).boxed().await.is_err() {
             return;

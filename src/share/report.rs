@@ -90,9 +90,9 @@ impl LeaderReport {
 
     fn of_queue(LockedQueue { state, dead_letter_problem, .. }: &LockedQueue) -> Self {
         let mut in_flight = BTreeMap::new();
-        for span in state.spans() {
-            if let RecordState::Acquired { member, .. } = &span.state {
-                *in_flight.entry(member.clone()).or_default() += span.len();
+        for record in state.records() {
+            if let RecordState::Acquired(lock) = &record.state {
+                *in_flight.entry(lock.member.clone()).or_default() += 1;
             }
         }
         let counts = state.counts();

@@ -196,7 +196,11 @@ impl StateStore {
         } else {
             let partition = PartitionId::new(topic, key.i32()?);
             match value {
-                Some(value) => self.partitions.insert(partition, native::decode(value.0)?),
+                Some(value) => {
+                    let entry: PartitionEntry = native::decode(value.0)?;
+                    entry.state.iter().try_for_each(DeliveryState::check)?;
+                    self.partitions.insert(partition, entry)
+                }
                 None => self.partitions.remove(&partition),
             };
         }

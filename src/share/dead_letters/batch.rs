@@ -8,7 +8,7 @@ use floodmark_coordinator::DeadLetterCause;
 use floodmark_wire::records::{BatchBuilder, Codec, Record};
 use floodmark_wire::{Malformed, Offset};
 
-use crate::batches::LogBatches;
+use crate::batches::LogBatch;
 
 /// More than the encoding of a record adds to its fields, or that of a header to its name and value.
 const FIELD_OVERHEAD_BYTES: usize = 32;
@@ -57,19 +57,19 @@ impl DeadLetterBatch {
     }
 
     /// Adds the letters up to the end of `batches`, each with its record unless compaction has removed that.
-    pub fn add_with_records(&mut self, batches: &LogBatches) -> Result<(), Malformed> {
-        for (header, bytes) in batches.iter() {
-            if self.next_offset().is_none_or(|offset| offset >= header.end_offset()) {
+    pub fn add_with_records(&mut self, batches: &[Arc<LogBatch>]) -> Result<(), Malformed> {
+        for batch in batches {
+            if self.next_offset().is_none_or(|offset| offset >= batch.header.end_offset()) {
                 continue;
             }
-            for record in batches.records_of(bytes)?.iter() {
+            for record in batch.records()?.iter() {
                 let record = record?;
                 self.add_without_records(record.offset);
                 if self.next_offset() == Some(record.offset) {
                     self.add_next(Some(&record));
                 }
             }
-            self.add_without_records(header.end_offset());
+            self.add_without_records(batch.header.end_offset());
         }
         Ok(())
     }

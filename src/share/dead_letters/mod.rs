@@ -26,7 +26,7 @@ pub use target::format_owner;
 use crate::context::ShareContext;
 use crate::exchange::ShareRequest;
 use crate::queue::{LockedQueue, Queue, ReadRequest};
-use crate::state::{RecordState, Span};
+use crate::state::{Record, RecordState};
 
 const MAX_LETTERS_PER_WRITE: usize = 2000;
 const MAX_BATCH_BYTES: usize = 1 << 20;
@@ -131,13 +131,11 @@ pub async fn write_dead_letters(context: &ShareContext, queue: &Queue) {
 
 fn find_due_letters(LockedQueue { state, settings, .. }: &LockedQueue) -> Option<DueLetters> {
     let settings = settings.dead_letters.as_ref().filter(|_| state.counts().dead_letters > 0)?;
-    let letters_of = |span: &Span| {
-        let RecordState::DeadLetter(cause) = span.state else { return None };
-        let delivery_count = span.delivery_count;
-        let offsets = (span.offsets.start.0..span.offsets.end.0).map(Offset);
-        Some(offsets.map(move |offset| DeadLetter { offset, delivery_count, cause }))
+    let as_letter = |&Record { offset, ref state, delivery_count, .. }| match *state {
+        RecordState::DeadLetter(cause) => Some(DeadLetter { offset, delivery_count, cause }),
+        _ => None,
     };
-    let letters = state.spans().filter_map(letters_of).flatten().take(MAX_LETTERS_PER_WRITE).collect();
+    let letters = state.records().filter_map(as_letter).take(MAX_LETTERS_PER_WRITE).collect();
     Some(DueLetters { letters, settings: settings.clone(), revision: state.revision() })
 }
 
@@ -186,7 +184,7 @@ async fn add_records(
         let read = ReadRequest { from, isolation: IsolationLevel::ReadUncommitted, max_bytes: READ_BYTES };
         let batches = queue.read(read, &context.host).await?;
         // A new leader's high watermark can be behind the old one's for a moment.
-        batches.offsets().ok_or(ErrorCode::OffsetNotAvailable)?;
+        batches.first().ok_or(ErrorCode::OffsetNotAvailable)?;
         let add = move || batch.add_with_records(&batches).map(|()| batch);
         batch = context.host.blocking(add).await.map_err(|_| ErrorCode::CorruptMessage)?;
     }

@@ -1,6 +1,6 @@
 //! How many more records one fetch may acquire, over all of its partitions.
 
-use super::spans::Span;
+use super::records::Record;
 
 /// What a fetch asks for.
 #[derive(Clone, Copy, Debug)]
@@ -39,10 +39,10 @@ impl RecordBudget {
         self.limits.is_strict = true;
     }
 
-    /// Takes as many as it may of `len` available records of `span`, and returns their number.
-    pub(super) fn take(&mut self, span: &Span, len: i64, free_locks: i64, delivery_limit: i16) -> i64 {
-        let piece_size = suspect_piece_size(span, delivery_limit);
-        let suspect_count = piece_size.map(|_| span.delivery_count);
+    /// Takes an available record if the fetch may have it.
+    pub(super) fn take(&mut self, record: &Record, free_locks: i64, delivery_limit: i16) -> bool {
+        let piece_size = suspect_piece_size(record, delivery_limit);
+        let suspect_count = piece_size.map(|_| record.delivery_count);
         if self.has_taken_any && suspect_count != self.suspect_count {
             self.spend_all();
         } else if let Some(piece_size) = piece_size.filter(|_| !self.has_taken_any) {
@@ -50,24 +50,26 @@ impl RecordBudget {
             self.limits.is_strict = true;
             self.suspect_count = suspect_count;
         }
-        let taken = if self.limits.is_strict { len.min(self.records_left()).min(free_locks).max(0) } else { len };
-        self.limits.max_records -= taken;
-        self.has_taken_any |= taken > 0;
-        taken
+        if self.limits.is_strict && self.limits.max_records.min(free_locks) <= 0 {
+            return false;
+        }
+        self.limits.max_records -= 1;
+        self.has_taken_any = true;
+        true
     }
 }
 
-/// How many of a span's records may go out together, if they are suspect: they have come back so often that one of them
-/// may be crashing its consumers. Such records go without others, in ever smaller pieces, and alone on their last
-/// attempt. A poison record then does not take its neighbours with it.
-fn suspect_piece_size(span: &Span, delivery_limit: i16) -> Option<i64> {
+/// How many records may go out together with this one, if it is suspect: it has come back so often that it or a
+/// neighbour may be crashing its consumers. Such records go without others, in ever smaller pieces, and alone on their
+/// last attempt. A poison record then does not take its neighbours with it.
+fn suspect_piece_size(record: &Record, delivery_limit: i16) -> Option<i64> {
     let threshold = (delivery_limit - delivery_limit / 2).max(2);
-    if span.delivery_count < threshold {
+    if record.delivery_count < threshold {
         return None;
     }
-    if span.delivery_count >= delivery_limit - 1 {
+    if record.delivery_count >= delivery_limit - 1 {
         return Some(1);
     }
-    let halvings = (span.delivery_count - threshold + 1) as u32;
-    Some(span.first_delivery_size.checked_shr(halvings).unwrap_or(0).max(1))
+    let halvings = (record.delivery_count - threshold + 1) as u32;
+    Some(record.first_delivery_size.checked_shr(halvings).unwrap_or(0).max(1).into())
 }

@@ -5,8 +5,10 @@
 //!
 //! None of this is stored. A new leader reads the keys of the unfinished records from the log again.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
+#![allow(clippy::disallowed_types, reason = "the chains are only looked up, so their order never shows")]
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
 
 use floodmark_wire::Offset;
 
@@ -16,81 +18,73 @@ pub type KeyHash = u64;
 pub struct KeyOrder {
     /// The keys of all the unfinished records before this offset have been added.
     pub scanned_end: Offset,
-    links: BTreeMap<Offset, Link>,
-    last_of_key: BTreeMap<KeyHash, Offset>,
-    /// The records that are finished but not yet stored so, each with the revision in which they were finished.
-    unstored: VecDeque<(u64, Range<Offset>)>,
+    chains: HashMap<KeyHash, Chain>,
+    record_count: i64,
+    /// The records that are finished but not yet stored so, oldest first.
+    unstored: VecDeque<FinishedRecord>,
 }
 
-/// A record's place in the chain of its key.
-struct Link {
-    key: KeyHash,
-    next: Option<Offset>,
-    is_first: bool,
-    /// Whether the record is stored as finished. One that retention or compaction removes can be so before its turn.
-    is_done: bool,
+/// The offsets of one key's records. Most chains have only one, and then allocate nothing.
+struct Chain {
+    first: Offset,
+    later: VecDeque<Offset>,
+}
+
+pub struct FinishedRecord {
+    pub offset: Offset,
+    pub key: KeyHash,
+    /// The revision in which the record was finished.
+    pub revision: u64,
 }
 
 impl KeyOrder {
     pub fn new(start_offset: Offset) -> Self {
-        Self {
-            scanned_end: start_offset,
-            links: BTreeMap::new(),
-            last_of_key: BTreeMap::new(),
-            unstored: VecDeque::new(),
-        }
+        Self { scanned_end: start_offset, chains: HashMap::new(), record_count: 0, unstored: VecDeque::new() }
     }
 
     /// How many records are in any chain.
-    pub fn len(&self) -> i64 {
-        self.links.len() as i64
+    pub fn record_count(&self) -> i64 {
+        self.record_count
     }
 
     /// Adds a record to the end of its key's chain. Returns whether it is the first there.
     pub fn add(&mut self, offset: Offset, key: KeyHash) -> bool {
-        let previous = self.last_of_key.insert(key, offset).and_then(|previous| self.links.get_mut(&previous));
-        let is_first = previous.is_none();
-        if let Some(previous) = previous {
-            previous.next = Some(offset);
+        self.record_count += 1;
+        let chain = self.chains.entry(key).or_insert(Chain { first: offset, later: VecDeque::new() });
+        if chain.first != offset {
+            chain.later.push_back(offset);
         }
-        self.links.insert(offset, Link { key, next: None, is_first, is_done: false });
-        is_first
+        chain.first == offset
     }
 
-    pub fn on_finished(&mut self, offsets: Range<Offset>, revision: u64) {
-        if self.links.range(offsets.clone()).next().is_some() {
-            self.unstored.push_back((revision, offsets));
-        }
+    pub fn on_finished(&mut self, record: FinishedRecord) {
+        self.unstored.push_back(record);
     }
 
     /// Returns the records that have become the first of their chains, now that `revision` is stored.
     pub fn on_stored(&mut self, revision: u64) -> Vec<Offset> {
-        let mut done_firsts = Vec::new();
-        while let Some((_, offsets)) = self.unstored.pop_front_if(|(finished_in, _)| *finished_in <= revision) {
-            for (&offset, link) in self.links.range_mut(offsets) {
-                link.is_done = true;
-                done_firsts.extend(link.is_first.then_some(offset));
-            }
+        let mut freed = Vec::new();
+        while let Some(record) = self.unstored.pop_front_if(|record| record.revision <= revision) {
+            freed.extend(self.remove(record.offset, record.key));
         }
-        let mut freed = Vec::from_iter(done_firsts.into_iter().filter_map(|first| self.advance_chain(first)));
-        freed.sort_unstable();
         freed
     }
 
-    /// Removes the done records from the front of a chain, and returns its new first record, if any is left.
-    fn advance_chain(&mut self, mut first: Offset) -> Option<Offset> {
-        loop {
-            let removed = self.links.remove(&first)?;
-            let Some(next) = removed.next else {
-                self.last_of_key.remove(&removed.key);
-                return None;
-            };
-            let link = self.links.get_mut(&next)?;
-            if !link.is_done {
-                link.is_first = true;
-                return Some(next);
-            }
-            first = next;
+    /// Takes a record out of its chain. Returns its successor, if that is now the first.
+    fn remove(&mut self, offset: Offset, key: KeyHash) -> Option<Offset> {
+        let Entry::Occupied(mut entry) = self.chains.entry(key) else { return None };
+        self.record_count -= 1;
+        let chain = entry.get_mut();
+        // Retention or compaction can finish a record before its turn.
+        if chain.first != offset {
+            chain.later.remove(chain.later.binary_search(&offset).ok()?);
+            return None;
         }
+        let Some(successor) = chain.later.pop_front() else {
+            entry.remove();
+            return None;
+        };
+        chain.first = successor;
+        Some(successor)
     }
 }

@@ -1,7 +1,9 @@
 //! Tests of a queue's state machine by itself, over a log in memory.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
+use floodmark_config::Backoff;
 use proptest::prelude::*;
 
 use super::*;
@@ -65,7 +67,7 @@ impl Fixture {
 
     fn try_acknowledge(&mut self, member: &str, offsets: &[i64], kind: AcknowledgementKind) -> Result<(), ErrorCode> {
         let each = offsets.iter().map(|&offset| Acknowledgement { offsets: Offset(offset)..Offset(offset + 1), kind });
-        self.state.acknowledge(member, &Vec::from_iter(each), self.now).map_err(|error| error.code())
+        self.state.acknowledge(&member.into(), &Vec::from_iter(each), self.now).map_err(|error| error.code())
     }
 
     fn acknowledge(&mut self, member: &str, offsets: &[i64], kind: AcknowledgementKind) {
@@ -79,7 +81,7 @@ impl Fixture {
     }
 
     fn fail_over(&mut self) {
-        self.state = QueueState::new(&self.stored, self.state.settings, 2, PlantedBugs::default(), self.now);
+        self.state = QueueState::new(&self.stored, self.state.lifecycle.settings, 2, PlantedBugs::default(), self.now);
     }
 
     fn pass(&mut self, time: Duration) {
@@ -163,7 +165,7 @@ fn a_backoff_doubles_up_to_its_limit_and_varies() {
         assert_eq!(queue.fetch("a", 1), [0]);
         queue.acknowledge("a", &[0], Release);
         assert!(queue.fetch("a", 1).is_empty());
-        let wait = queue.state.next_deadline().unwrap() - queue.now;
+        let wait = queue.state.records().find_map(|record| record.state.deadline()).unwrap() - queue.now;
         factors.push(wait.as_secs_f64() / seconds);
         queue.pass(wait);
     }
@@ -293,6 +295,6 @@ proptest! {
             queue.pass(LOCK);
             remaining -= queue.drain();
         }
-        prop_assert_eq!((remaining, queue.stored.start_offset, queue.stored.runs.len()), (0, Offset(40), 0));
+        prop_assert_eq!((remaining, queue.stored.start_offset, queue.stored.ranges().count()), (0, Offset(40), 0));
     }
 }
