@@ -61,12 +61,13 @@ impl KeyOrder {
         self.unstored.push_back(record);
     }
 
-    /// Returns the records that have become the first of their chains, now that `revision` is stored.
+    /// Returns the records that have become the first of their chains, now that `revision` is stored, in order.
     pub fn on_stored(&mut self, revision: u64) -> Vec<Offset> {
         let mut freed = Vec::new();
         while let Some(record) = self.unstored.pop_front_if(|record| record.revision <= revision) {
             freed.extend(self.remove(record.offset, record.key));
         }
+        freed.sort_unstable();
         freed
     }
 

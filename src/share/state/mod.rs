@@ -14,6 +14,7 @@ mod window;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use floodmark_bugs::Bug;
 use floodmark_config::DeliverySettings;
@@ -35,6 +36,9 @@ use crate::{Acknowledgement, AcknowledgementKind};
 pub const MAX_ADMITTED_AT_ONCE: i64 = 20_000;
 /// Between records that are further apart than this, a second read is cheaper than reading on.
 const MAX_SKIPPED_OFFSETS: i64 = 256;
+/// Ending locks and back-offs looks at every record, so it pauses for this long for each. That keeps its cost near one
+/// percent of a core however many deadlines there are, and delays none by more than a few hundredths of a second.
+const EXPIRY_PAUSE_PER_RECORD: Duration = Duration::from_micros(1);
 const ALL_OFFSETS: Range<Offset> = Offset(0)..Offset(i64::MAX);
 
 /// Where a fetch has to read the log.
@@ -65,6 +69,7 @@ pub struct QueueState {
     window: Window,
     lifecycle: Lifecycle,
     log_start: Offset,
+    expiry_paused_until: Instant,
     planted: PlantedBugs,
 }
 
@@ -80,6 +85,7 @@ impl QueueState {
             window: Window::restore(stored, settings.orders_by_key, 0),
             lifecycle: Lifecycle::new(settings, stored.totals, seed),
             log_start: Offset(0),
+            expiry_paused_until: now,
             planted,
         };
         state.free_all_unless_ordered(now);
@@ -124,7 +130,7 @@ impl QueueState {
 
     /// When [`Self::expire`] must next be called.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.window.records().earliest_deadline()
+        self.window.records().earliest_deadline().map(|deadline| deadline.max(self.expiry_paused_until))
     }
 
     /// Where the next record to deliver is, provided that the log reaches so far. `None` if a limit lets nothing out.
@@ -242,6 +248,8 @@ impl QueueState {
     pub fn expire(&mut self, now: Instant) {
         if self.next_deadline().is_some_and(|deadline| deadline <= now) {
             self.window.change_all(|record| self.lifecycle.expire(record, now));
+            let unfinished = self.counts().waiting() + self.counts().acquired;
+            self.expiry_paused_until = now + EXPIRY_PAUSE_PER_RECORD * unfinished as u32;
             self.settle(now);
         }
     }

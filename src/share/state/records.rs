@@ -3,6 +3,7 @@
 //! A finished record stays in the list as a placeholder until those make up half of it. So every change happens in
 //! place, and the list's length does not depend on how far apart the unfinished records lie.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,6 +14,8 @@ use tokio::time::Instant;
 
 use super::{ALL_OFFSETS, KeyHash};
 
+/// How far a search walks from where the last one has ended, before it searches the whole list.
+const NEARBY_RECORDS: usize = 64;
 /// A list of this capacity is not worth shrinking.
 const SMALL_CAPACITY: usize = 64;
 
@@ -63,6 +66,8 @@ pub struct Records {
     /// Its first record is never a placeholder.
     list: VecDeque<Record>,
     summary: Summary,
+    /// Where in the list the last search has ended. The next one usually ends a little further on.
+    last_found: Cell<usize>,
 }
 
 /// What is known of all the records without looking at them.
@@ -219,6 +224,12 @@ impl Records {
 
     /// How many records of the list come before `offset`.
     fn position_of(&self, offset: Offset) -> usize {
-        self.list.partition_point(|record| record.offset < offset)
+        let from = self.last_found.get();
+        let is_ahead = self.list.get(from).is_some_and(|record| record.offset <= offset);
+        let find_nearby = || self.list.range(from..).take(NEARBY_RECORDS).position(|record| record.offset >= offset);
+        let nearby = is_ahead.then(find_nearby).flatten().map(|distance| from + distance);
+        let position = nearby.unwrap_or_else(|| self.list.partition_point(|record| record.offset < offset));
+        self.last_found.set(position);
+        position
     }
 }

@@ -1,7 +1,6 @@
 //! Tests of a queue's state machine by itself, over a log in memory.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use floodmark_config::Backoff;
 use proptest::prelude::*;
@@ -170,6 +169,21 @@ fn a_backoff_doubles_up_to_its_limit_and_varies() {
         queue.pass(wait);
     }
     assert!(factors.iter().all(|factor| (0.8..=1.2).contains(factor)) && factors[2] != factors[3], "{factors:?}");
+}
+
+#[test]
+fn thousands_of_backoffs_end_in_few_passes() {
+    let mut queue =
+        Fixture::new(DeliverySettings { max_locks: 10_000, max_waiting: 10_000, ..BACKING_OFF }, 0..10_000, 100);
+    let offsets = queue.fetch("a", 10_000);
+    queue.acknowledge("a", &offsets, Release);
+    let mut passes = 0;
+    while let Some(deadline) = queue.state.next_deadline() {
+        queue.pass(deadline - queue.now);
+        passes += 1;
+    }
+    assert_eq!(queue.state.counts().available, 10_000);
+    assert!((10..50).contains(&passes), "{passes}");
 }
 
 #[test]
