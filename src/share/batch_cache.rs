@@ -7,13 +7,17 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use floodmark_replication::IsolationLevel;
 use floodmark_wire::Offset;
+use tokio::time::Instant;
 
 use crate::batches::LogBatch;
 use crate::state::QueueState;
 
+/// The cache is emptied this often, so that a record does not outlive its removal by compaction for long.
+const MAX_AGE: Duration = Duration::from_secs(5);
 const MAX_QUEUE_BYTES: usize = 8 << 20;
 /// The most that all of a broker's queues keep together.
 const MAX_BROKER_BYTES: usize = 64 << 20;
@@ -23,6 +27,7 @@ pub struct BatchCache {
     batches: BTreeMap<Offset, (Arc<LogBatch>, usize)>,
     /// The level at which the batches were read, which decides whether an aborted one is deliverable.
     isolation: IsolationLevel,
+    emptied_at: Instant,
     bytes: usize,
     broker_bytes: Arc<AtomicUsize>,
 }
@@ -30,7 +35,13 @@ pub struct BatchCache {
 impl BatchCache {
     /// `broker_bytes` is shared by the caches of all the broker's queues.
     pub fn new(broker_bytes: Arc<AtomicUsize>) -> Self {
-        Self { batches: BTreeMap::new(), isolation: IsolationLevel::default(), bytes: 0, broker_bytes }
+        Self {
+            batches: BTreeMap::new(),
+            isolation: IsolationLevel::default(),
+            emptied_at: Instant::now(),
+            bytes: 0,
+            broker_bytes,
+        }
     }
 
     /// The batches that follow each other from the start of `offsets`, within those and `max_bytes`. The first is
@@ -39,6 +50,7 @@ impl BatchCache {
         if std::mem::replace(&mut self.isolation, isolation) != isolation {
             self.remove_before(Offset(i64::MAX));
         }
+        self.empty_if_old();
         let mut found = Vec::new();
         let Some((&first, _)) = self.batches.range(..=offsets.start).next_back() else { return found };
         let mut next = offsets.start;
@@ -68,6 +80,13 @@ impl BatchCache {
                 *batch = Arc::new(batch.with_own_buffer());
                 self.batches.insert(base_offset, (batch.clone(), bytes));
             }
+        }
+    }
+
+    pub fn empty_if_old(&mut self) {
+        if self.emptied_at.elapsed() > MAX_AGE {
+            self.remove_before(Offset(i64::MAX));
+            self.emptied_at = Instant::now();
         }
     }
 

@@ -16,6 +16,10 @@ use crate::LeaderReport;
 use crate::context::ShareContext;
 use crate::queue::QueueId;
 
+/// How far a dead letter may exceed its topic's `max.message.bytes`. The headers that explain it would otherwise keep a
+/// record of the largest size out of a topic with the same limit.
+const DEAD_LETTER_HEADROOM_BYTES: usize = 4 << 10;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub enum ShareRequest {
     /// To the coordinator.
@@ -101,7 +105,9 @@ impl ShareContext {
     async fn append_dead_letters(&self, partition: PartitionId, batch: Bytes) -> Result<(), ApiError> {
         let replica = self.replicas.get(partition).ok_or(ErrorCode::NotLeaderOrFollower)?;
         let mut budget = ValidationBudget::for_request(batch.len());
-        let validated = validate(batch, &replica.config().produce, &mut budget, self.host.wall_clock_ms());
+        let mut rules = replica.config().produce.clone();
+        rules.max_batch_bytes += DEAD_LETTER_HEADROOM_BYTES;
+        let validated = validate(batch, &rules, &mut budget, self.host.wall_clock_ms());
         let batch = validated.map_err(|rejection| rejection.error)?;
         let appended = replica.append(batch, AppendOptions { needs_commit: true, ..AppendOptions::default() })?;
         Ok(appended.commit.wait().await?)

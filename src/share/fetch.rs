@@ -116,8 +116,13 @@ impl<'a> Fetcher<'a> {
         for (partition, mut outcome) in loading {
             match timeout_at(load_deadline, outcome.wait_for(Clone::clone)).await {
                 Ok(Ok(queue)) => queues.push(queue),
-                Ok(Err(error)) => self.errors.extend(as_partition_error(error).map(|error| (partition, error))),
-                Err(_) => {}
+                Ok(Err(error)) if error.code() != ErrorCode::CoordinatorNotAvailable => {
+                    self.errors.insert(partition, as_partition_error(error));
+                }
+                // The coordinator is slow or away, so the fetch tries again until its deadline.
+                _ => {
+                    self.session.mark_ready(partition);
+                }
             }
         }
         queues
@@ -232,14 +237,9 @@ impl<'a> Fetcher<'a> {
     }
 }
 
-/// Converts the error of a failed load, because Java's consumer throws if a partition has a coordinator's error. `None`
-/// if the next fetch should simply try again.
-fn as_partition_error(error: ApiError) -> Option<ApiError> {
-    match error.code() {
-        ErrorCode::CoordinatorNotAvailable => None,
-        code if code.is_retriable() => Some(error),
-        _ => Some(ApiError::new(ErrorCode::UnknownServerError, error.to_string())),
-    }
+/// Converts the error of a failed load, because Java's consumer throws if a partition has a coordinator's error.
+fn as_partition_error(error: ApiError) -> ApiError {
+    if error.code().is_retriable() { error } else { ApiError::new(ErrorCode::UnknownServerError, error.to_string()) }
 }
 
 impl Drop for Fetcher<'_> {

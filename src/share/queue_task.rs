@@ -10,7 +10,7 @@ use floodmark_host::warn_rate_limited;
 use floodmark_replication::{IsolationLevel, OffsetQuery, Replica};
 use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, Offset};
 use futures_util::FutureExt;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use crate::context::ShareContext;
 use crate::dead_letters::write_dead_letters;
@@ -21,6 +21,10 @@ use crate::state::QueueState;
 
 /// A queue that no session has used for this long is unloaded.
 const MAX_IDLE: Duration = Duration::from_secs(60);
+/// A stuck key can leave thousands of runs in a state, and every write repeats them. Writes are spaced out by their size
+/// beyond [`UNPACED_STATE_BYTES`], so that such a queue adds no more than a few MB/s to the offsets topic.
+const STORE_TIME_PER_BYTE: Duration = Duration::from_nanos(500);
+const UNPACED_STATE_BYTES: usize = 4 << 10;
 
 pub async fn run_queue(context: Arc<ShareContext>, request: LoadRequest) {
     let loading = timeout(context.config.groups.commit_timeout, load(&context, &request).boxed());
@@ -131,6 +135,7 @@ async fn store_changes(context: &ShareContext, queue: &Queue, token: FencingToke
             continue;
         };
         let began_at = Instant::now();
+        let pause = STORE_TIME_PER_BYTE * snapshot.size().saturating_sub(UNPACED_STATE_BYTES) as u32;
         let state = snapshot.written_in(queue.leader_epoch);
         let request = ShareRequest::WriteState(queue.id.clone(), StateWrite { token, revision, state });
         if store(context, &request).boxed().await.is_err() {
@@ -138,6 +143,9 @@ async fn store_changes(context: &ShareContext, queue: &Queue, token: FencingToke
         }
         stored_revision = revision;
         queue.on_stored(revision, began_at);
+        if began_at.elapsed() < pause {
+            sleep_until(began_at + pause).await;
+        }
     }
 }
 
@@ -169,6 +177,10 @@ async fn run_timers(queue: &Queue) {
             locked.wake_up = locked.state.next_deadline().map_or(now + MAX_IDLE, |next| next.min(now + MAX_IDLE));
             locked.wake_up
         });
+        // A queue that is stuck must not keep the broker's other queues from caching.
+        if let Ok(mut reader) = queue.reader.try_lock() {
+            reader.cache.empty_if_old();
+        }
         // Whether the time has come or an earlier deadline has appeared, the loop looks again.
         let _ = timeout_at(wake_up, queue.deadline_moved.notified()).await;
         if Instant::now().checked_sub(MAX_IDLE).is_some_and(|idle_since| queue.close_if_idle(idle_since)) {

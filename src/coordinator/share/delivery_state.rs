@@ -106,6 +106,11 @@ impl DeliveryState {
         })
     }
 
+    /// About how many bytes the state takes when it is stored.
+    pub fn size(&self) -> usize {
+        self.runs.len()
+    }
+
     /// Checks a state that was read from the log.
     pub(super) fn check(&self) -> Result<(), Malformed> {
         let mut runs = Cursor(&self.runs);

@@ -62,6 +62,18 @@ impl Lifecycle {
         }
     }
 
+    /// Cuts a record's back-off down to the longest that the settings now allow.
+    pub fn limit_backoff(&self, record: &mut Record, now: Instant) {
+        let RecordState::BackingOff { until } = &mut record.state else { return };
+        match self.settings.backoff {
+            Some(backoff) => {
+                let longest = backoff_after(record.delivery_count, backoff).mul_f64(1.0 + BACKOFF_JITTER);
+                *until = (*until).min(now + longest);
+            }
+            None => record.state = RecordState::Available,
+        }
+    }
+
     /// Lets a record be delivered if it was behind its key.
     pub fn free(&mut self, record: &mut Record, now: Instant) {
         if matches!(record.state, RecordState::BehindKey) {
@@ -71,16 +83,17 @@ impl Lifecycle {
 
     /// Makes a record available: at once, or after its back-off if it has been delivered before.
     fn make_available(&mut self, record: &mut Record, now: Instant) {
-        record.state = match self.settings.backoff.filter(|_| record.delivery_count > 0) {
-            Some(backoff) => {
-                RecordState::BackingOff { until: now + self.backoff_after(record.delivery_count, backoff) }
-            }
-            None => RecordState::Available,
+        let Some(backoff) = self.settings.backoff.filter(|_| record.delivery_count > 0) else {
+            record.state = RecordState::Available;
+            return;
         };
+        let jitter = BACKOFF_JITTER * (2.0 * self.jitter.f64() - 1.0);
+        let until = now + backoff_after(record.delivery_count, backoff).mul_f64(1.0 + jitter);
+        record.state = RecordState::BackingOff { until };
     }
+}
 
-    fn backoff_after(&mut self, delivery_count: i16, Backoff { initial, max }: Backoff) -> Duration {
-        let doubled = initial.saturating_mul(2u32.saturating_pow(delivery_count as u32 - 1));
-        doubled.min(max).mul_f64(1.0 + BACKOFF_JITTER * (2.0 * self.jitter.f64() - 1.0))
-    }
+/// The wait after a record's latest delivery, without jitter.
+fn backoff_after(delivery_count: i16, Backoff { initial, max }: Backoff) -> Duration {
+    initial.saturating_mul(2u32.saturating_pow(delivery_count as u32 - 1)).min(max)
 }

@@ -139,7 +139,7 @@ impl QueueState {
             return None;
         }
         let admitted = self.window.records().first_available().or_else(|| self.window.first_unscanned());
-        let from = admitted.or_else(|| (self.room() > 0).then(|| self.window.end_offset()))?;
+        let from = admitted.or_else(|| self.has_room().then(|| self.window.end_offset()))?;
         Some(ReadPlan { from, keys_from: self.window.scanned_end() })
     }
 
@@ -180,7 +180,7 @@ impl QueueState {
                 break;
             }
             self.window.discard(read_end..batch.offsets.start);
-            let freed = self.window.admit(batch, self.room());
+            let freed = self.window.admit(batch, if self.has_room() { MAX_ADMITTED_AT_ONCE } else { 0 });
             self.free(freed, now);
             // A range ends for its size only between batches.
             let mut range_size = budget.range_size();
@@ -275,6 +275,7 @@ impl QueueState {
 
     pub fn on_settings(&mut self, settings: DeliverySettings, now: Instant) {
         self.lifecycle.settings = settings;
+        self.window.change_all(|record| self.lifecycle.limit_backoff(record, now));
         self.settle(now);
     }
 
@@ -282,17 +283,15 @@ impl QueueState {
         self.lifecycle.settings.max_locks - self.counts().acquired
     }
 
-    /// How many more records may be admitted.
-    fn room(&self) -> i64 {
+    /// Whether more records may be admitted. A batch is then admitted whole, so that it is parsed only once.
+    fn has_room(&self) -> bool {
         let DeliverySettings { max_locks, max_waiting, orders_by_key, backoff, .. } = self.lifecycle.settings;
         if !orders_by_key && backoff.is_none() {
-            // This is Kafka's rule, by which one slow record stalls the partition. A batch is admitted whole.
-            let span = self.window.end_offset() - self.window.start_offset();
-            return if span < max_locks { MAX_ADMITTED_AT_ONCE } else { 0 };
+            // This is Kafka's rule, by which one slow record stalls the partition.
+            return self.window.end_offset() - self.window.start_offset() < max_locks;
         }
         // The second limit is reached only while finished records wait for the store.
-        let room = (max_waiting - self.counts().waiting()).min(max_waiting + max_locks - self.window.keyed_records());
-        room.clamp(0, MAX_ADMITTED_AT_ONCE)
+        self.counts().waiting() < max_waiting && self.window.keyed_records() < max_waiting + max_locks
     }
 
     /// Order by key is switched on or off only while no record is in flight. Until then, no more go out.

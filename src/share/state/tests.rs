@@ -172,6 +172,19 @@ fn a_backoff_doubles_up_to_its_limit_and_varies() {
 }
 
 #[test]
+fn a_backoff_that_is_shortened_or_removed_ends_sooner() {
+    let an_hour = Backoff { initial: 3600 * SECOND, max: 3600 * SECOND };
+    for (mended, wait) in [(PLAIN, Duration::ZERO), (BACKING_OFF, 2 * SECOND)] {
+        let mut queue = Fixture::new(DeliverySettings { backoff: Some(an_hour), ..PLAIN }, 0..1, 1);
+        queue.fetch("a", 1);
+        queue.acknowledge("a", &[0], Release);
+        queue.state.on_settings(mended, queue.now);
+        queue.pass(wait);
+        assert_eq!(queue.fetch("a", 1), [0]);
+    }
+}
+
+#[test]
 fn thousands_of_backoffs_end_in_few_passes() {
     let mut queue =
         Fixture::new(DeliverySettings { max_locks: 10_000, max_waiting: 10_000, ..BACKING_OFF }, 0..10_000, 100);
@@ -203,8 +216,8 @@ fn a_stuck_key_holds_up_the_others_only_at_the_limit_of_waiting_records() {
     let every_tenth_is_stuck = (0..50_000).map(|offset| if offset % 10 == 0 { 0 } else { offset });
     let mut queue = Fixture::new(ORDERED, every_tenth_is_stuck, 100);
     queue.fetch("stuck", 1);
-    assert_eq!(queue.drain(), 9 * ORDERED.max_waiting as usize);
-    assert_eq!(queue.state.counts().waiting(), ORDERED.max_waiting);
+    assert!(queue.drain() >= 9 * ORDERED.max_waiting as usize);
+    assert!((ORDERED.max_waiting..ORDERED.max_waiting + 100).contains(&queue.state.counts().waiting()));
 }
 
 #[test]

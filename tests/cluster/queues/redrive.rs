@@ -133,4 +133,12 @@ pub fn a_failed_redrive_goes_on_where_it_stopped(cluster: &Cluster) {
     cluster.run("configs set --topic photos max.message.bytes=10000");
     wait_until("the leader takes the large record", || cluster.command(redrive, "").wait().success());
     assert_eq!(cluster.run("consume photos --until-end"), format!("before\n{large}\nafter\n"));
+
+    // This record fits its topic only if it is compressed.
+    cluster.run("configs set --topic dlq.photos max.message.bytes=3000000");
+    let huge = letter("3", &"x".repeat(2_000_000)).to_string();
+    wait_until("the leader takes the huge letter", || {
+        cluster.command("topics import dlq.photos --input -", &huge).wait().success()
+    });
+    assert_contains(&cluster.run(redrive), "Sent 1 record");
 }

@@ -19,6 +19,8 @@ use crate::cli::signals::StopSignal;
 /// redrive that is killed repeats about that much.
 const FLUSH_BYTES: usize = 900 << 10;
 const FLUSH_RECORDS: usize = 1000;
+/// A larger record may have fitted into its topic only because it was compressed.
+const MAX_UNCOMPRESSED_BYTES: usize = 1 << 20;
 
 /// The partition and the offset of a dead letter in the dead-letter topic.
 type LetterPosition = (i32, i64);
@@ -115,7 +117,10 @@ impl RedriveSender<'_> {
         let producer = match self.producers.entry(destination.topic.clone()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                entry.insert(Producer::new(self.client.clone(), &destination.topic, ProducerOptions::default()).await?)
+                let options = ProducerOptions::default();
+                let mut producer = Producer::new(self.client.clone(), &destination.topic, options).await?;
+                producer.gzip_above_bytes = MAX_UNCOMPRESSED_BYTES;
+                entry.insert(producer)
             }
         };
         let headers = original_headers(letter);

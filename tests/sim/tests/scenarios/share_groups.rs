@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use floodmark_bugs::Bug;
-use floodmark_client::{ConfigResource, NewTopic, TopicPartition};
+use floodmark_client::{ConfigResource, NewTopic, Producer, ProducerOptions, ProducerRecord, TopicPartition};
 use floodmark_sim::{Acknowledge, Cluster, ShareConsumer, ShareGroup, eventually};
 use floodmark_wire::{ErrorCode, NodeId};
 use tokio::time::{Instant, sleep, timeout};
@@ -35,6 +35,13 @@ async fn group_with_records(
     ShareGroup::create(cluster, "g", "t", settings).await
 }
 
+/// Creates the offsets topic on nodes 1 to 3, apart from the nodes that lead `t`.
+async fn keep_coordinator_on_voters(cluster: &Cluster) {
+    let assignment = vec![[1, 2, 3].map(NodeId).into()];
+    let topic = NewTopic { name: "__consumer_offsets".to_owned(), assignment, ..NewTopic::default() };
+    cluster.client().create_topic(&topic).await.unwrap();
+}
+
 #[test]
 fn a_new_leader_delivers_what_was_in_flight_or_released_and_nothing_that_was_accepted() {
     on_cluster(3, &[], async |cluster| {
@@ -63,10 +70,7 @@ fn a_new_leader_delivers_what_was_in_flight_or_released_and_nothing_that_was_acc
 fn a_deposed_leader_does_not_deliver_what_its_successor_has_had_accepted() {
     let bug = Bug::DeliversWithoutLeadershipCheck;
     with_and_without_bug(bug, "the deposed leader has delivered", 6, &LONG_SESSIONS, async |cluster| {
-        // The group's coordinator must stay reachable.
-        let assignment = vec![[1, 2, 3].map(NodeId).into()];
-        let offsets_topic = NewTopic { name: "__consumer_offsets".to_owned(), assignment, ..NewTopic::default() };
-        cluster.client().create_topic(&offsets_topic).await.unwrap();
+        keep_coordinator_on_voters(cluster).await;
         let group = group_with_records(cluster, &[4, 5, 6], 2, &[]).await;
         let mut stale = group.connect(4, "stale").await.unwrap();
         assert_eq!(take(&mut stale, 1).await, [(0, 1)]);
@@ -150,6 +154,28 @@ fn a_queue_skips_what_compaction_and_retention_have_removed() {
 }
 
 #[test]
+fn the_rest_of_a_cached_batch_is_not_delivered_long_after_its_compaction() {
+    let settings = [EVERY_BATCH_ROLLS, ("log.cleaner.backoff.ms", "500"), ("min.insync.replicas", "1")];
+    on_cluster(1, &settings, async |cluster| {
+        create_topic(cluster, &[&[1]]).await;
+        let group = ShareGroup::create(cluster, "g", "t", &[]).await;
+        let mut producer = Producer::new(cluster.client(), "t", ProducerOptions::default()).await.unwrap();
+        for keys in [&[b"a", b"b"][..], &[b"b"], &[b"c"]] {
+            for &key in keys {
+                producer.push(ProducerRecord { key: Some(key), value: Some(b"job"), headers: &[] });
+            }
+            producer.flush().await.unwrap();
+        }
+        let mut consumer = group.connect(1, "member").await.unwrap();
+        assert_eq!(take(&mut consumer, 1).await, [(0, 1)]);
+        set_topic_setting(cluster, "cleanup.policy", "compact").await;
+        eventually("the log is compacted", async || (cluster.stored_records(1, "t-0").len() == 3).then_some(())).await;
+        sleep(Duration::from_secs(6)).await;
+        assert_eq!(take(&mut consumer, 9).await, [(2, 1), (3, 1)]);
+    });
+}
+
+#[test]
 fn waiting_fetches_take_turns_and_an_idle_queue_goes_on_where_it_was() {
     on_cluster(1, &[("min.insync.replicas", "1")], async |cluster| {
         let group = group_with_records(cluster, &[1], 1, &[]).await;
@@ -213,10 +239,34 @@ fn dead_letters_wait_for_their_topic_through_a_failover_and_without_consumers() 
 }
 
 #[test]
-fn a_missing_dead_letter_topic_is_created_if_the_cluster_allows_that() {
+fn a_fetch_gets_its_records_as_soon_as_a_slow_coordinator_has_answered() {
+    on_cluster(4, &[LONG_SESSIONS[0], ("min.insync.replicas", "1")], async |cluster| {
+        keep_coordinator_on_voters(cluster).await;
+        let group = group_with_records(cluster, &[4], 1, &[]).await;
+        let mut consumer = group.connect(4, "member").await.unwrap();
+        consumer.max_wait_ms = 6000;
+        for id in 1..=3 {
+            cluster.slow_down_disk(id, Duration::from_millis(1500));
+        }
+        assert_eq!(take(&mut consumer, 9).await, [(0, 1)]);
+    });
+}
+
+#[test]
+fn a_missing_dead_letter_topic_is_created_if_allowed_and_takes_a_record_of_the_largest_size() {
+    let largest = batch(&["job"]).len().to_string();
     let settings = [("errors.deadletterqueue.auto.create.topics.enable", "true"), ("min.insync.replicas", "1")];
     on_cluster(1, &settings, async |cluster| {
-        let group = group_with_records(cluster, &[1], 1, &[("errors.deadletterqueue.topic.name", "dlq.t")]).await;
+        let settings =
+            [("errors.deadletterqueue.topic.name", "dlq.t"), ("errors.deadletterqueue.copy.record.enable", "true")];
+        let group = group_with_records(cluster, &[1], 1, &settings).await;
+        let unlimited = [("max.message.bytes", Some("1000000"))];
+        cluster.client().alter_settings(ConfigResource::Topic("__consumer_offsets"), &unlimited).await.unwrap();
+        cluster
+            .client()
+            .alter_settings(ConfigResource::Cluster, &[("message.max.bytes", Some(&largest))])
+            .await
+            .unwrap();
         let mut consumer = group.connect(1, "member").await.unwrap();
         assert_eq!(take(&mut consumer, 9).await.len(), 1);
         assert_eq!(acknowledge(&mut consumer, &[0], Acknowledge::Reject).await, None);
