@@ -79,8 +79,6 @@ pub struct Producer {
     /// Chooses the partition, modulo the partition count, where no key does. It advances with each record for
     /// [`Partitioner::RoundRobin`], and with each flush for [`Partitioner::Key`].
     partition_cursor: u64,
-    /// A larger batch is compressed with gzip, whatever the codec of the others.
-    pub gzip_above_bytes: usize,
 }
 
 /// Encoded batches with their record counts, by partition.
@@ -108,7 +106,6 @@ impl Producer {
             next_sequences: BTreeMap::new(),
             open_batches: BTreeMap::new(),
             partition_cursor,
-            gzip_above_bytes: usize::MAX,
         })
     }
 
@@ -201,8 +198,7 @@ impl Producer {
         let next_sequence = self.next_sequences.entry(partition).or_default();
         let producer = self.id_and_epoch.map(|(id, epoch)| BatchProducer { id, epoch, base_sequence: *next_sequence });
         *next_sequence = producer.map_or(0, |producer| producer.sequence_after(count));
-        let codec = if builder.size() > self.gzip_above_bytes { Codec::Gzip } else { self.options.codec };
-        (builder.finish(codec, producer).to_bytes(), count)
+        (builder.finish(self.options.codec, producer).to_bytes(), count)
     }
 
     /// Sends the batches to their leaders, and retries those that fail. Returns the batches that were rejected as too

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use floodmark_coordinator::{DeliveryState, FencingToken, StateWrite};
 use floodmark_replication::AppendOptions;
 use floodmark_wire::records::{ValidationBudget, validate};
-use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, PartitionId};
+use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, Offset, PartitionId};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
@@ -32,8 +32,18 @@ pub enum ShareRequest {
     Resume(QueueId),
     /// To the queue's leader.
     Report(QueueId),
-    /// To the leader of a dead-letter topic's partition, with one batch.
+    /// To the leader of a dead-letter topic's partition, with one batch. It responds before the batch is committed.
     AppendDeadLetters(PartitionId, Bytes),
+    /// To that leader. Unlike the append, this can be repeated for as long as the commit takes.
+    AwaitCommit(AppendedBatch),
+}
+
+/// Where a batch of dead letters is in its log. It stays there for as long as the leader epoch lasts.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct AppendedBatch {
+    pub partition: PartitionId,
+    pub leader_epoch: LeaderEpoch,
+    end_offset: Offset,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,6 +52,7 @@ pub enum ShareResponse {
     /// `None` if the start offset is not chosen yet.
     State(Option<DeliveryState>),
     Report(LeaderReport),
+    Appended(AppendedBatch),
 }
 
 impl ShareContext {
@@ -52,7 +63,8 @@ impl ShareContext {
                 self.groups.partition_for(&id.group).ok_or(ErrorCode::GroupIdNotFound)?
             }
             ShareRequest::VerifyState(id) | ShareRequest::Resume(id) | ShareRequest::Report(id) => id.partition,
-            ShareRequest::AppendDeadLetters(partition, _) => *partition,
+            ShareRequest::AppendDeadLetters(partition, _)
+            | ShareRequest::AwaitCommit(AppendedBatch { partition, .. }) => *partition,
         };
         self.leaders.send(partition, |_| request, |request| self.handle(request)).await
     }
@@ -94,7 +106,13 @@ impl ShareContext {
                     }
                 }
                 ShareRequest::Resume(id) => drop(self.queues.load(&id, &self.replicas)?),
-                ShareRequest::AppendDeadLetters(partition, batch) => self.append_dead_letters(partition, batch).await?,
+                ShareRequest::AppendDeadLetters(partition, batch) => {
+                    return self.append_dead_letters(partition, batch).map(ShareResponse::Appended);
+                }
+                ShareRequest::AwaitCommit(AppendedBatch { partition, leader_epoch, end_offset }) => {
+                    let replica = self.replicas.get(partition).ok_or(ErrorCode::NotLeaderOrFollower)?;
+                    replica.commit_waiter(leader_epoch, Some(end_offset))?.wait().await?;
+                }
             }
             Ok(ShareResponse::Done)
         };
@@ -102,14 +120,17 @@ impl ShareContext {
     }
 
     /// Appends a batch as if a producer had sent it with acks=all.
-    async fn append_dead_letters(&self, partition: PartitionId, batch: Bytes) -> Result<(), ApiError> {
+    fn append_dead_letters(&self, partition: PartitionId, batch: Bytes) -> Result<AppendedBatch, ApiError> {
         let replica = self.replicas.get(partition).ok_or(ErrorCode::NotLeaderOrFollower)?;
         let mut budget = ValidationBudget::for_request(batch.len());
         let mut rules = replica.config().produce.clone();
         rules.max_batch_bytes += DEAD_LETTER_HEADROOM_BYTES;
         let validated = validate(batch, &rules, &mut budget, self.host.wall_clock_ms());
         let batch = validated.map_err(|rejection| rejection.error)?;
-        let appended = replica.append(batch, AppendOptions { needs_commit: true, ..AppendOptions::default() })?;
-        Ok(appended.commit.wait().await?)
+        let leader_epoch = replica.leading_epoch().ok_or(ErrorCode::NotLeaderOrFollower)?;
+        let options =
+            AppendOptions { needs_commit: true, leader_epoch: Some(leader_epoch), ..AppendOptions::default() };
+        let end_offset = replica.append(batch, options)?.written.end_offset;
+        Ok(AppendedBatch { partition, leader_epoch, end_offset })
     }
 }

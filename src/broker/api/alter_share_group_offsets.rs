@@ -49,6 +49,7 @@ async fn alter_offsets(
         topics.push(altered.with_partitions(partitions));
     }
     start_offsets.sort_by_key(|(topic, index, _)| (topic.id, *index));
+    start_offsets.dedup_by_key(|(topic, index, _)| (topic.id, *index));
 
     let changes = context.broker.group_coordinator.share_groups().reset_offsets(group, &start_offsets).await?;
     let partitions = Vec::from_iter(start_offsets.iter().map(|(topic, index, _)| PartitionId::new(topic.id, *index)));

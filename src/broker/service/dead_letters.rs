@@ -22,6 +22,13 @@ impl Service<'_> {
     pub(super) fn take_ownership_of_dead_letters(&self, decision: &mut AlterSettings) -> Result<(), ApiError> {
         let invalid = |problem: String| ApiError::new(ErrorCode::InvalidConfig, problem);
         let owner_key = DEAD_LETTER_OWNER.setting.name;
+        let image = self.server.image();
+        // A tool that writes back all the settings that it has read also sends the owner.
+        let (current, _) = decision.preview(&image)?;
+        let keeps_owner = |(name, edit): &(String, SettingEdit)| {
+            name == owner_key && matches!(edit, SettingEdit::Set(value) if current.get(owner_key) == Some(value))
+        };
+        decision.edits.retain(|edit| !keeps_owner(edit));
         if decision.edits.iter().any(|(name, _)| name == owner_key) {
             return Err(invalid(format!("{owner_key} is set by the cluster.")));
         }
@@ -30,7 +37,6 @@ impl Service<'_> {
             edits.any(|(name, edit)| name == setting.setting.name && !matches!(edit, SettingEdit::Delete))
         };
         let takes_ownership = is_set(&DEAD_LETTER_TOPIC) || is_set(&DEAD_LETTER_COPIES_RECORD);
-        let image = self.server.image();
         let (_, overrides) = decision.preview(&image)?;
         let sources = image.setting_sources(&overrides, self.server.id, &self.server.config.values);
         match ShareGroupSettings::new(sources).dead_letters {

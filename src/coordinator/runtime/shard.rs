@@ -89,7 +89,7 @@ impl<M: CoordinatorStateMachine> Shard<M> {
 
     /// Waits until everything that has been appended so far is committed, for the commit timeout at most.
     pub async fn wait_for_commit(&self) -> Result<(), ErrorCode> {
-        let commit = self.replica.commit_waiter_for_log_end(self.epoch).map_err(to_coordinator_error)?;
+        let commit = self.replica.commit_waiter(self.epoch, None).map_err(to_coordinator_error)?;
         timeout(self.commit_timeout, commit.wait())
             .await
             .unwrap_or(Err(ErrorCode::RequestTimedOut))

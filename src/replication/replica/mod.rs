@@ -136,11 +136,12 @@ impl Replica {
         })
     }
 
-    /// Returns a waiter that completes when all that the log holds now is committed in `epoch`.
-    pub fn commit_waiter_for_log_end(&self, epoch: LeaderEpoch) -> Result<Waiter, ErrorCode> {
+    /// Returns a waiter that completes when the records before `end` are committed in `epoch`. `None` stands for all
+    /// that the log holds now.
+    pub fn commit_waiter(&self, epoch: LeaderEpoch, end: Option<Offset>) -> Result<Waiter, ErrorCode> {
         let LockedReplica { state, waiting, .. } = &mut *self.lock();
         let (leader, local) = state.leader_mut(Some(epoch))?;
-        Ok(waiting.wait_for(leader.commit_milestone(local, local.log.end_offset())?))
+        Ok(waiting.wait_for(leader.commit_milestone(local, end.unwrap_or(local.log.end_offset()))?))
     }
 
     /// Deletes the records before `offset`, or all committed records if it is `None`. Returns the new log start offset,

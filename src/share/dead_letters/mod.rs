@@ -1,83 +1,39 @@
 //! Writing a queue's dead letters to the group's dead-letter topic (KIP-1191).
 //!
 //! A dead letter stays unfinished until its write is committed, however long that takes. If the reply to a write is
-//! lost, or the leader changes just after one, the letter is written again.
+//! lost, or a leader changes during one, the letter is written again.
 
 mod batch;
+mod problem;
 mod target;
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_bugs::Bug;
 use floodmark_config::DeadLetterSettings;
-use floodmark_host::warn_rate_limited;
 use floodmark_replication::IsolationLevel;
-use floodmark_wire::{ErrorCode, Offset, PartitionId};
+use floodmark_wire::{ApiError, ErrorCode, Offset, PartitionId};
 use futures_util::FutureExt;
-use serde::{Deserialize, Serialize};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use batch::{DeadLetter, DeadLetterBatch, Origin};
+pub use problem::{DeadLetterObstacle, DeadLetterProblem};
+use problem::{WriteFailure, record_problem};
 use target::find_target;
 pub use target::format_owner;
 
 use crate::context::ShareContext;
-use crate::exchange::ShareRequest;
+use crate::exchange::{AppendedBatch, ShareRequest, ShareResponse};
 use crate::queue::{LockedQueue, Queue, ReadRequest};
 use crate::state::{Record, RecordState};
 
 const MAX_LETTERS_PER_WRITE: usize = 2000;
 const MAX_BATCH_BYTES: usize = 1 << 20;
 const READ_BYTES: usize = 64 << 10;
+const COMMIT_RETRY_BACKOFF: Duration = Duration::from_millis(200);
 const INITIAL_BACKOFF: Duration = Duration::from_millis(50);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
-
-/// Why a queue's dead letters have not been written.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct DeadLetterProblem {
-    pub group: Arc<str>,
-    /// The queue's topic and partition.
-    pub topic: Arc<str>,
-    pub partition: PartitionId,
-    pub dead_letter_topic: String,
-    /// How many were waiting at the last attempt.
-    pub count: i64,
-    /// When the first of the attempts failed, by the wall clock.
-    pub since_ms: i64,
-    pub obstacle: DeadLetterObstacle,
-    /// A clause that completes "because …".
-    pub reason: String,
-}
-
-/// The kind of a [`DeadLetterProblem`].
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum DeadLetterObstacle {
-    InvalidSettings,
-    NotAuthorized,
-    TopicMissing,
-    TopicNotEnabled,
-    ReadFailed,
-    WriteFailed,
-}
-
-/// What has stopped a write, with the reason in words.
-type WriteFailure = (DeadLetterObstacle, String);
-
-impl DeadLetterObstacle {
-    /// A stable name for metrics.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::InvalidSettings => "invalid_settings",
-            Self::NotAuthorized => "not_authorized",
-            Self::TopicMissing => "topic_missing",
-            Self::TopicNotEnabled => "topic_not_enabled",
-            Self::ReadFailed => "read_failed",
-            Self::WriteFailed => "write_failed",
-        }
-    }
-}
 
 /// The oldest of a queue's dead letters.
 struct DueLetters {
@@ -159,14 +115,39 @@ async fn write(
         batch.add_without_records(Offset(i64::MAX));
     }
     let (bytes, offsets) = context.host.blocking(move || batch.finish()).await;
-    let appended = context.send(ShareRequest::AppendDeadLetters(target.partition, bytes)).await;
-    appended.map_err(|error| {
-        (
-            DeadLetterObstacle::WriteFailed,
-            format!("the write to its partition {} has failed: {error}", target.partition.index),
-        )
-    })?;
+    match context.send(ShareRequest::AppendDeadLetters(target.partition, bytes)).await {
+        Ok(ShareResponse::Appended(appended)) => wait_for_commit(context, queue, settings, appended).await?,
+        other => {
+            return Err(write_failure(target.partition, other.err().unwrap_or(ErrorCode::UnknownServerError.into())));
+        }
+    }
     Ok(offsets)
+}
+
+/// Waits for a batch to be committed, however slow its partition is. Appending it again would only add duplicates. Fails
+/// once the batch may have been lost, or the group has another dead-letter topic.
+async fn wait_for_commit(
+    context: &ShareContext,
+    queue: &Queue,
+    settings: &DeadLetterSettings,
+    appended: AppendedBatch,
+) -> Result<(), WriteFailure> {
+    let has_same_topic =
+        |locked: &LockedQueue| locked.settings.dead_letters.as_ref().is_some_and(|now| now.topic == settings.topic);
+    while let Err(error) = context.send(ShareRequest::AwaitCommit(appended)).await {
+        let failure = write_failure(appended.partition, error);
+        let leader_epoch = context.replicas.image().partition(appended.partition).map(|now| now.leader_epoch);
+        if leader_epoch.is_none_or(|epoch| epoch > appended.leader_epoch) || !queue.inspect(has_same_topic) {
+            return Err(failure);
+        }
+        record_problem(context, queue, settings.topic.clone(), failure);
+        sleep(COMMIT_RETRY_BACKOFF).await;
+    }
+    Ok(())
+}
+
+fn write_failure(partition: PartitionId, error: ApiError) -> WriteFailure {
+    (DeadLetterObstacle::WriteFailed, format!("the write to its partition {} has failed: {error}", partition.index))
 }
 
 /// Fills a batch with copies of the records. One that the log no longer has leaves a letter with only its position.
@@ -189,26 +170,4 @@ async fn add_records(
         batch = context.host.blocking(add).await.map_err(|_| ErrorCode::CorruptMessage)?;
     }
     Ok(batch)
-}
-
-fn record_problem(context: &ShareContext, queue: &Queue, dead_letter_topic: String, (obstacle, reason): WriteFailure) {
-    let name = queue.replica.name();
-    let group = queue.id.group.clone();
-    warn_rate_limited!(
-        context.rate_limited_log,
-        "dead letters of the group {group:.300?} from {name} wait to go to {dead_letter_topic:.300?}, because {reason}"
-    );
-    queue.update(|locked, _| {
-        let earlier = locked.dead_letter_problem.as_ref();
-        locked.dead_letter_problem = Some(DeadLetterProblem {
-            group,
-            topic: name.topic.clone(),
-            partition: queue.id.partition,
-            dead_letter_topic,
-            count: locked.state.counts().dead_letters,
-            since_ms: earlier.map_or_else(|| context.host.wall_clock_ms(), |earlier| earlier.since_ms),
-            obstacle,
-            reason,
-        });
-    });
 }

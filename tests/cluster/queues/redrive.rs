@@ -124,21 +124,14 @@ pub fn keys_keep_their_order_and_nothing_is_left_out_silently(cluster: &Cluster)
 pub fn a_failed_redrive_goes_on_where_it_stopped(cluster: &Cluster) {
     cluster.create_topic("photos", "--partitions 1 --config max.message.bytes=1000");
     cluster.create_topic("dlq.photos", "--partitions 1");
-    let large = "x".repeat(2000);
+    let fits_if_compressed = "x".repeat(2000);
+    let large = String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(2000));
     let letter = |offset, value| dead_letter("album", "photos", offset, None, Some(value));
-    import(cluster, "dlq.photos", &[letter("0", "before"), letter("1", &large), letter("2", "after")]);
+    import(cluster, "dlq.photos", &[letter("0", &fits_if_compressed), letter("1", &large), letter("2", "after")]);
 
     let redrive = "groups redrive album --dead-letter-topic dlq.photos --allow-topic photos --yes";
     assert_contains(&cluster.command(redrive, "").error_line(), "stopped after sending 1 of 3 records");
     cluster.run("configs set --topic photos max.message.bytes=10000");
     wait_until("the leader takes the large record", || cluster.command(redrive, "").wait().success());
-    assert_eq!(cluster.run("consume photos --until-end"), format!("before\n{large}\nafter\n"));
-
-    // This record fits its topic only if it is compressed.
-    cluster.run("configs set --topic dlq.photos max.message.bytes=3000000");
-    let huge = letter("3", &"x".repeat(2_000_000)).to_string();
-    wait_until("the leader takes the huge letter", || {
-        cluster.command("topics import dlq.photos --input -", &huge).wait().success()
-    });
-    assert_contains(&cluster.run(redrive), "Sent 1 record");
+    assert_eq!(cluster.run("consume photos --until-end"), format!("{fits_if_compressed}\n{large}\nafter\n"));
 }

@@ -11,10 +11,11 @@ use super::assert_contains;
 use crate::secured::SecuredCluster;
 use crate::session::Socket;
 
-const PEER_PROTOCOL_VERSION: u16 = 6;
+const PEER_PROTOCOL_VERSION: u16 = 7;
 const CONTROL_CHANNEL: u8 = 0;
 const REPLICATION_CHANNEL: u8 = 1;
 const TRANSACTION_CHANNEL: u8 = 2;
+const SHARE_CHANNEL: u8 = 5;
 
 /// Attempts the handshake between nodes on each channel, as a client with these properties. Returns whether each
 /// handshake was accepted.
@@ -26,9 +27,12 @@ async fn is_accepted_on_each_channel(secured: &SecuredCluster, properties: &str)
     let properties = Properties::parse(properties.as_bytes(), "client").unwrap();
     let connector = SecureConnector::open(&ClientSecurity::from_client_properties(&properties).unwrap().0).unwrap();
     let mut accepted = Vec::new();
-    for (channel, address) in
-        [(CONTROL_CHANNEL, &controller), (REPLICATION_CHANNEL, &broker), (TRANSACTION_CHANNEL, &broker)]
-    {
+    for (channel, address) in [
+        (CONTROL_CHANNEL, &controller),
+        (REPLICATION_CHANNEL, &broker),
+        (TRANSACTION_CHANNEL, &broker),
+        (SHARE_CHANNEL, &broker),
+    ] {
         let mut connection = connector.connect(&os::current(), address).await.unwrap();
         let mut hello = FrameWriter::default();
         hello.fields.extend(native::encode(&(
@@ -51,13 +55,13 @@ async fn a_client_needs_cluster_action_to_connect_as_a_voter_a_follower_or_a_coo
         let alice = secured.client_properties("alice", "SCRAM-SHA-256");
         assert_eq!(
             is_accepted_on_each_channel(&secured, &secured.client_properties("admin", "PLAIN")).await,
-            [true; 3]
+            [true; 4]
         );
-        assert_eq!(is_accepted_on_each_channel(&secured, "").await, [false; 3]);
-        assert_eq!(is_accepted_on_each_channel(&secured, &alice).await, [false; 3]);
+        assert_eq!(is_accepted_on_each_channel(&secured, "").await, [false; 4]);
+        assert_eq!(is_accepted_on_each_channel(&secured, &alice).await, [false; 4]);
         assert_contains(&secured.cluster.log(1), "is refused as a node");
         secured.cluster.run("acls allow User:alice cluster-action --cluster");
-        assert_eq!(is_accepted_on_each_channel(&secured, &alice).await, [true; 3]);
+        assert_eq!(is_accepted_on_each_channel(&secured, &alice).await, [true; 4]);
     }
 }
 

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use anyhow::{Context, Result, bail, ensure};
 use floodmark_client::{Client, ConsumerRecord, Producer, ProducerOptions, ProducerRecord, TopicPartition};
+use floodmark_wire::records::Codec;
 use futures_util::FutureExt;
 
 use super::dead_letter::{Classification, classify, original_headers};
@@ -19,8 +20,6 @@ use crate::cli::signals::StopSignal;
 /// redrive that is killed repeats about that much.
 const FLUSH_BYTES: usize = 900 << 10;
 const FLUSH_RECORDS: usize = 1000;
-/// A larger record may have fitted into its topic only because it was compressed.
-const MAX_UNCOMPRESSED_BYTES: usize = 1 << 20;
 
 /// The partition and the offset of a dead letter in the dead-letter topic.
 type LetterPosition = (i32, i64);
@@ -117,10 +116,9 @@ impl RedriveSender<'_> {
         let producer = match self.producers.entry(destination.topic.clone()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let options = ProducerOptions::default();
-                let mut producer = Producer::new(self.client.clone(), &destination.topic, options).await?;
-                producer.gzip_above_bytes = MAX_UNCOMPRESSED_BYTES;
-                entry.insert(producer)
+                // A record may have fitted into its topic only because it was compressed. Every client reads gzip.
+                let options = ProducerOptions { codec: Codec::Gzip, ..ProducerOptions::default() };
+                entry.insert(Producer::new(self.client.clone(), &destination.topic, options).await?)
             }
         };
         let headers = original_headers(letter);

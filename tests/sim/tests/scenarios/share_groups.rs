@@ -239,6 +239,25 @@ fn dead_letters_wait_for_their_topic_through_a_failover_and_without_consumers() 
 }
 
 #[test]
+fn a_dead_letter_is_written_once_to_a_topic_that_is_slow_to_commit() {
+    on_cluster(4, &[("min.insync.replicas", "1")], async |cluster| {
+        keep_coordinator_on_voters(cluster).await;
+        let settings = [("errors.deadletterqueue.group.enable".to_owned(), "true".to_owned())].into();
+        let topic =
+            NewTopic { name: "dlq.t".to_owned(), assignment: vec![vec![NodeId(4)]], settings, ..NewTopic::default() };
+        cluster.client().create_topic(&topic).await.unwrap();
+        let group = group_with_records(cluster, &[1], 1, &[("errors.deadletterqueue.topic.name", "dlq.t")]).await;
+        let mut consumer = group.connect(1, "member").await.unwrap();
+        assert_eq!(take(&mut consumer, 9).await.len(), 1);
+        cluster.slow_down_disk(4, Duration::from_secs(8));
+        assert_eq!(acknowledge(&mut consumer, &[0], Acknowledge::Reject).await, None);
+        wait_for_log_line(cluster, "wait to go to").await;
+        eventually("the queue has moved on", async || (group.offsets_and_lags().await == [(1, 0)]).then_some(())).await;
+        assert_eq!(cluster.stored_records(4, "dlq.t-0").len(), 1);
+    });
+}
+
+#[test]
 fn a_fetch_gets_its_records_as_soon_as_a_slow_coordinator_has_answered() {
     on_cluster(4, &[LONG_SESSIONS[0], ("min.insync.replicas", "1")], async |cluster| {
         keep_coordinator_on_voters(cluster).await;
