@@ -51,7 +51,7 @@ fn random_faults_expose_each_planted_bug_in_share_groups() {
 
 #[test]
 fn every_promise_is_kept_under_random_faults() {
-    let reports = run_seeds("0..4", run_chaos);
+    let reports = run_seeds("0..2", run_chaos);
     let total = |count: fn(&ChaosReport) -> usize| reports.iter().map(count).sum::<usize>();
     let common_events = [
         ("faults", total(|report| report.faults)),

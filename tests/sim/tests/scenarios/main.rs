@@ -49,6 +49,9 @@ use floodmark_bugs::Bug;
 use floodmark_host::PlantedBugs;
 use floodmark_sim::{Cluster, simulate, try_simulate};
 
+#[global_allocator]
+static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
+
 /// Settings for a test that blocks traffic and does not want that to cause a failover. A dead process is still noticed
 /// at once.
 const LONG_SESSIONS: [(&str, &str); 2] =
