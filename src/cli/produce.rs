@@ -150,7 +150,7 @@ impl ProduceCommand {
             AcksArg::Leader => Acks::Leader,
             AcksArg::All => Acks::All,
         };
-        ProducerOptions { acks, codec: self.compression, partitioner }
+        ProducerOptions { acks, codec: self.compression, fallback_codec: None, partitioner }
     }
 }
 

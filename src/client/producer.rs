@@ -34,6 +34,8 @@ pub enum Acks {
 pub struct ProducerOptions {
     pub acks: Acks,
     pub codec: Codec,
+    /// The codec of one more attempt for a single record that was refused as too large.
+    pub fallback_codec: Option<Codec>,
     pub partitioner: Partitioner,
 }
 
@@ -81,8 +83,20 @@ pub struct Producer {
     partition_cursor: u64,
 }
 
-/// Encoded batches with their record counts, by partition.
-type SealedBatches = BTreeMap<i32, (Bytes, i32)>;
+struct QueuedBatch {
+    builder: BatchBuilder,
+    codec: Codec,
+}
+
+#[derive(Clone)]
+struct SealedBatch {
+    bytes: Bytes,
+    record_count: i32,
+    codec: Codec,
+}
+
+/// By partition.
+type SealedBatches = BTreeMap<i32, SealedBatch>;
 
 impl Producer {
     /// Creates a producer. If the topic does not exist and the brokers allow auto-creation, this creates it.
@@ -154,7 +168,8 @@ impl Producer {
         if self.options.partitioner == Partitioner::Key {
             self.partition_cursor += 1;
         }
-        let queues = batches.into_iter().map(|(partition, builder)| (partition, VecDeque::from([builder]))).collect();
+        let queue_of = |builder| VecDeque::from([QueuedBatch { builder, codec: self.options.codec }]);
+        let queues = batches.into_iter().map(|(partition, builder)| (partition, queue_of(builder))).collect();
         let result = self.deliver_in_order(queues, deliveries).await;
         if result.is_err() {
             // It is unknown which sequence numbers the brokers accepted, so the next flush gets a new producer id.
@@ -163,46 +178,58 @@ impl Producer {
         result
     }
 
-    /// Sends the queued batches, one per partition at a time. A batch that is rejected as too large is replaced by its
-    /// two halves.
+    /// Sends the queued batches, one per partition at a time. A batch that is rejected as too large is replaced by
+    /// smaller ones.
     async fn deliver_in_order(
         &mut self,
-        mut queues: BTreeMap<i32, VecDeque<BatchBuilder>>,
+        mut queues: BTreeMap<i32, VecDeque<QueuedBatch>>,
         deliveries: &mut Vec<DeliveredBatch>,
     ) -> Result<()> {
         while !queues.is_empty() {
             let sequences_before = self.next_sequences.clone();
             let mut sealed = SealedBatches::new();
             for (&partition, queue) in &mut queues {
-                if let Some(builder) = queue.pop_front() {
-                    sealed.insert(partition, self.seal_batch(partition, builder));
+                if let Some(batch) = queue.pop_front() {
+                    sealed.insert(partition, self.seal_batch(partition, batch));
                 }
             }
             let too_large = self.deliver_with_retries(sealed, deliveries).await?;
-            for (partition, (batch, _)) in too_large {
+            for (partition, batch) in too_large {
                 // A rejected batch has not used up its sequence numbers.
                 self.next_sequences.insert(partition, sequences_before.get(&partition).copied().unwrap_or(0));
-                let [first, second] = split_in_two(batch, partition)?;
                 let queue = queues.entry(partition).or_default();
-                queue.push_front(second);
-                queue.push_front(first);
+                for smaller in self.shrink(batch, partition)?.into_iter().rev() {
+                    queue.push_front(smaller);
+                }
             }
             queues.retain(|_, queue| !queue.is_empty());
         }
         Ok(())
     }
 
-    /// Encodes a batch with the partition's next sequence number, and returns it with its record count.
-    fn seal_batch(&mut self, partition: i32, mut builder: BatchBuilder) -> (Bytes, i32) {
-        let count = builder.count();
+    fn can_shrink(&self, batch: &SealedBatch) -> bool {
+        batch.record_count > 1 || self.options.fallback_codec.is_some_and(|codec| codec != batch.codec)
+    }
+
+    /// Splits a batch in two, or gives a batch of one record the fallback codec.
+    fn shrink(&self, mut batch: SealedBatch, partition: i32) -> Result<Vec<QueuedBatch>> {
+        let records = ConsumerRecord::decode_batch(&Batch::take(&mut batch.bytes)?, partition)?;
+        let codec = self.options.fallback_codec.filter(|_| records.len() == 1).unwrap_or(batch.codec);
+        let halves = records.chunks(records.len().div_ceil(2));
+        Ok(halves.map(|half| QueuedBatch { builder: rebuild_batch(half), codec }).collect())
+    }
+
+    /// Encodes a batch with the partition's next sequence number.
+    fn seal_batch(&mut self, partition: i32, QueuedBatch { mut builder, codec }: QueuedBatch) -> SealedBatch {
+        let record_count = builder.count();
         let next_sequence = self.next_sequences.entry(partition).or_default();
         let producer = self.id_and_epoch.map(|(id, epoch)| BatchProducer { id, epoch, base_sequence: *next_sequence });
-        *next_sequence = producer.map_or(0, |producer| producer.sequence_after(count));
-        (builder.finish(self.options.codec, producer).to_bytes(), count)
+        *next_sequence = producer.map_or(0, |producer| producer.sequence_after(record_count));
+        SealedBatch { bytes: builder.finish(codec, producer).to_bytes(), record_count, codec }
     }
 
     /// Sends the batches to their leaders, and retries those that fail. Returns the batches that were rejected as too
-    /// large and can be split.
+    /// large and can be made smaller.
     async fn deliver_with_retries(
         &mut self,
         mut unsent: SealedBatches,
@@ -218,14 +245,14 @@ impl Producer {
             let mut failure: Option<ClientError> = None;
             let sends = by_leader.iter().map(|(&leader, batches)| self.send_to_leader(leader, batches));
             for (partition, result) in join_all(sends).await.into_iter().flatten() {
-                let can_split = unsent.get(&partition).is_some_and(|&(_, record_count)| record_count > 1);
+                let can_shrink = unsent.get(&partition).is_some_and(|batch| self.can_shrink(batch));
                 match result {
                     Ok(delivery) => {
                         if unsent.remove(&partition).is_some() {
                             deliveries.push(delivery);
                         }
                     }
-                    Err(error) if can_split && is_too_large(&error) => {
+                    Err(error) if can_shrink && is_too_large(&error) => {
                         if let Some(batch) = unsent.remove(&partition) {
                             too_large.insert(partition, batch);
                         }
@@ -265,8 +292,8 @@ impl Producer {
         leader: Option<NodeId>,
         batches: &SealedBatches,
     ) -> Result<Vec<(i32, Result<DeliveredBatch>)>> {
-        let partitions = batches.iter().map(|(&index, (bytes, _))| {
-            PartitionProduceData::default().with_index(index).with_records(Some(bytes.clone()))
+        let partitions = batches.iter().map(|(&index, batch)| {
+            PartitionProduceData::default().with_index(index).with_records(Some(batch.bytes.clone()))
         });
         let topic =
             TopicProduceData::default().with_name(text(&self.topic.name)).with_partition_data(partitions.collect());
@@ -279,7 +306,7 @@ impl Producer {
         let delivery = |partition, offset| DeliveredBatch {
             partition,
             offset,
-            records: batches.get(&partition).map_or(0, |&(_, record_count)| record_count),
+            records: batches.get(&partition).map_or(0, |batch| batch.record_count),
         };
         if self.options.acks == Acks::None {
             let mut connection = self.client.take_connection(&address).await?;
@@ -315,18 +342,13 @@ fn is_too_large(error: &ClientError) -> bool {
     matches!(error.code(), Some(ErrorCode::MessageTooLarge | ErrorCode::RecordListTooLarge))
 }
 
-fn split_in_two(mut batch: Bytes, partition: i32) -> Result<[BatchBuilder; 2]> {
-    let records = ConsumerRecord::decode_batch(&Batch::take(&mut batch)?, partition)?;
-    let rebuild = |records: &[ConsumerRecord]| {
-        let mut builder = BatchBuilder::default();
-        for record in records {
-            let headers = Vec::from_iter(record.headers.iter().map(|(name, value)| (&name[..], value.as_deref())));
-            builder.push_with_headers(record.timestamp, record.key.as_deref(), record.value.as_deref(), &headers);
-        }
-        builder
-    };
-    let (first, second) = records.split_at(records.len() / 2);
-    Ok([rebuild(first), rebuild(second)])
+fn rebuild_batch(records: &[ConsumerRecord]) -> BatchBuilder {
+    let mut builder = BatchBuilder::default();
+    for record in records {
+        let headers = Vec::from_iter(record.headers.iter().map(|(name, value)| (&name[..], value.as_deref())));
+        builder.push_with_headers(record.timestamp, record.key.as_deref(), record.value.as_deref(), &headers);
+    }
+    builder
 }
 
 async fn init_producer_id(client: &Client) -> Result<(ProducerId, ProducerEpoch)> {

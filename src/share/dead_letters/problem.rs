@@ -33,6 +33,7 @@ pub enum DeadLetterObstacle {
     NotAuthorized,
     TopicMissing,
     TopicNotEnabled,
+    TopicCompacted,
     ReadFailed,
     WriteFailed,
 }
@@ -48,6 +49,7 @@ impl DeadLetterObstacle {
             Self::NotAuthorized => "not_authorized",
             Self::TopicMissing => "topic_missing",
             Self::TopicNotEnabled => "topic_not_enabled",
+            Self::TopicCompacted => "topic_compacted",
             Self::ReadFailed => "read_failed",
             Self::WriteFailed => "write_failed",
         }

@@ -3,12 +3,12 @@
 //! A broker has every permission, so it writes dead letters with those of their **owner**: whoever last changed the
 //! group's dead-letter settings. The check is made at each write, because by then the group may read other topics.
 
-use floodmark_config::DeadLetterSettings;
-use floodmark_config::table::{DEAD_LETTER_TOPIC, DEAD_LETTERS_ENABLE, MAX_MESSAGE_BYTES};
+use floodmark_config::table::{DEAD_LETTER_TOPIC, DEAD_LETTERS_ENABLE};
+use floodmark_config::{DeadLetterSettings, TopicConfig};
 use floodmark_security::{Caller, Named, Operation, Permissions, Principal, Resource};
 use floodmark_wire::PartitionId;
 
-use super::DeadLetterObstacle::{InvalidSettings, NotAuthorized, TopicMissing, TopicNotEnabled};
+use super::DeadLetterObstacle::{InvalidSettings, NotAuthorized, TopicCompacted, TopicMissing, TopicNotEnabled};
 use super::WriteFailure;
 use super::batch::Origin;
 use crate::context::ShareContext;
@@ -59,8 +59,13 @@ pub async fn find_target(
     if !sources.parse::<bool>(&DEAD_LETTERS_ENABLE) {
         return Err((TopicNotEnabled, format!("the topic does not have {}=true", DEAD_LETTERS_ENABLE.setting.name)));
     }
+    let config = TopicConfig::new(sources);
+    if config.compaction.is_some() {
+        let reason = "the topic is compacted, which would keep only the last dead letter of each key";
+        return Err((TopicCompacted, reason.to_owned()));
+    }
     let partition = PartitionId::new(topic.id, origin.partition % topic.partition_count);
-    Ok(Target { partition, max_batch_bytes: sources.parse(&MAX_MESSAGE_BYTES) })
+    Ok(Target { partition, max_batch_bytes: config.produce.max_batch_bytes })
 }
 
 fn require_permission(context: &ShareContext, owner: &Caller, operation: Operation, topic: &str) -> Result<(), String> {

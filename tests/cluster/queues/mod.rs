@@ -26,6 +26,7 @@ fn a_queue_is_consumed_watched_administered_and_redriven() {
         scope.spawn(|| redrive::dead_letters_wait_for_their_topic_and_are_sent_back_once(&cluster));
         scope.spawn(|| redrive::keys_keep_their_order_and_nothing_is_left_out_silently(&cluster));
         scope.spawn(|| redrive::a_failed_redrive_goes_on_where_it_stopped(&cluster));
+        scope.spawn(|| redrive::a_record_that_fits_only_when_compressed_is_sent(&cluster));
     });
 }
 

@@ -38,6 +38,14 @@ fn dead_letters_and_redrives_give_nobody_a_permission_that_they_lack() {
     assert_contains(&message, "User:alice");
     assert_eq!(secured.as_user("alice", "consume dlq.alice --until-end").output(), "");
 
+    // Settings that are written again unchanged do not lend her the administrator's permissions. Only "me" does.
+    cluster.run(&configure);
+    assert_contains(&cluster.run("configs describe --group spies"), "User:alice");
+    cluster.run(&format!("configs set --group idle {}", dead_letter_settings("dlq.alice")));
+    allow_alice("alter-configs --group idle");
+    secured.as_user("alice", "configs set --group idle floodmark.dead.letters.owner=me").output();
+    assert_contains(&cluster.run("configs describe --group idle"), "User:alice");
+
     // No view tells her of the topic that she may not describe.
     allow_alice("describe,describe-configs --cluster");
     allow_alice("describe-configs --topic dlq.alice");

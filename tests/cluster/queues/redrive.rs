@@ -135,3 +135,16 @@ pub fn a_failed_redrive_goes_on_where_it_stopped(cluster: &Cluster) {
     wait_until("the leader takes the large record", || cluster.command(redrive, "").wait().success());
     assert_eq!(cluster.run("consume photos --until-end"), format!("{fits_if_compressed}\n{large}\nafter\n"));
 }
+
+pub fn a_record_that_fits_only_when_compressed_is_sent(cluster: &Cluster) {
+    cluster.create_topic("scans", "--partitions 1 --config max.message.bytes=100000");
+    cluster.create_topic("dlq.scans", "--partitions 1");
+    let random_text = |length| String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(length));
+    // The repeats lie further apart than gzip looks back.
+    let fits_only_with_zstd = random_text(50_000).repeat(4);
+    let letter = |offset, value| dead_letter("archive", "scans", offset, None, Some(value));
+    import(cluster, "dlq.scans", &[letter("0", &fits_only_with_zstd), letter("1", "after")]);
+
+    cluster.run("groups redrive archive --dead-letter-topic dlq.scans --allow-topic scans --yes");
+    assert!(cluster.run("consume scans --until-end") == format!("{fits_only_with_zstd}\nafter\n"));
+}

@@ -130,9 +130,8 @@ impl RedriveArgs {
             ));
         }
         if !destinations.is_empty() {
-            lines.push(
-                "They are written as new records, so every other group that reads them will see them again.".into(),
-            );
+            lines.push("They are written as new records, after any later ones with the same key.".into());
+            lines.push("So every other group that reads them will see them again.".into());
         }
         lines.join("\n")
     }

@@ -94,7 +94,7 @@ impl LeftOut {
             (
                 self.without_record,
                 "dead letter",
-                "with no key or value, as when errors.deadletterqueue.copy.record.enable is off",
+                "with no key or value, because errors.deadletterqueue.copy.record.enable was off or the record was deleted",
             ),
             (self.malformed, "dead letter", "without a valid topic, partition and offset in the headers"),
             (self.of_skipped_topics, "dead letter", "of the topics in --skip-topic"),

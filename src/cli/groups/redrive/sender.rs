@@ -116,8 +116,8 @@ impl RedriveSender<'_> {
         let producer = match self.producers.entry(destination.topic.clone()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                // A record may have fitted into its topic only because it was compressed. Every client reads gzip.
-                let options = ProducerOptions { codec: Codec::Gzip, ..ProducerOptions::default() };
+                // A record may have fitted into its topic only because it was compressed.
+                let options = ProducerOptions { fallback_codec: Some(Codec::Zstd), ..ProducerOptions::default() };
                 entry.insert(Producer::new(self.client.clone(), &destination.topic, options).await?)
             }
         };

@@ -230,8 +230,10 @@ fn dead_letters_wait_for_their_topic_through_a_failover_and_without_consumers() 
             NewTopic { name: "dlq.t".to_owned(), assignment: vec![vec![NodeId(2), NodeId(3)]], ..NewTopic::default() };
         cluster.client().create_topic(&topic).await.unwrap();
         wait_for_log_line(cluster, "does not have errors.deadletterqueue.group.enable=true").await;
-        let enable = [("errors.deadletterqueue.group.enable", Some("true"))];
+        let enable = [("errors.deadletterqueue.group.enable", Some("true")), ("cleanup.policy", Some("compact"))];
         cluster.client().alter_settings(ConfigResource::Topic("dlq.t"), &enable).await.unwrap();
+        wait_for_log_line(cluster, "because the topic is compacted").await;
+        cluster.client().alter_settings(ConfigResource::Topic("dlq.t"), &[("cleanup.policy", None)]).await.unwrap();
         eventually("the queue has moved on", async || (group.offsets_and_lags().await == [(2, 0)]).then_some(())).await;
         let values = Vec::from_iter(cluster.stored_records(2, "dlq.t-0").into_iter().map(|(.., value)| value.unwrap()));
         assert_eq!(values, [b"job", b"job"]);
