@@ -76,7 +76,7 @@ impl Broker {
             control.config.clone(),
             replicas.clone(),
             group_coordinator.clone(),
-            dead_letter_topic_creator(server.clone()),
+            dead_letter_topic_creator(&server),
         );
         inspector.attach_broker(replicas.clone(), group_coordinator.clone(), shares.clone());
         let broker = Arc::new(Self {

@@ -81,10 +81,13 @@ fn keep_ownership(decision: &mut AlterSettings, current: &Overrides) {
 }
 
 /// Creates dead-letter topics with default settings, with the permissions of their owner.
-pub fn dead_letter_topic_creator(server: Arc<Server>) -> TopicCreator {
+pub fn dead_letter_topic_creator(server: &Arc<Server>) -> TopicCreator {
+    // The server's inspector refers to the queues, so a strong reference would be a cycle.
+    let server = Arc::downgrade(server);
     Box::new(move |caller, name| {
-        let server = server.clone();
+        let server = server.upgrade();
         Box::pin(async move {
+            let server = server.ok_or(ErrorCode::BrokerNotAvailable)?;
             let service = Service {
                 server: &server,
                 caller: &caller,

@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use floodmark_bugs::Bug;
 use floodmark_host::PlantedBugs;
-use floodmark_sim::{ChaosReport, QueueChaosReport, World, run_chaos, run_queue_chaos, simulate, try_simulate};
+use floodmark_sim::{
+    ChaosReport, Cluster, QueueChaosReport, World, run_chaos, run_queue_chaos, simulate, try_simulate,
+};
 
 #[global_allocator]
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
@@ -19,6 +21,16 @@ fn a_run_of_whole_nodes_replays_exactly_from_its_seed() {
     let first = simulate(7, run_chaos);
     assert_eq!(simulate(7, run_chaos), first);
     assert_ne!(simulate(8, run_chaos).1, first.1);
+}
+
+/// A cycle of references among a node's parts would make a soak run out of memory.
+#[test]
+fn a_node_that_has_ended_is_freed() {
+    let (world, _) = simulate(1, async |world| {
+        Cluster::started(&world, 1, &[]).await;
+        Arc::downgrade(&world)
+    });
+    assert_eq!(world.strong_count(), 0);
 }
 
 #[test]

@@ -28,6 +28,7 @@ struct Lock {
     key: String,
     node: i32,
     epoch_at_least: Option<LeaderEpoch>,
+    received_at: Instant,
     live_until: Instant,
 }
 
@@ -106,15 +107,19 @@ impl GroupHistory {
             } else {
                 continue;
             };
-            if has_same_leader {
-                self.suspicions
-                    .insert(holder.clone(), format!("{violation}: {record:?}, and {holder} has {position:?}"));
+            // Otherwise this delivery's own lock may have expired first, and its response have been held up.
+            let overlaps = lock.received_at < request.sent_at + LOCK_DURATION;
+            if has_same_leader && overlaps {
+                let age = now - request.sent_at;
+                let problem = format!("{violation}: {record:?} after {age:?}, and {holder} has {position:?}");
+                self.suspicions.insert(holder.clone(), problem);
             }
         }
         let lock = Lock {
             key: record.key.clone(),
             node: request.node,
             epoch_at_least: request.epochs_at_least.get(&partition).copied(),
+            received_at: now,
             live_until: request.sent_at + LOCK_DURATION,
         };
         self.locks.insert((record.position, request.member.to_owned()), lock);
